@@ -67,6 +67,8 @@ func (cfg Config) withDefaults() (Config, error) {
 	switch {
 	case runtime.GOARCH != "amd64":
 		return cfg, fmt.Errorf("a guest runs the host's programs, which must be amd64: %w", errors.ErrUnsupported)
+	case !slices.Contains(Kernels(), cfg.Kernel):
+		return cfg, fmt.Errorf("unknown kernel %q: want %s", cfg.Kernel, strings.Join(Kernels(), " or "))
 	case cfg.CPUs < 0:
 		return cfg, fmt.Errorf("%d CPUs: a guest needs at least one", cfg.CPUs)
 	case cfg.MemoryMiB < minMemoryMiB:

@@ -31,9 +31,6 @@ func (k kernel) modules() string { return filepath.Join(string(k), "lib", "modul
 // fetchKernel returns a kernel of the series from the cache, which it fills
 // with Debian's newest if need be.
 func fetchKernel(ctx context.Context, series string) (kernel, error) {
-	if !slices.Contains(Kernels(), series) {
-		return "", fmt.Errorf("unknown kernel %q: want %s", series, strings.Join(Kernels(), " or "))
-	}
 	dir, unlock, err := cache.Lock("linux-" + series)
 	if err != nil {
 		return "", err
