@@ -1,0 +1,142 @@
+//go:build linux
+
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/goverbs/goverbs/internal/testenv/programs"
+)
+
+// A job is a row with the packages that it is to test.
+type job struct {
+	row
+	targets []target
+}
+
+// A target is a package with tests.
+type target struct {
+	path string // relative to the module
+	dir  string
+}
+
+func (r row) name() string {
+	parts := []string{r.kernel, r.device}
+	if r.cpus > 1 {
+		parts = append(parts, fmt.Sprint(r.cpus, "cpus"))
+	}
+	if r.race {
+		parts = append(parts, "race")
+	}
+	return strings.Join(append(parts, r.env...), "/")
+}
+
+// binary returns where a target's tests are built for this row.
+func (r row) binary(dir string, t target) string {
+	variant := "static.d"
+	if r.race {
+		variant = "race.d"
+	}
+	return filepath.Join(dir, variant, t.path, filepath.Base(t.dir)+".test")
+}
+
+// plan returns what is left of the rows by the user's choice of rows and packages.
+func plan(ctx context.Context, rows []row, opts options) ([]job, error) {
+	root, err := programs.Root(ctx)
+	if err != nil {
+		return nil, err
+	}
+	patterns := opts.packages
+	if len(patterns) == 0 {
+		patterns = []string{root + "/..."}
+	}
+	chosen, err := findTargets(ctx, "", patterns)
+	if err != nil {
+		return nil, err
+	}
+	var jobs []job
+	for _, r := range rows {
+		if !opts.rows.MatchString(r.name()) {
+			continue
+		}
+		targets := chosen
+		if len(r.packages) > 0 {
+			if targets, err = findTargets(ctx, root, r.packages); err != nil {
+				return nil, fmt.Errorf("row %s: %w", r.name(), err)
+			}
+			targets = slices.DeleteFunc(targets, func(t target) bool { return !slices.Contains(chosen, t) })
+		}
+		if len(targets) > 0 {
+			jobs = append(jobs, job{r, targets})
+		}
+	}
+	if len(jobs) == 0 {
+		return nil, errors.New("no row matches; -list prints them")
+	}
+	return jobs, nil
+}
+
+// findTargets returns the packages whose tests import testenv, directly or not.
+func findTargets(ctx context.Context, dir string, patterns []string) ([]target, error) {
+	cmd := exec.CommandContext(ctx, "go", append([]string{"list", "-test", "-json=ImportPath,Dir,Deps"}, patterns...)...)
+	cmd.Dir, cmd.Stderr = dir, os.Stderr
+	out, err := cmd.Output()
+	if err != nil {
+		return nil, fmt.Errorf("go list: %w", err)
+	}
+	isTestenv := func(dep string) bool {
+		path, _, _ := strings.Cut(dep, " ") // a variant built for a test has a suffix
+		return path == programs.Module+"/internal/testenv"
+	}
+	var targets []target
+	for dec := json.NewDecoder(bytes.NewReader(out)); dec.More(); {
+		var p struct {
+			ImportPath, Dir string
+			Deps            []string
+		}
+		if err := dec.Decode(&p); err != nil {
+			return nil, fmt.Errorf("go list: %w", err)
+		}
+		if path, isTest := strings.CutSuffix(p.ImportPath, ".test"); isTest && slices.ContainsFunc(p.Deps, isTestenv) {
+			targets = append(targets, target{"." + strings.TrimPrefix(path, programs.Module), p.Dir})
+		}
+	}
+	if len(targets) == 0 {
+		return nil, fmt.Errorf("no test in %s imports internal/testenv", strings.Join(patterns, " "))
+	}
+	return targets, nil
+}
+
+// buildTests builds each binary once, however many rows run it.
+func buildTests(ctx context.Context, dir string, jobs []job) error {
+	built := map[string]bool{}
+	for _, j := range jobs {
+		for _, t := range j.targets {
+			binary := j.binary(dir, t)
+			if built[binary] {
+				continue
+			}
+			built[binary] = true
+			cgo := "CGO_ENABLED=0"
+			if j.race {
+				cgo = "CGO_ENABLED=1"
+			}
+			cmd := exec.CommandContext(ctx, "go", "test", "-c", "-vet=off", "-ldflags=-w", fmt.Sprint("-race=", j.race), "-o", binary)
+			cmd.Dir = t.dir
+			cmd.Env = append(cmd.Environ(), cgo)
+			if out, err := cmd.CombinedOutput(); err != nil {
+				return fmt.Errorf("build the tests of %s: %w\n%s", t.path, err, out)
+			}
+		}
+	}
+	return nil
+}
