@@ -9,9 +9,10 @@ const (
 	SetupFile = "setup"
 	// Port names the virtio serial port that carries each [Request] and [Reply].
 	Port = "control"
-	// RootTag and ShareTag are the 9p mount tags of the host's root and of the
-	// writable directory.
-	RootTag, ShareTag = "root", "share"
+	// RootTag is the 9p mount tag of the host's root.
+	RootTag = "root"
+	// ShareTag is the 9p mount tag of the writable directory.
+	ShareTag = "share"
 	// Scratch is a tmpfs in the guest, and its TMPDIR.
 	Scratch = "/run/scratch"
 )
