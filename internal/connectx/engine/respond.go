@@ -1,0 +1,170 @@
+package engine
+
+import "encoding/binary"
+
+// respond executes a connected QP's request at its destination, and returns
+// the answer. A UC requester never hears it.
+func (q *qp) respond(m *message) syndrome {
+	if q.state == StateRTR && !q.established {
+		q.established = true
+		q.dev.raise(EventEstablished, q.number)
+	}
+	ours, theirs := uint64(q.attr.MTU), uint64(m.from.attr.MTU)
+	switch {
+	case ours != theirs && m.length > min(ours, theirs),
+		q.attr.Access&m.right != m.right,
+		m.right == RemoteAtomic && (m.remote.address%atomicSize != 0 || q.dev.config.NoAtomics):
+		return q.refuse(remoteInvalid, EventInvalidRequest)
+	case m.right == 0:
+		return q.respondToSend(m)
+	}
+
+	// An empty transfer names no memory, so its key is not checked.
+	target := &q.dev.fabric.scratch.remote
+	*target = (*target)[:0]
+	allowed := m.length == 0 || q.dev.translate(target, m.remote, use{pd: q.attr.PD, qp: q.number, right: m.right})
+	switch {
+	case m.opcode == opWriteImmediate && (allowed || q.Transport == RC):
+		return q.respondToWriteImmediate(m, *target, allowed)
+	case !allowed:
+		return q.refuse(remoteAccess, EventAccessError)
+	case m.right == RemoteWrite:
+		m.place(*target, 0, m.local)
+	case m.right == RemoteRead:
+		m.place(m.local, 0, *target)
+	default:
+		m.swap(*target)
+	}
+	return success
+}
+
+// refuse fails a reliable responder over a request that consumed no receive.
+// An unreliable one just drops the request.
+func (q *qp) refuse(s syndrome, why EventType) syndrome {
+	if q.Transport == RC {
+		q.dev.raise(why, q.number)
+		q.fail()
+	}
+	return s
+}
+
+// place moves the payload, which ends where dst does.
+func (m *message) place(dst spans, skip int, src spans) {
+	dst.copyFrom(skip, src...)
+	if m.corrupt {
+		// Counted only now, since a message that is refused places nothing.
+		m.corrupt = false
+		m.from.dev.mischief.Corrupt--
+		dst.invertLast()
+	}
+}
+
+// swap executes an atomic. Memory holds values in the host's byte order, which
+// is the mode that the kernel selects.
+func (m *message) swap(target spans) {
+	var before, after [atomicSize]byte
+	spans{before[:]}.copyFrom(0, target...)
+	value := binary.NativeEndian.Uint64(before[:])
+	if m.opcode == opFetchAdd {
+		binary.NativeEndian.PutUint64(after[:], value+m.operand)
+		target.copyFrom(0, after[:])
+	} else if value == m.compare {
+		binary.NativeEndian.PutUint64(after[:], m.operand)
+		target.copyFrom(0, after[:])
+	}
+	m.place(m.local, 0, spans{before[:]})
+}
+
+func (q *qp) respondToWriteImmediate(m *message, target spans, allowed bool) syndrome {
+	r, ok := q.takeReceive()
+	if !ok {
+		m.rnrTimer = q.attr.RNRTimer
+		return notReady
+	}
+	if !allowed {
+		q.failReceive(r, localAccess)
+		return remoteAccess
+	}
+	m.place(target, 0, m.local)
+	e := m.completion(m.length)
+	q.complete(q.receiveCQ, &e, r.counter, success)
+	return success
+}
+
+func (q *qp) respondToSend(m *message) syndrome {
+	r, ok := q.takeReceive()
+	if !ok {
+		m.rnrTimer = q.attr.RNRTimer
+		return notReady
+	}
+	target, s := q.scatter(r, m.length)
+	if s != success {
+		q.failReceive(r, s)
+		if s == localLength {
+			return remoteInvalid
+		}
+		return remoteOperation
+	}
+	if m.opcode == opSendInvalidate {
+		key := q.dev.usable(m.immediate, use{pd: q.attr.PD, qp: q.number})
+		if key == nil || !key.RemoteInvalidate {
+			q.failReceive(r, localAccess)
+			return remoteAccess
+		}
+		key.Free, key.QP = true, AnyQP
+	}
+
+	e := m.completion(m.length)
+	if m.length <= uint64(min(q.ScatterReceive, q.receiveCQ.EntrySize/2)) {
+		e.payload = q.dev.fabric.scratch.small[:m.length]
+		target = append(target[:0], e.payload)
+	}
+	m.place(target, 0, m.local)
+	q.complete(q.receiveCQ, &e, r.counter, success)
+	return success
+}
+
+// scatter returns the first length bytes of a receive's memory. Segments that
+// the message does not reach are not checked.
+func (q *qp) scatter(r receive, length uint64) (spans, syndrome) {
+	target := &q.dev.fabric.scratch.remote
+	*target = (*target)[:0]
+	for list := r.list; length > 0; list = list[segmentSize:] {
+		if len(list) == 0 || dataKey.Get(list) == EndOfList {
+			return nil, localLength
+		}
+		p := decodePointer(list)
+		p.length = min(p.length, length)
+		if !q.dev.translate(target, p, use{pd: r.pd, qp: q.number, right: LocalWrite}) {
+			return nil, localProtection
+		}
+		length -= p.length
+	}
+	return *target, success
+}
+
+func (q *qp) failReceive(r receive, s syndrome) {
+	q.fail()
+	q.complete(q.receiveCQ, &completion{kind: cqeResponseError}, r.counter, s)
+}
+
+// completion starts the CQE of the receive that m consumed.
+func (m *message) completion(length uint64) completion {
+	e := completion{kind: m.received, solicited: m.solicited}
+	entry, from := e.entry[:], m.from
+	cqeByteCount.Set(entry, length)
+	cqeSourceQP.Set(entry, uint64(from.number))
+	if from.Transport == GSI {
+		cqeSourceQP.Set(entry, gsiNumber)
+	}
+	if m.received == cqeSend {
+		cqeImmediate.Set(entry, uint64(from.pkey()))
+	} else {
+		cqeImmediate.Set(entry, uint64(m.immediate))
+	}
+	if p := from.port(); !p.Ethernet {
+		cqeSourceLID.Set(entry, uint64(p.LID))
+		cqeSL.Set(entry, uint64(from.attr.Path.SL))
+	}
+	return e
+}

@@ -1,0 +1,121 @@
+package engine
+
+import "time"
+
+// Where a QP would wait for ever, it looks again at intervals that double
+// between these bounds.
+const (
+	minBackoff = 250 * time.Microsecond
+	maxBackoff = 32 * time.Millisecond
+)
+
+const (
+	ackTimeoutUnit = 4096 * time.Nanosecond
+	rnrForEver     = 7
+)
+
+// rnrDelay decodes an RNR NAK timer: 10, 20, 30, 40, 60, 80, 120 µs and so on,
+// with zero the longest.
+func rnrDelay(code uint8) time.Duration {
+	const unit = 10 * time.Microsecond
+	switch {
+	case code == 0:
+		return unit << 16
+	case code == 1:
+		return unit
+	case code%2 == 0:
+		return unit << (code / 2)
+	default:
+		return 3 * unit << (code/2 - 1)
+	}
+}
+
+// awaitAnswer waits out the acknowledgement timeout of a lost request.
+func (q *qp) awaitAnswer() {
+	if q.attr.Path.AckTimeout == 0 {
+		q.poll()
+		return
+	}
+	q.timeouts++
+	q.wait(ackTimeoutUnit << q.attr.Path.AckTimeout)
+}
+
+// awaitResponder waits after the responder had no receive, unless the retries
+// are used up.
+func (q *qp) awaitResponder(timer uint8) syndrome {
+	q.timeouts = 0
+	switch q.attr.RNRRetries {
+	case rnrForEver:
+		q.awaitReceive()
+	case q.rnrs:
+		return rnrRetriesExceeded
+	default:
+		q.rnrs++
+		q.wait(rnrDelay(timer))
+	}
+	return notReady
+}
+
+// awaitReceive waits for a driver to post a receive.
+func (q *qp) awaitReceive() {
+	if !q.dev.config.AnnouncesReceives {
+		q.poll()
+		return
+	}
+	q.dev.waiting[q] = struct{}{}
+	if q.state == StateError {
+		return
+	}
+	// The responder may also go away, which nothing announces.
+	q.wait(time.Second)
+}
+
+func (q *qp) poll() {
+	q.backoff = min(max(2*q.backoff, minBackoff), maxBackoff)
+	q.wait(q.backoff)
+}
+
+func (q *qp) wait(delay time.Duration) {
+	var timer *time.Timer
+	timer = time.AfterFunc(delay, func() {
+		q.dev.lock()
+		defer q.dev.unlock()
+		if q.timer == timer {
+			q.resume()
+		}
+	})
+	q.timer, q.waiting = timer, true
+}
+
+func (q *qp) stopWaiting() {
+	if q.timer != nil {
+		q.timer.Stop()
+	}
+	q.timer, q.waiting = nil, false
+	delete(q.dev.waiting, q)
+}
+
+func (q *qp) resume() {
+	q.stopWaiting()
+	if q.state == StateError {
+		q.flushReceives()
+	} else {
+		q.runSends()
+	}
+}
+
+// ReceivesPosted tells the fabric that a driver has posted receives on d. See
+// [Config.AnnouncesReceives].
+func (d *Device) ReceivesPosted() {
+	d.lock()
+	defer d.unlock()
+	var waiting []*qp
+	for _, other := range d.fabric.devices {
+		for q := range other.waiting {
+			waiting = append(waiting, q)
+		}
+	}
+	for _, q := range waiting {
+		q.resume()
+	}
+}
