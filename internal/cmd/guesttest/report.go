@@ -91,10 +91,13 @@ func (r *report) addPackage(path string, events []event, stderr string, ok bool)
 	}
 
 	if !ok {
-		count.failed = max(count.failed, 1)
 		for _, test := range slices.Sorted(maps.Keys(running)) {
 			r.show(running[test])
+			if test != "" {
+				count.failed++
+			}
 		}
+		count.failed = max(count.failed, 1)
 	}
 	verdict := "ok  "
 	if count.failed > 0 {

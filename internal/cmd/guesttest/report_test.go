@@ -38,8 +38,12 @@ func TestReport(t *testing.T) {
 		},
 		{name: "only skips", stdout: skip, want: tally{failed: 1, skipped: 1}, shown: []string{"no test ran"}, hidden: "RUN"},
 		{
-			name: "crash", stdout: pass + hang, stderr: "fatal error: boom\n", exitedBadly: true, want: tally{passed: 1, failed: 1},
+			name: "crash", stdout: pass + fail + hang, stderr: "fatal error: boom\n", exitedBadly: true, want: tally{passed: 1, failed: 2},
 			shown: []string{"last words", "fatal error: boom"}, hidden: "chatter",
+		},
+		{
+			name: "bad exit after the tests", stdout: pass + "^PASS\nleaked a descriptor\n", exitedBadly: true,
+			want: tally{passed: 1, failed: 1}, shown: []string{"leaked a descriptor"}, hidden: "chatter",
 		},
 		{
 			name: "guest fails afterwards", stdout: pass, guestErr: errors.New("kernel fault"), want: tally{passed: 1, failed: 1},
