@@ -17,6 +17,9 @@ import (
 	"github.com/goverbs/goverbs/internal/testenv/programs"
 )
 
+// self imports testenv to make guests, not to be tested in them.
+const self = programs.Module + "/internal/cmd/guesttest"
+
 // A job is a row with the packages that it is to test.
 type job struct {
 	row
@@ -106,7 +109,8 @@ func findTargets(ctx context.Context, dir string, patterns []string) ([]target, 
 		if err := dec.Decode(&p); err != nil {
 			return nil, fmt.Errorf("go list: %w", err)
 		}
-		if path, isTest := strings.CutSuffix(p.ImportPath, ".test"); isTest && slices.ContainsFunc(p.Deps, isTestenv) {
+		path, isTest := strings.CutSuffix(p.ImportPath, ".test")
+		if isTest && path != self && slices.ContainsFunc(p.Deps, isTestenv) {
 			targets = append(targets, target{"." + strings.TrimPrefix(path, programs.Module), p.Dir})
 		}
 	}
