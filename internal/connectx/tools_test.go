@@ -130,7 +130,7 @@ func TestPingPong(t *testing.T) {
 		"ibv_rc_pingpong -e -s 16",
 		"ibv_rc_pingpong -e -s 1000000",
 		"ibv_rc_pingpong -e -N",
-		"ibv_rc_pingpong -e -t",
+		"ibv_rc_pingpong -t",
 		"ibv_uc_pingpong -e",
 		"ibv_ud_pingpong -e -s 512",
 		"ibv_srq_pingpong -e -q 4",

@@ -72,8 +72,8 @@ func (m *Model) SetMischief(mischief Mischief) error {
 }
 
 func (m *Model) call(req request) ([]record.Record, error) {
-	// debugfs takes the length of an answer as at most six digits.
-	const firstPart, largestPart = 256, 512 << 10
+	// debugfs takes the length of an answer in 16 bits.
+	const firstPart, largestPart = 256, 60 << 10
 	body, err := json.Marshal(req)
 	if err != nil {
 		return nil, err
