@@ -35,7 +35,12 @@ func TestLibmlx5(t *testing.T) {
 			t.Errorf("%s has no cases", program)
 		}
 		for _, name := range names {
-			t.Run(name, func(t *testing.T) { a.runCase(t, program, gid, name) })
+			t.Run(name, func(t *testing.T) {
+				if name == "dmabuf" && !testenv.KernelAtLeast(6, 12) {
+					t.Skip("Debian's older kernels have no udmabuf")
+				}
+				a.runCase(t, program, gid, name)
+			})
 		}
 	}
 }

@@ -111,15 +111,26 @@ func converse(t *testing.T, listening func() bool, name string, server, client [
 	return output.String() + said
 }
 
-// overTCP is converse for the programs that meet on TCP port 18515.
+// tcpListener is a socket in /proc/net/tcp that listens on port 18515, where
+// the pingpong programs and perftest meet.
+var tcpListener = regexp.MustCompile(fmt.Sprintf(`:%04X 0+:0000 0A `, 18515))
+
+func listensOnTCP() bool {
+	v4, _ := os.ReadFile("/proc/net/tcp")
+	v6, _ := os.ReadFile("/proc/net/tcp6")
+	return tcpListener.Match(v4) || tcpListener.Match(v6)
+}
+
 func overTCP(t *testing.T, name string, args ...string) string {
 	t.Helper()
-	listener := regexp.MustCompile(fmt.Sprintf(`:%04X 0+:0000 0A `, 18515))
-	return converse(t, func() bool {
-		v4, _ := os.ReadFile("/proc/net/tcp")
-		v6, _ := os.ReadFile("/proc/net/tcp6")
-		return listener.Match(v4) || listener.Match(v6)
-	}, name, args, append(args, "127.0.0.1"))
+	return converse(t, listensOnTCP, name, args, append(args, "127.0.0.1"))
+}
+
+func checkPingPong(t *testing.T, out string) {
+	t.Helper()
+	if strings.Count(out, "40 iters in") != 2 || strings.Contains(out, "invalid data") {
+		t.Errorf("want both sides to finish with valid data:\n%s", out)
+	}
 }
 
 func TestPingPong(t *testing.T) {
@@ -137,10 +148,7 @@ func TestPingPong(t *testing.T) {
 	} {
 		t.Run(command, func(t *testing.T) {
 			args := append(strings.Fields(command), "-d", a.device, "-g", a.gid(t), "-c", "-n", "40")
-			out := overTCP(t, args[0], args[1:]...)
-			if strings.Count(out, "40 iters in") != 2 || strings.Contains(out, "invalid data") {
-				t.Errorf("want both sides to finish with valid data:\n%s", out)
-			}
+			checkPingPong(t, overTCP(t, args[0], args[1:]...))
 		})
 	}
 }
@@ -174,4 +182,14 @@ func TestRPing(t *testing.T) {
 	if strings.Count(out, "ping data: rdma-ping-") != 10 || strings.Contains(out, "mismatch") {
 		t.Errorf("want ten verified pings:\n%s", out)
 	}
+}
+
+func TestTwoAdapters(t *testing.T) {
+	a := model(t)
+	second := os.Getenv(testenv.DeviceVar + "2")
+	if second == "" {
+		t.Skip("needs a guest with two adapters")
+	}
+	common := []string{"-g", a.gid(t), "-e", "-c", "-n", "40", "-d"}
+	checkPingPong(t, converse(t, listensOnTCP, "ibv_rc_pingpong", append(common, a.device), append(common, second, "127.0.0.1")))
 }

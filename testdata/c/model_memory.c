@@ -193,7 +193,7 @@ static void dmabuf(void)
 	struct udmabuf_create create = {.memfd = memory, .size = 4096 + SIZE};
 	struct ibv_mr *mr;
 
-	skip_unless(driver >= 0, "udmabuf");
+	CHECK(driver >= 0);
 	EQUAL(ftruncate(memory, create.size), 0);
 	EQUAL(fcntl(memory, F_ADD_SEALS, F_SEAL_SHRINK), 0);
 	CHECK((fd = ioctl(driver, UDMABUF_CREATE, &create)) >= 0);

@@ -49,15 +49,11 @@ func (d *Device) AllocUAR() (uint32, error) {
 	return d.uars.add(new(uar))
 }
 
-// FreeUAR releases a UAR.
+// FreeUAR releases a UAR. A BlueFlame copy may be unfinished, since its process
+// may have been killed.
 func (d *Device) FreeUAR(number uint32) error {
 	d.lock()
 	defer d.unlock()
-	if u := d.uars.objects[number]; u != nil {
-		for i := range u.registers {
-			d.checkCopyEnded(&u.registers[i])
-		}
-	}
 	return d.uars.remove(number)
 }
 
