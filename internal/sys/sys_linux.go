@@ -1,0 +1,118 @@
+package sys
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// OpenDevice opens the character device at path, which must have the given
+// device number.
+func OpenDevice(path string, number uint64) (FD, error) {
+	if err := Injected("open"); err != nil {
+		return -1, err
+	}
+	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	var stat unix.Stat_t
+	err = unix.Fstat(fd, &stat)
+	if err == nil && (stat.Mode&unix.S_IFMT != unix.S_IFCHR || uint64(stat.Rdev) != number) { //nolint:unconvert // 32 bits on MIPS
+		err = fmt.Errorf("not the character device %d:%d: %w", unix.Major(number), unix.Minor(number), unix.ENODEV)
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		return -1, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	return FD(fd), nil
+}
+
+// Close closes fd.
+func Close(fd FD) error { return unix.Close(int(fd)) }
+
+// Ioctl issues request with the address of arg. It does not allocate.
+func Ioctl(fd FD, request uint32, arg []byte) error {
+	for {
+		// Sound: converted in the call, so arg stays alive and in place.
+		_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), uintptr(request), uintptr(unsafe.Pointer(&arg[0])))
+		switch errno {
+		case 0:
+			return nil
+		case unix.EINTR:
+		default:
+			return errno
+		}
+	}
+}
+
+// Pollable takes over fd as a file whose reads wait in Go's netpoller.
+func Pollable(fd FD, name string) (*os.File, error) {
+	err := Injected("fcntl")
+	if err == nil {
+		err = unix.SetNonblock(int(fd), true)
+	}
+	if err != nil {
+		_ = Close(fd)
+		return nil, os.NewSyscallError("fcntl", err)
+	}
+	return os.NewFile(uintptr(fd), name), nil
+}
+
+// Map maps length bytes of fd.
+func Map(fd FD, offset uint64, length int, protection Protection) ([]byte, error) {
+	prot := 0
+	if protection&Read != 0 {
+		prot |= unix.PROT_READ
+	}
+	if protection&Write != 0 {
+		prot |= unix.PROT_WRITE
+	}
+	return mmap(fd, offset, length, prot, unix.MAP_SHARED)
+}
+
+// MapAnonymous maps length bytes of zeroed memory.
+func MapAnonymous(length int, backing Backing) ([]byte, error) {
+	flags := [...]int{
+		Private:    unix.MAP_PRIVATE,
+		Shared:     unix.MAP_SHARED,
+		SharedHuge: unix.MAP_SHARED | unix.MAP_HUGETLB | hugePageShift<<unix.MAP_HUGE_SHIFT,
+	}[backing]
+	return mmap(-1, 0, length, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANONYMOUS|flags)
+}
+
+func mmap(fd FD, offset uint64, length, prot, flags int) ([]byte, error) {
+	if err := Injected("mmap"); err != nil {
+		return nil, os.NewSyscallError("mmap", err)
+	}
+	memory, err := unix.Mmap(int(fd), int64(offset), length, prot, flags)
+	return memory, os.NewSyscallError("mmap", err)
+}
+
+// Unmap releases what Map or MapAnonymous returned. A nil slice is ignored.
+func Unmap(memory []byte) {
+	if memory != nil {
+		// Unmapping a whole mapping cannot fail.
+		_ = unix.Munmap(memory)
+	}
+}
+
+// QueryLockedMemory reports this process's limit and use.
+func QueryLockedMemory() (LockedMemory, error) {
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit); err != nil {
+		return LockedMemory{}, err
+	}
+	locked := LockedMemory{Limit: limit.Cur, Unlimited: limit.Cur == unix.RLIM_INFINITY}
+	status, _ := os.ReadFile("/proc/self/status")
+	for line := range strings.Lines(string(status)) {
+		if value, ok := strings.CutPrefix(line, "VmPin:"); ok {
+			locked.Pinned = strings.TrimSpace(value)
+		}
+	}
+	return locked, nil
+}

@@ -1,0 +1,32 @@
+//go:build !linux
+
+package sys
+
+import (
+	"errors"
+	"os"
+)
+
+// OpenDevice needs Linux.
+func OpenDevice(string, uint64) (FD, error) { return -1, errors.ErrUnsupported }
+
+// Close needs Linux.
+func Close(FD) error { return errors.ErrUnsupported }
+
+// Ioctl needs Linux.
+func Ioctl(FD, uint32, []byte) error { return errors.ErrUnsupported }
+
+// Pollable needs Linux.
+func Pollable(FD, string) (*os.File, error) { return nil, errors.ErrUnsupported }
+
+// Map needs Linux.
+func Map(FD, uint64, int, Protection) ([]byte, error) { return nil, errors.ErrUnsupported }
+
+// MapAnonymous needs Linux.
+func MapAnonymous(int, Backing) ([]byte, error) { return nil, errors.ErrUnsupported }
+
+// Unmap does nothing, since nothing can be mapped.
+func Unmap([]byte) {}
+
+// QueryLockedMemory needs Linux.
+func QueryLockedMemory() (LockedMemory, error) { return LockedMemory{}, errors.ErrUnsupported }

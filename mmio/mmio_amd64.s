@@ -1,0 +1,56 @@
+#include "textflag.h"
+
+// The first SFENCE keeps the record ahead of write-combined stores, which are
+// not ordered with ordinary ones. The second drains this CPU's combining buffer.
+
+// func ring(record *uint32, value uint32, register *uint64, word uint64)
+TEXT ·ring(SB), NOSPLIT, $0-32
+	MOVQ record+0(FP), AX
+	MOVL value+8(FP), BX
+	MOVQ register+16(FP), DI
+	MOVQ word+24(FP), CX
+	MOVL BX, (AX)
+	SFENCE
+	MOVQ CX, (DI)
+	SFENCE
+	RET
+
+#define COPY(offset) \
+	MOVQ offset(SI), AX; \
+	MOVQ AX, offset(DI)
+
+// func burst(record *uint32, value uint32, register *uint64, from, first, last *Block, count int)
+TEXT ·burst(SB), NOSPLIT, $0-56
+	MOVQ record+0(FP), AX
+	MOVL value+8(FP), BX
+	MOVQ register+16(FP), DI
+	MOVQ from+24(FP), SI
+	MOVQ count+48(FP), CX
+	MOVL BX, (AX)
+	SFENCE
+
+block:
+	COPY(0)
+	COPY(8)
+	COPY(16)
+	COPY(24)
+	COPY(32)
+	COPY(40)
+	COPY(48)
+	COPY(56)
+	DECQ    CX
+	JNZ     more
+	SFENCE
+	RET
+
+more:
+	ADDQ    $64, DI
+	CMPQ    SI, last+40(FP)
+	LEAQ    64(SI), SI
+	CMOVQEQ first+32(FP), SI
+	JMP     block
+
+// func LoadFence()
+TEXT ·LoadFence(SB), NOSPLIT, $0-0
+	LFENCE
+	RET

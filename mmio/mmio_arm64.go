@@ -1,0 +1,11 @@
+package mmio
+
+// Acquire orders the atomic load that found an entry written by the device
+// before the loads that read the entry.
+func Acquire() { LoadFence() }
+
+// Publish stores value in record so that the device sees it after all earlier
+// writes, and so that all earlier reads are done by then.
+//
+//go:noescape
+func Publish(record *uint32, value uint32)

@@ -1,0 +1,17 @@
+//go:build amd64 || arm64
+
+package mmio
+
+// Supported reports whether this architecture has the barriers that devices
+// need. Where it has not, the functions of this package panic.
+const Supported = true
+
+//go:noescape
+func ring(record *uint32, value uint32, register *uint64, word uint64)
+
+//go:noescape
+func burst(record *uint32, value uint32, register *uint64, from, first, last *Block, count int)
+
+// LoadFence is the barrier that rdma-core puts where [Acquire] belongs. It is
+// never weaker, and on amd64 stronger than the architecture needs.
+func LoadFence()
