@@ -6,8 +6,10 @@ import (
 	"errors"
 	"net/netip"
 	"os/exec"
+	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/testenv"
 )
@@ -42,6 +44,21 @@ func TestLibmlx5(t *testing.T) {
 				a.runCase(t, program, gid, name)
 			})
 		}
+	}
+}
+
+func TestWallClock(t *testing.T) {
+	a := model(t)
+	stamp, err := strconv.ParseInt(a.runCase(t, "model_remote", a.gid(t), "wall_clock"), 10, 64)
+	must(t, err)
+	got := time.Unix(0, stamp)
+	if a.RealTime {
+		// libmlx5 converts only the free-running clock. This is how the kernel
+		// reads the other (mlx5_real_time_cyc2time).
+		got = time.Unix(stamp>>32, int64(uint32(stamp)))
+	}
+	if time.Since(got).Abs() > 24*time.Hour { // the wrong format is off by years
+		t.Errorf("a completion at %v", got)
 	}
 }
 

@@ -156,7 +156,7 @@ func TestProfile(t *testing.T) {
 	a := model(t)
 	info := strings.Join(strings.Fields(run(t, testenv.Program(t, "ibv_devinfo"), "-v", "-d", a.device)), " ")
 	doorbell := last(t, a.record(t, "model_remote", "one_of_each"), record.Doorbell, "SEND")
-	wallClock := a.record(t, "model_completions", "wall_clock")
+	wallClock := a.record(t, "model_remote", "wall_clock")
 	for _, feature := range []struct {
 		name      string
 		got, want bool
@@ -173,8 +173,11 @@ func TestProfile(t *testing.T) {
 		}
 	}
 	want := "32"
-	if a.UARs != 0 {
+	switch {
+	case a.UARs != 0:
 		want = "3"
+	case a.NoBlueFlame:
+		want = "0" // the kernel refuses write-combining UARs
 	}
 	if got := a.runCase(t, "model_remote", a.gid(t), "count_uars"); got != want {
 		t.Errorf("%s more UARs, want %s", got, want)

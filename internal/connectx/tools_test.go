@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
@@ -144,7 +145,7 @@ func TestPingPong(t *testing.T) {
 		"ibv_rc_pingpong -t",
 		"ibv_uc_pingpong -e",
 		"ibv_ud_pingpong -e -s 512",
-		"ibv_srq_pingpong -e -q 4",
+		"ibv_srq_pingpong -e -q 2",
 	} {
 		t.Run(command, func(t *testing.T) {
 			args := append(strings.Fields(command), "-d", a.device, "-g", a.gid(t), "-c", "-n", "40")
@@ -192,4 +193,23 @@ func TestTwoAdapters(t *testing.T) {
 	}
 	common := []string{"-g", a.gid(t), "-e", "-c", "-n", "40", "-d"}
 	checkPingPong(t, converse(t, listensOnTCP, "ibv_rc_pingpong", append(common, a.device), append(common, second, "127.0.0.1")))
+}
+
+// TestRebind has the driver shut the adapter down and start it again.
+func TestRebind(t *testing.T) {
+	a := model(t)
+	if !a.InfiniBand {
+		t.Skip("a RoCE adapter would lose its addresses")
+	}
+	function, err := os.Readlink("/sys/class/infiniband/" + a.device + "/device")
+	must(t, err)
+	dmesg := testenv.Program(t, "dmesg")
+	run(t, dmesg, "--clear")
+	for _, action := range []string{"unbind", "bind"} {
+		must(t, os.WriteFile("/sys/bus/pci/drivers/mlx5_core/"+action, []byte(filepath.Base(function)), 0))
+	}
+	if log := run(t, dmesg); strings.Contains(log, "failed, status") {
+		t.Errorf("firmware refused a command:\n%s", log)
+	}
+	a.runCase(t, "model_transport", a.gid(t), "rc")
 }

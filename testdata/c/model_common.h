@@ -11,7 +11,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #define CHECK(x) \
@@ -172,6 +171,15 @@ static inline void pair(enum ibv_qp_type type)
 	make(&a, type);
 	make(&b, type);
 	join(&a, &b);
+}
+
+/* stamping gives a, before it is made, a CQ with timestamps. */
+static inline struct ibv_cq_ex *stamping(uint64_t flags)
+{
+	struct ibv_cq_ex *cq = ibv_create_cq_ex(ctx, &(struct ibv_cq_init_attr_ex){.cqe = 7, .wc_flags = flags});
+
+	CHECK(a.cq = ibv_cq_ex_to_cq(cq));
+	return cq;
 }
 
 static inline enum ibv_qp_state state_of(struct end *e)

@@ -105,14 +105,6 @@ static void resize(void)
 	}
 }
 
-static struct ibv_cq_ex *stamping(uint64_t flags)
-{
-	struct ibv_cq_ex *cq = ibv_create_cq_ex(ctx, &(struct ibv_cq_init_attr_ex){.cqe = 7, .wc_flags = flags});
-
-	CHECK(a.cq = ibv_cq_ex_to_cq(cq));
-	return cq;
-}
-
 static uint64_t ticks(void)
 {
 	struct ibv_values_ex values = {.comp_mask = IBV_VALUES_MASK_RAW_CLOCK};
@@ -133,22 +125,10 @@ static void free_running_clock(void)
 	CHECK(ibv_wc_read_completion_ts(cq) < ticks());
 }
 
-/* An adapter without a real-time clock leaves the conversion to libmlx5. */
-static void wall_clock(void)
-{
-	const int slack = HANG_SECONDS; /* a wrong format or rate is off by years */
-	struct ibv_cq_ex *cq = stamping(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK);
-
-	pair(IBV_QPT_RC);
-	post(&a, request(IBV_WR_RDMA_WRITE, 8));
-	EQUAL(ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}), 0);
-	CHECK(labs((long)(ibv_wc_read_completion_wallclock_ns(cq) / 1000000000) - time(NULL)) < slack);
-}
-
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
-		CASE(solicited_only), CASE(arm_sequence), CASE(vectors), CASE(resize), CASE(free_running_clock), CASE(wall_clock),
+		CASE(solicited_only), CASE(arm_sequence), CASE(vectors), CASE(resize), CASE(free_running_clock),
 	};
 	return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -70,10 +70,22 @@ static void needs_grh(void)
 	printf("%d", !ibv_create_ah(pd, &(struct ibv_ah_attr){.port_num = 1, .dlid = 1}));
 }
 
+/* wall_clock prints a completion's time as libmlx5 gives it. */
+static void wall_clock(void)
+{
+	struct ibv_cq_ex *cq = stamping(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK);
+
+	pair(IBV_QPT_RC);
+	post(&a, request(IBV_WR_RDMA_WRITE, 8));
+	EQUAL(ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}), 0);
+	printf("%llu", (unsigned long long)ibv_wc_read_completion_wallclock_ns(cq));
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
-		CASE(one_of_each), CASE(many_writes), CASE(three_writes), CASE(link_flap), CASE(count_uars), CASE(needs_grh),
+		CASE(one_of_each), CASE(many_writes), CASE(three_writes), CASE(link_flap), CASE(count_uars),
+		CASE(needs_grh), CASE(wall_clock),
 	};
 	return run_case(argc, argv, cases, COUNT(cases));
 }

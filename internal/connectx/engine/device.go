@@ -176,8 +176,8 @@ func (d *Device) lock() { d.fabric.mu.Lock() }
 // keeps a flush out of the middle of the request that caused it.
 func (d *Device) unlock() {
 	f := d.fabric
-	for i := 0; i < len(f.failed); i++ {
-		f.failed[i].finishFailing()
+	for _, q := range f.failed {
+		q.finishFailing()
 	}
 	f.failed = slices.Delete(f.failed, 0, len(f.failed))
 	f.mu.Unlock()

@@ -91,8 +91,8 @@ func TestScatteredPages(t *testing.T) {
 
 // The values are those of enum ib_rnr_timeout in include/rdma/ib_verbs.h.
 func TestRNRDelay(t *testing.T) {
-	for code, micros := range map[uint8]time.Duration{0: 655360, 1: 10, 2: 20, 3: 30, 4: 40, 5: 60, 12: 640, 13: 960, 31: 491520} {
-		if got := rnrDelay(code); got != micros*time.Microsecond {
+	for code, micros := range map[uint8]int64{0: 655360, 1: 10, 2: 20, 3: 30, 4: 40, 5: 60, 12: 640, 13: 960, 31: 491520} {
+		if got := rnrDelay(code); got.Microseconds() != micros {
 			t.Errorf("timer %d is %v", code, got)
 		}
 	}

@@ -54,7 +54,7 @@ var commands = map[uint16]command{
 	0x102: accepted("INIT_HCA"),
 	0x103: accepted("TEARDOWN_HCA"),
 	0x104: accepted("ENABLE_HCA"),
-	0x105: {"DISABLE_HCA", short, short, (*Firmware).disable},
+	0x105: {"DISABLE_HCA", short, outStatus.End(), (*Firmware).disable},
 	0x107: accepted("QUERY_PAGES"), // the model needs none
 	0x108: accepted("MANAGE_PAGES"),
 	0x109: {"SET_HCA_CAP", short + capabilitiesSize, short, (*Firmware).setCapabilities},
