@@ -8,6 +8,7 @@ package driver
 import (
 	"errors"
 	"fmt"
+	"math/bits"
 	"sync"
 	"syscall"
 	"time"
@@ -55,7 +56,9 @@ func Lookup(id ioctl.Driver) Provider {
 // Capabilities are those that the kernel's general query does not report.
 type Capabilities struct {
 	// Nop says that QP.PostSend takes OpNop. Otherwise QP.Unfinished works.
-	Nop                             bool
+	Nop bool
+	// MaxInline is the most that any QP can take.
+	MaxInline                       int
 	WideCQEs                        bool
 	DrainState                      bool
 	FreeRunningClock, RealTimeClock bool
@@ -207,3 +210,6 @@ type PinError struct {
 
 func (e *PinError) Error() string { return e.Err.Error() }
 func (e *PinError) Unwrap() error { return e.Err }
+
+// CeilPow2 returns the smallest power of two that is at least n, and at least 1.
+func CeilPow2(n int) int { return 1 << bits.Len(uint(max(n, 1)-1)) }

@@ -120,10 +120,8 @@ func (m *Message) each(visit func(a Attr, encoded *abi.Attr, payload []byte)) {
 	}
 }
 
-// Send makes the call. It may be repeated, and does not allocate.
-func (m *Message) Send(fd sys.FD) error {
-	return sys.Ioctl(fd, abi.RDMA_VERBS_IOCTL, m.buffer)
-}
+// Bytes returns the argument of the ioctl, which may be issued more than once.
+func (m *Message) Bytes() []byte { return m.buffer }
 
 // Decode copies the results of a successful call to where its attributes point.
 func (m *Message) Decode() {

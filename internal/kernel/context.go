@@ -32,25 +32,12 @@ func (d DriverData) appendTo(attrs []ioctl.Attr) []ioctl.Attr {
 // Context is an open uverbs device. Its methods may run concurrently with each
 // other, but not with Close.
 type Context struct {
-	fd     sys.FD
+	Node
 	driver ioctl.Driver
 }
 
-// Open opens the device node at path.
-func Open(path string, number uint64, driver ioctl.Driver) (*Context, error) {
-	fd, err := sys.OpenDevice(path, number)
-	if err != nil {
-		return nil, err
-	}
-	return &Context{fd, driver}, nil
-}
-
-// Close closes the device. The kernel destroys what is left of its objects once
-// its mappings are gone too.
-func (c *Context) Close() error { return sys.Close(c.fd) }
-
-// FD returns the descriptor through which the device's memory is mapped.
-func (c *Context) FD() sys.FD { return c.fd }
+// NewContext takes over a node that belongs to driver.
+func NewContext(node Node, driver ioctl.Driver) *Context { return &Context{node, driver} }
 
 // Call invokes a method.
 func (c *Context) Call(method ioctl.Method, attrs ...ioctl.Attr) error {
@@ -71,7 +58,7 @@ func (c *Context) call(method ioctl.Method, attrs []ioctl.Attr) error {
 	if err != nil {
 		return err
 	}
-	if err := message.Send(c.fd); err != nil {
+	if err := c.Ioctl(message.Bytes()); err != nil {
 		return err
 	}
 	message.Decode()
@@ -98,17 +85,17 @@ func (c *Context) write(command uint64, request, response []byte, data DriverDat
 // Prepared is a command encoded once for the data path. It is not safe for
 // concurrent use.
 type Prepared struct {
-	fd      sys.FD
+	node    Node
 	message *ioctl.Message
 }
 
 func (c *Context) prepare(command uint64, request, response []byte) (Prepared, error) {
 	message, err := ioctl.Encode(c.driver, invokeWrite, writeAttrs(command, request, response, DriverData{})...)
-	return Prepared{c.fd, message}, err
+	return Prepared{c.Node, message}, err
 }
 
 // Run makes the call, without allocating.
-func (p Prepared) Run() error { return p.message.Send(p.fd) }
+func (p Prepared) Run() error { return p.node.Ioctl(p.message.Bytes()) }
 
 // Start creates the kernel's state for this open device, and returns the number
 // of completion vectors. It comes before any other command.

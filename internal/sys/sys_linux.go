@@ -3,6 +3,7 @@ package sys
 import (
 	"fmt"
 	"io/fs"
+	"math"
 	"os"
 	"strings"
 	"unsafe"
@@ -115,4 +116,13 @@ func QueryLockedMemory() (LockedMemory, error) {
 		}
 	}
 	return locked, nil
+}
+
+// PhysicalMemory returns the machine's memory in bytes.
+func PhysicalMemory() uint64 {
+	var info unix.Sysinfo_t
+	if unix.Sysinfo(&info) != nil {
+		return math.MaxUint64
+	}
+	return uint64(info.Totalram) * uint64(info.Unit) //nolint:unconvert // 32 bits on some architectures
 }

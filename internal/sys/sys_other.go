@@ -4,6 +4,7 @@ package sys
 
 import (
 	"errors"
+	"math"
 	"os"
 )
 
@@ -30,3 +31,6 @@ func Unmap([]byte) {}
 
 // QueryLockedMemory needs Linux.
 func QueryLockedMemory() (LockedMemory, error) { return LockedMemory{}, errors.ErrUnsupported }
+
+// PhysicalMemory knows of no limit.
+func PhysicalMemory() uint64 { return math.MaxUint64 }

@@ -1,0 +1,124 @@
+// Hello moves data by RDMA between two queue pairs of one device, with a WRITE, a
+// READ and a SEND, and verifies each. It exits with status 3 if the machine has no
+// RDMA device.
+package main
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"time"
+
+	_ "github.com/goverbs/goverbs/provider/all"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+const size = 64 << 10
+
+func main() {
+	name := flag.String("d", "", "the RDMA `device` (default: the first with an active port)")
+	flag.Parse()
+	if err := run(*name); err != nil {
+		fmt.Fprintln(os.Stderr, "hello:", err)
+		if *name == "" && errors.Is(err, uverbs.ErrNoDevice) {
+			os.Exit(3)
+		}
+		os.Exit(1)
+	}
+}
+
+// side is one end of the connection. In a real program, the other is on another host.
+type side struct {
+	mr       *uverbs.MR
+	cq       *uverbs.CQ
+	qp       *uverbs.QP
+	endpoint uverbs.Endpoint
+}
+
+func newSide(dev *uverbs.Device) (s side, err error) {
+	pd, err := dev.NewPD()
+	if err != nil {
+		return s, err
+	}
+	if s.mr, err = pd.Alloc(size, uverbs.LocalWrite|uverbs.RemoteWrite|uverbs.RemoteRead); err != nil {
+		return s, err
+	}
+	if s.cq, err = dev.NewCQ(uverbs.CQConfig{}); err != nil {
+		return s, err
+	}
+	if s.qp, err = pd.NewQP(uverbs.QPConfig{Type: uverbs.RC, SendCQ: s.cq}); err != nil {
+		return s, err
+	}
+	s.endpoint, err = s.qp.Endpoint()
+	return s, err
+}
+
+// await waits for one request to succeed.
+func (s side) await(ctx context.Context) error {
+	var wcs [1]uverbs.Completion
+	if _, err := s.cq.Wait(ctx, wcs[:]); err != nil {
+		return err
+	}
+	return wcs[0].Err()
+}
+
+func run(name string) error {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+
+	dev, err := uverbs.Open(name)
+	if err != nil {
+		return err
+	}
+	defer dev.Close() // closes everything made from it
+	fmt.Printf("device %q, driver %v\n", dev.Name(), dev.Info().Driver)
+
+	us, err := newSide(dev)
+	if err != nil {
+		return err
+	}
+	peer, err := newSide(dev)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(us.qp.Connect(peer.endpoint), peer.qp.Connect(us.endpoint)); err != nil {
+		return err
+	}
+	for _, op := range []uverbs.Opcode{uverbs.OpWrite, uverbs.OpRead, uverbs.OpSend} {
+		if err := transfer(ctx, op, us, peer); err != nil {
+			return err
+		}
+		fmt.Printf("%-5v  %d bytes verified\n", op, size)
+	}
+	return nil
+}
+
+// transfer fills the two buffers with different bytes, and has op make them equal.
+func transfer(ctx context.Context, op uverbs.Opcode, us, peer side) error {
+	rand.Read(us.mr.Bytes())
+	rand.Read(peer.mr.Bytes())
+	if op == uverbs.OpSend {
+		if _, err := peer.qp.PostRecv(uverbs.RecvWR{Local: peer.mr.Slice(0, size)}); err != nil {
+			return err
+		}
+	}
+	if _, err := us.qp.PostSend(uverbs.SendWR{Op: op, Local: us.mr.Slice(0, size), Remote: peer.mr.Remote()}); err != nil {
+		return err
+	}
+	if err := us.await(ctx); err != nil {
+		return err
+	}
+	if op == uverbs.OpSend {
+		if err := peer.await(ctx); err != nil {
+			return err
+		}
+	}
+	if !bytes.Equal(us.mr.Bytes(), peer.mr.Bytes()) {
+		return fmt.Errorf("after the %v, the two buffers differ", op)
+	}
+	return nil
+}

@@ -1,0 +1,42 @@
+package driver
+
+import (
+	"sync"
+
+	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel"
+)
+
+// Virtual is a device whose kernel is played by code in this process. It is not
+// listed, and opens only by its exact name, so it is never chosen by accident.
+type Virtual struct {
+	Driver ioctl.Driver
+	ABI    uint64
+	Ports  int
+	Open   func() (kernel.Node, error)
+}
+
+var (
+	virtualsMu sync.Mutex
+	virtuals   = map[string]Virtual{}
+)
+
+// AddVirtual gives a device a name that is not empty, until remove is called.
+func AddVirtual(name string, device Virtual) (remove func()) {
+	virtualsMu.Lock()
+	defer virtualsMu.Unlock()
+	virtuals[name] = device
+	return func() {
+		virtualsMu.Lock()
+		defer virtualsMu.Unlock()
+		delete(virtuals, name)
+	}
+}
+
+// LookupVirtual returns the virtual device of that name, if there is one.
+func LookupVirtual(name string) (Virtual, bool) {
+	virtualsMu.Lock()
+	defer virtualsMu.Unlock()
+	device, ok := virtuals[name]
+	return device, ok
+}

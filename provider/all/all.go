@@ -1,0 +1,9 @@
+// Package all registers every provider with package uverbs:
+//
+//	import _ "github.com/goverbs/goverbs/provider/all"
+package all
+
+import (
+	_ "github.com/goverbs/goverbs/provider/mlx5" // ConnectX
+	_ "github.com/goverbs/goverbs/provider/rxe"  // Soft-RoCE
+)

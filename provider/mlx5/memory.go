@@ -1,0 +1,114 @@
+package mlx5
+
+import (
+	"encoding/binary"
+	"math/bits"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// be32 converts between this CPU's byte order and the adapter's.
+func be32(v uint32) uint32 {
+	if binary.NativeEndian.Uint16([]byte{1, 0}) == 1 {
+		return bits.ReverseBytes32(v)
+	}
+	return v
+}
+
+// record is a doorbell record: two big-endian counters that the adapter reads.
+type record [2]uint32
+
+// The words of a QP's or SRQ's record, and of a CQ's.
+const (
+	recordRecv, recordSend    = 0, 1
+	recordConsumed, recordArm = 0, 1
+)
+
+// queueMemory is what the kernel pins for one queue.
+type queueMemory struct {
+	ring   []byte
+	record *record
+	pool   *recordPool
+	page   *recordPage
+}
+
+func (d *device) newQueueMemory(size int) (m queueMemory, err error) {
+	if m.ring, err = sys.MapAnonymous(size, sys.Private); err != nil {
+		return m, err
+	}
+	m.pool = &d.records
+	if m.page, m.record, err = m.pool.get(); err != nil {
+		sys.Unmap(m.ring)
+	}
+	return m, err
+}
+
+func (m *queueMemory) addresses() (ring, record uint64) {
+	return abi.Address(m.ring), abi.Address(abi.Bytes(m.record))
+}
+
+func (m *queueMemory) free() {
+	sys.Unmap(m.ring)
+	m.pool.put(m.page, m.record)
+}
+
+// refused frees the memory of a queue that the kernel would not create.
+func (m *queueMemory) refused(err error) error {
+	m.free()
+	return &driver.PinError{Bytes: len(m.ring), Err: err}
+}
+
+// recordPool shares pages among records, each on a cache line of its own. The
+// kernel knows a page by its address for as long as a queue uses it.
+type recordPool struct {
+	stride int
+
+	mu sync.Mutex
+	// partial has the pages with room.
+	partial []*recordPage
+}
+
+type recordPage struct {
+	memory []byte
+	unused []*record
+}
+
+func (p *recordPool) get() (*recordPage, *record, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.partial) == 0 {
+		memory, err := sys.MapAnonymous(os.Getpagesize(), sys.Private)
+		if err != nil {
+			return nil, nil, err
+		}
+		page := &recordPage{memory: memory}
+		for line := range slices.Chunk(memory, p.stride) {
+			page.unused = append(page.unused, abi.View[record](line))
+		}
+		p.partial = append(p.partial, page)
+	}
+	page := p.partial[len(p.partial)-1]
+	r := page.unused[len(page.unused)-1]
+	if page.unused = page.unused[:len(page.unused)-1]; len(page.unused) == 0 {
+		p.partial = p.partial[:len(p.partial)-1]
+	}
+	*r = record{}
+	return page, r, nil
+}
+
+func (p *recordPool) put(page *recordPage, r *record) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if page.unused = append(page.unused, r); len(page.unused) == 1 {
+		p.partial = append(p.partial, page)
+	}
+	if len(page.unused) == len(page.memory)/p.stride {
+		p.partial = slices.DeleteFunc(p.partial, func(other *recordPage) bool { return other == page })
+		sys.Unmap(page.memory)
+	}
+}

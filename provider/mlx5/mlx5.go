@@ -1,0 +1,85 @@
+// Package mlx5 is the provider for NVIDIA (Mellanox) adapters from ConnectX-4 on.
+// Importing it registers it with package uverbs:
+//
+//	import _ "github.com/goverbs/goverbs/provider/mlx5"
+//
+// It writes work requests into rings that the adapter reads, and rings its
+// doorbell directly: posting and polling make no system call.
+//
+// It has been tested against the kernel's drivers on a model of the adapter,
+// and has not run on a physical one.
+package mlx5
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/mmio"
+)
+
+func init() { driver.Register(abi.RDMA_DRIVER_MLX5, open) }
+
+// cqeVersion 1 makes completions carry an index of our choosing, not a QP number.
+const cqeVersion = 1
+
+type device struct {
+	limits       abi.Mlx5AllocUcontextResp
+	conservative bool
+	uars         uars
+	records      recordPool
+	clock        clock
+}
+
+func open(config driver.Config, start driver.Command) (driver.Device, error) {
+	switch {
+	case !mmio.Supported:
+		return nil, fmt.Errorf("mlx5 on %s: %w", runtime.GOARCH, errors.ErrUnsupported)
+	case config.ABI != abi.MLX5_IB_UVERBS_ABI_VERSION:
+		return nil, fmt.Errorf("mlx5 interface version %d: %w", config.ABI, errors.ErrUnsupported)
+	}
+	d := &device{conservative: config.Conservative}
+	request := abi.Mlx5AllocUcontextReqV2{
+		// With dynamic UARs the kernel allocates none of these, but checks the count.
+		TotalNumBfregs: registersPerUAR,
+		MaxCQEVersion:  cqeVersion,
+		LibCaps:        abi.MLX5_LIB_CAP_4K_UAR | abi.MLX5_LIB_CAP_DYN_UAR,
+	}
+	if err := start(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&d.limits)}); err != nil {
+		return nil, err
+	}
+	if d.limits.CQEVersion != cqeVersion {
+		return nil, fmt.Errorf("the firmware is too old for completion format %d: %w", cqeVersion, errors.ErrUnsupported)
+	}
+	d.uars.init(config.Context, &d.limits, config.Conservative)
+	d.records.stride = max(int(d.limits.CacheLineSize), blockSize)
+	if d.limits.ClockInfoVersions&(1<<abi.MLX5_IB_CLOCK_INFO_V1) != 0 {
+		if err := d.clock.open(config.Context.FD()); err != nil {
+			return nil, err
+		}
+	}
+	return d, nil
+}
+
+func (d *device) has(feature uint32) bool { return d.limits.CompMask&feature != 0 }
+
+func (d *device) Capabilities() driver.Capabilities {
+	return driver.Capabilities{
+		Nop: true, WideCQEs: true, DMABuf: true,
+		MaxInline:        d.maxInline(driver.RC),
+		FreeRunningClock: d.clock.info != nil,
+		RealTimeClock:    d.has(abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS),
+	}
+}
+
+func (*device) NewPD(create driver.Command) error {
+	return create(kernel.DriverData{Out: abi.Bytes(&abi.Mlx5AllocPDResp{})})
+}
+
+func (d *device) Close() {
+	d.uars.close()
+	d.clock.close()
+}

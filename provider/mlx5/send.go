@@ -1,0 +1,168 @@
+package mlx5
+
+import (
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/mmio"
+)
+
+// sendRing is a ring of blocks. An entry may wrap around its end at any segment.
+type sendRing struct {
+	// segments, blocks and bytes are the same memory.
+	segments []segment
+	blocks   []mmio.Block
+	bytes    []byte
+	// position counts the blocks written, and posted the requests.
+	position, posted uint32
+	qpn              uint32
+	// fence is owed by the next entry to a change of keys in the last.
+	fence    controlFlags
+	datagram bool
+	// requests is nil if every entry is one block.
+	requests []uint16
+	record   *uint32
+	bell     *doorbell
+}
+
+func newSendRing(memory []byte, record *uint32, bell *doorbell, number driver.QPN, transport driver.QPType) sendRing {
+	return sendRing{
+		segments: abi.ViewAll[segment](memory), blocks: abi.ViewAll[mmio.Block](memory), bytes: memory,
+		qpn: uint32(number), datagram: transport == driver.UD, record: record, bell: bell,
+	}
+}
+
+// at returns the n-th segment of the entry being written.
+func (r *sendRing) at(n uint32) *segment {
+	return &r.segments[(r.position*segmentsPerBlock+n)&uint32(len(r.segments)-1)]
+}
+
+var opcodes = [driver.Opcodes]opcode{
+	driver.OpSend: opSend, driver.OpSendImm: opSendImm, driver.OpSendInvalidate: opSendInvalidate,
+	driver.OpWrite: opWrite, driver.OpWriteImm: opWriteImm, driver.OpRead: opRead,
+	driver.OpCompareSwap: opCompareSwap, driver.OpFetchAdd: opFetchAdd,
+	driver.OpLocalInvalidate: opUMR, driver.OpBind: opUMR, driver.OpNop: opNop,
+}
+
+func (q *qp) PostSend(wrs []driver.SendWR, signalLast bool) error {
+	r := &q.send
+	var last, segments uint32
+	for i := range wrs {
+		wr := &wrs[i]
+		flags := wr.Flags
+		if signalLast && i == len(wrs)-1 {
+			flags &^= driver.Unsignaled
+		}
+		var operand uint32
+		segments, operand = r.encodeHeader(wr)
+		segments = r.encodeData(segments, wr)
+		last = r.finish(wr.Op, flags, segments, operand)
+	}
+	r.ring(last, segments, len(wrs) == 1)
+	return nil
+}
+
+// encodeHeader writes what comes between the control segment and the data. It
+// returns the number of segments so far, and the control segment's operand.
+func (r *sendRing) encodeHeader(wr *driver.SendWR) (segments, operand uint32) {
+	switch wr.Op {
+	case driver.OpSendImm, driver.OpWriteImm:
+		operand = wr.Imm
+	case driver.OpSendInvalidate, driver.OpLocalInvalidate:
+		operand = wr.Invalidate
+	default:
+	}
+	switch wr.Op {
+	case driver.OpWrite, driver.OpWriteImm, driver.OpRead:
+		r.at(1).setRemote(&wr.Remote)
+		return 2, operand
+	case driver.OpCompareSwap:
+		r.at(1).setRemote(&wr.Remote)
+		r.at(2).setAtomic(wr.Value, wr.Compare)
+		return 3, operand
+	case driver.OpFetchAdd:
+		r.at(1).setRemote(&wr.Remote)
+		r.at(2).setAtomic(wr.Value, 0)
+		return 3, operand
+	case driver.OpLocalInvalidate:
+		return r.encodeUMR(&driver.Bind{Type2: true}), operand
+	case driver.OpSend, driver.OpSendImm:
+		if r.datagram {
+			block := r.segments[r.position*segmentsPerBlock&uint32(len(r.segments)-1):]
+			setDestination((*[addressSegments]segment)(block[1:]), &wr.To)
+			return 1 + addressSegments, operand
+		}
+	default:
+	}
+	return 1, operand
+}
+
+// encodeData appends a request's inline bytes or slices to an entry of n segments.
+func (r *sendRing) encodeData(n uint32, wr *driver.SendWR) uint32 {
+	if len(wr.Inline) != 0 {
+		r.at(n).setInlineLength(len(wr.Inline))
+		offset := (r.position*blockSize+n*segmentSize)&uint32(len(r.bytes)-1) + inlineHeaderSize
+		if copied := copy(r.bytes[offset:], wr.Inline); copied < len(wr.Inline) {
+			copy(r.bytes, wr.Inline[copied:])
+		}
+		return n + uint32(inlineSegments(len(wr.Inline)))
+	}
+	if wr.Local.Len != 0 {
+		r.at(n).setSlice(&wr.Local)
+		n++
+	}
+	for i := range wr.SGL {
+		if slice := &wr.SGL[i]; slice.Len != 0 {
+			r.at(n).setSlice(slice)
+			n++
+		}
+	}
+	return n
+}
+
+// finish writes the control segment, steps past the entry, and returns its block.
+func (r *sendRing) finish(op driver.Opcode, flags driver.SendFlags, segments, operand uint32) uint32 {
+	c := control{position: uint16(r.position), opcode: opcodes[op], qpn: r.qpn, segments: segments, flags: r.fence, operand: operand}
+	if flags&driver.Fence != 0 {
+		c.flags = controlFence
+	}
+	if flags&driver.Unsignaled == 0 {
+		c.flags |= controlSignaled
+	}
+	if flags&driver.Solicited != 0 {
+		c.flags |= controlSolicited
+	}
+	r.at(0).setControl(c)
+	if r.fence = 0; c.opcode == opUMR {
+		r.fence = controlSmallFence
+	}
+	block := r.position & uint32(len(r.blocks)-1)
+	if r.requests != nil {
+		r.requests[block] = uint16(r.posted)
+	}
+	r.posted++
+	r.position += blocksFor(segments)
+	return block
+}
+
+// ring announces the entries up to the one at block. A lone entry that fits the
+// register goes with the doorbell (BlueFlame), which spares the adapter a read.
+func (r *sendRing) ring(block, segments uint32, lone bool) {
+	bell, count := r.bell, counter(r.position)
+	if bell.burstBlocks == 0 {
+		bell.halves[0].Ring(r.record, count, r.blocks[block][0])
+		return
+	}
+	if bell.shared {
+		bell.mu.Lock()
+	}
+	half := bell.halves[bell.turn&1]
+	bell.turn ^= 1
+	if blocks := blocksFor(segments); lone && segments > 1 && blocks <= bell.burstBlocks {
+		half.Burst(r.record, count, r.blocks, int(block), int(blocks))
+	} else {
+		half.Ring(r.record, count, r.blocks[block][0])
+	}
+	if bell.shared {
+		bell.mu.Unlock()
+	}
+}

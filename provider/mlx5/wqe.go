@@ -1,0 +1,117 @@
+package mlx5
+
+import (
+	"encoding/binary"
+
+	"github.com/goverbs/goverbs/internal/driver"
+)
+
+// A work queue entry is a run of big-endian segments, and on a send ring starts
+// at a block. The authority is the kernel's include/linux/mlx5/qp.h.
+const (
+	segmentSize      = 16
+	blockSize        = 64
+	segmentsPerBlock = blockSize / segmentSize
+)
+
+type segment [segmentSize]byte
+
+func (s *segment) set(first, second uint64) {
+	binary.BigEndian.PutUint64(s[:8], first)
+	binary.BigEndian.PutUint64(s[8:], second)
+}
+
+// join makes one big-endian word of two.
+func join(first, second uint32) uint64 { return uint64(first)<<32 | uint64(second) }
+
+type opcode uint8
+
+const (
+	opNop            opcode = 0x00
+	opSendInvalidate opcode = 0x01
+	opWrite          opcode = 0x08
+	opWriteImm       opcode = 0x09
+	opSend           opcode = 0x0a
+	opSendImm        opcode = 0x0b
+	opRead           opcode = 0x10
+	opCompareSwap    opcode = 0x11
+	opFetchAdd       opcode = 0x12
+	opUMR            opcode = 0x25
+)
+
+type controlFlags uint8
+
+const (
+	controlSolicited  controlFlags = 0x02
+	controlSignaled   controlFlags = 0x08
+	controlSmallFence controlFlags = 0x20
+	controlFence      controlFlags = 0x80
+)
+
+// control is the first segment of every send entry.
+type control struct {
+	// position counts blocks.
+	position uint16
+	opcode   opcode
+	qpn      uint32
+	segments uint32
+	flags    controlFlags
+	// operand is the immediate value, or the key to change.
+	operand uint32
+}
+
+func (s *segment) setControl(c control) {
+	s.set(join(uint32(c.position)<<8|uint32(c.opcode), c.qpn<<8|c.segments), join(uint32(c.flags), c.operand))
+}
+
+func (s *segment) setRemote(r *driver.Remote) { s.set(r.Addr, join(r.Key, 0)) }
+
+func (s *segment) setAtomic(swapOrAdd, compare uint64) { s.set(swapOrAdd, compare) }
+
+// setData points at registered memory. The adapter takes a length of zero for 2 GiB.
+func (s *segment) setData(length, key uint32, addr uint64) { s.set(join(length, key), addr) }
+
+func (s *segment) setSlice(slice *driver.Slice) {
+	s.setData(uint32(slice.Len), slice.Region.LKey, slice.Addr)
+}
+
+// setEnd ends a receive that has fewer entries than it has room for.
+func (s *segment) setEnd() {
+	const terminateKey = 0x100
+	s.setData(0, terminateKey, 0)
+}
+
+// setNext links an entry of a shared receive queue to the one after it.
+func (s *segment) setNext(slot uint32) { s.set(join(slot, 0), 0) }
+
+// Inline data follows a length that has its top bit set.
+const (
+	inlineHeaderSize = 4
+	inlineBit        = 1 << 31
+)
+
+func (s *segment) setInlineLength(length int) {
+	binary.BigEndian.PutUint32(s[:], inlineBit|uint32(length))
+}
+
+func inlineSegments(length int) int {
+	return (inlineHeaderSize + length + segmentSize - 1) / segmentSize
+}
+
+// encodeRecv fills entry, which has a segment for each possible slice.
+func encodeRecv(entry []segment, wr *driver.RecvWR) {
+	used := 0
+	if wr.Local.Len != 0 {
+		entry[0].setSlice(&wr.Local)
+		used++
+	}
+	for i := range wr.SGL {
+		if slice := &wr.SGL[i]; slice.Len != 0 {
+			entry[used].setSlice(slice)
+			used++
+		}
+	}
+	if used < len(entry) {
+		entry[used].setEnd()
+	}
+}

@@ -1,0 +1,115 @@
+package rxe
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/kernel"
+)
+
+// The kernel returns a request's ID untouched, and a failed completion has no
+// opcode, so the ID says which queue the request was on.
+const receiveBit = 1 << 63
+
+// From enum ib_wc_opcode and enum ib_wc_flags, which the UAPI headers lack.
+const (
+	wcRecvWrite = 1<<7 + 1
+
+	wcGRH         = 1 << 0
+	wcImm         = 1 << 1
+	wcInvalidated = 1 << 2
+)
+
+type cq struct {
+	ring                 ring
+	device               *device
+	armAny, armSolicited kernel.Prepared
+}
+
+func (d *device) NewCQ(config driver.CQConfig, create func(kernel.DriverData) (kernel.Handle, error)) (driver.CQ, error) {
+	var response abi.RxeCreateCQResp
+	handle, err := create(kernel.DriverData{Out: abi.Bytes(&response)})
+	if err != nil {
+		return nil, err
+	}
+	c := &cq{device: d}
+	if c.armAny, err = d.kernel.PrepareArm(handle, false); err != nil {
+		return nil, err
+	}
+	if c.armSolicited, err = d.kernel.PrepareArm(handle, true); err != nil {
+		return nil, err
+	}
+	if c.ring, err = d.mapRing(response.MI, config.Depth, abi.Size[abi.WC]()); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (c *cq) Poll(wcs []driver.Completion) int {
+	n := min(int(c.ring.waiting()), len(wcs))
+	if n == 0 {
+		return 0
+	}
+	for i := range wcs[:n] {
+		wc, entry := &wcs[i], abi.View[abi.WC](c.ring.next())
+		decode(wc, entry)
+		wc.ID = c.device.claim(wc.ID, driver.QPN(entry.QPNum))
+	}
+	c.ring.consumed()
+	return n
+}
+
+func decode(wc *driver.Completion, entry *abi.WC) {
+	*wc = driver.Completion{
+		ID: entry.WRID &^ receiveBit, Op: driver.OpSend,
+		Status: driver.Status(min(entry.Status, uint32(driver.StatusGeneral))), VendorError: uint8(entry.VendorErr),
+	}
+	if entry.WRID&receiveBit == 0 {
+		return
+	}
+	if wc.Op = driver.OpRecv; wc.Status != driver.StatusSuccess {
+		return
+	}
+	if entry.Opcode == wcRecvWrite {
+		wc.Op = driver.OpRecvWrite
+	}
+	wc.Len, wc.SourceQP = int(entry.ByteLen), entry.SrcQP
+	if entry.WCFlags&wcGRH != 0 {
+		wc.Flags = driver.HasGRH
+	}
+	if entry.WCFlags&wcImm != 0 {
+		wc.Flags |= driver.HasImm
+		wc.Imm = binary.BigEndian.Uint32(entry.Ex[:])
+	} else if entry.WCFlags&wcInvalidated != 0 {
+		wc.Flags |= driver.HasInvalidated
+		wc.Invalidated = binary.NativeEndian.Uint32(entry.Ex[:])
+	}
+}
+
+func (c *cq) Arm(_ uint32, solicitedOnly bool) error {
+	if solicitedOnly {
+		return c.armSolicited.Run()
+	}
+	return c.armAny.Run()
+}
+
+// Resize returns no entries, since the kernel moves them to the new ring.
+func (c *cq) Resize(depth int, resize driver.Command) ([]driver.Completion, error) {
+	var response abi.RxeResizeCQResp
+	if err := resize(kernel.DriverData{Out: abi.Bytes(&response)}); err != nil {
+		return nil, err
+	}
+	// The kernel has emptied the old ring, which stays mapped if this fails.
+	c.ring.index = c.ring.header.ProducerIndex & c.ring.mask
+	resized, err := c.device.mapRing(response.MI, depth, abi.Size[abi.WC]())
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", driver.ErrRingLost, err)
+	}
+	c.ring.close()
+	c.ring = resized
+	return nil, nil
+}
+
+func (c *cq) Close() { c.ring.close() }

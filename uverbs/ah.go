@@ -1,0 +1,84 @@
+package uverbs
+
+import (
+	"errors"
+	"sync/atomic"
+
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/kernel"
+)
+
+// AH is an address handle: a resolved [Path] for datagrams. It is safe for
+// concurrent use.
+type AH struct {
+	// address comes first: providers see a *AH as a *driver.Address.
+	address driver.Address
+	permit  atomic.Uint64
+	pd      *PD
+	// created says that the kernel has an object for the handle.
+	created bool
+	res     resource
+}
+
+// NewAH creates an address handle. On RoCE it may block for a second while the
+// kernel looks for the destination's MAC address.
+func (pd *PD) NewAH(path Path) (*AH, error) {
+	d := pd.res.dev
+	ah := &AH{pd: pd}
+	ah.res.init(d, ah, "address handle", &pd.res)
+	ah.permit.Store(uint64(pd.permit()))
+	err := ah.res.create("create address handle", func() error {
+		port, err := d.choosePort(path.Port)
+		if err != nil {
+			return err
+		}
+		route, err := d.resolve(path, port)
+		if err != nil {
+			return err
+		}
+		config := driver.AHConfig{Attr: route.attr, Ethernet: route.ethernet, RoCEv2: route.source.Type == GIDTypeRoCEv2}
+		ah.address, err = d.provider.NewAH(config, func(data kernel.DriverData) (err error) {
+			ah.res.handle, err = d.kernel.CreateAH(pd.res.handle, route.attr, data)
+			ah.created = err == nil
+			return route.explain(err)
+		})
+		if err != nil {
+			_ = ah.destroy()
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return ah, nil
+}
+
+// Close closes the handle. It may follow a post at once: requests that use the
+// handle keep what they need until they complete.
+func (ah *AH) Close() error {
+	if err := ah.res.close(); !errors.Is(err, ErrInUse) {
+		return err
+	}
+	return nil
+}
+
+func (ah *AH) shut() {
+	ah.permit.Store(0)
+	ah.pd.holdWhileQueued(&ah.res)
+}
+
+func (ah *AH) destroy() error {
+	if !ah.created {
+		return nil
+	}
+	return ah.res.dev.kernel.DestroyAH(ah.res.handle)
+}
+
+func (ah *AH) free() {}
+
+// Destination is where a datagram goes.
+type Destination struct {
+	AH   *AH
+	QP   QPN
+	QKey QKey
+}

@@ -1,0 +1,124 @@
+package uverbs
+
+import (
+	"fmt"
+
+	"github.com/goverbs/goverbs/internal/driver"
+)
+
+// Status is the outcome of a request, numbered as in libibverbs. A failure moves
+// an RC QP to the error state, which flushes its other requests.
+//
+// A Status is an error, so that [errors.Is] can find it in [Completion.Err].
+type Status uint8
+
+// The outcomes of a request.
+const (
+	StatusSuccess              = Status(driver.StatusSuccess)
+	StatusLocalLength          = Status(driver.StatusLocalLength)
+	StatusLocalOperation       = Status(driver.StatusLocalOperation)
+	StatusLocalProtection      = Status(driver.StatusLocalProtection)
+	StatusFlushed              = Status(driver.StatusFlushed)
+	StatusBind                 = Status(driver.StatusBind)
+	StatusBadResponse          = Status(driver.StatusBadResponse)
+	StatusLocalAccess          = Status(driver.StatusLocalAccess)
+	StatusRemoteInvalidRequest = Status(driver.StatusRemoteInvalidRequest)
+	StatusRemoteAccess         = Status(driver.StatusRemoteAccess)
+	StatusRemoteOperation      = Status(driver.StatusRemoteOperation)
+	StatusRetryExceeded        = Status(driver.StatusRetryExceeded)
+	StatusRNRRetryExceeded     = Status(driver.StatusRNRRetryExceeded)
+	StatusRemoteAborted        = Status(driver.StatusRemoteAborted)
+	StatusFatal                = Status(driver.StatusFatal)
+	StatusResponseTimeout      = Status(driver.StatusResponseTimeout)
+	StatusGeneral              = Status(driver.StatusGeneral)
+)
+
+var statusTexts = []string{
+	StatusSuccess:              "success",
+	StatusLocalLength:          "local length error (the message does not fit its receive)",
+	StatusLocalOperation:       "local QP operation error",
+	StatusLocalProtection:      "local protection error",
+	StatusFlushed:              "flushed (the QP is in the error state; QP.Err has the cause)",
+	StatusBind:                 "memory window bind error",
+	StatusBadResponse:          "bad response",
+	StatusLocalAccess:          "local access error (the peer wrote where it may not)",
+	StatusRemoteInvalidRequest: "remote invalid request (the peer's QP does not allow it, or its receive is too short)",
+	StatusRemoteAccess:         "remote access error (wrong key, range or rights)",
+	StatusRemoteOperation:      "remote operation error",
+	StatusRetryExceeded:        "retries exceeded (the peer is gone, unreachable, or not connected to this QP)",
+	StatusRNRRetryExceeded:     "receiver-not-ready retries exceeded (the peer has posted no receive)",
+	StatusRemoteAborted:        "remote aborted",
+	StatusFatal:                "fatal error",
+	StatusResponseTimeout:      "response timeout",
+	StatusGeneral:              "general error",
+}
+
+func (s Status) String() string { return nameOf(statusTexts, "Status", s) }
+func (s Status) Error() string  { return s.String() }
+
+// CompletionFlags say which optional parts a received message has.
+type CompletionFlags uint8
+
+// The flags of a completion.
+const (
+	// HasImm says that Imm is set.
+	HasImm = CompletionFlags(driver.HasImm)
+	// HasInvalidated says that Invalidated is set.
+	HasInvalidated = CompletionFlags(driver.HasInvalidated)
+	// HasGRH says that a datagram's buffer starts with a header for [ParseGRH].
+	HasGRH = CompletionFlags(driver.HasGRH)
+)
+
+var completionFlagNames = []flagName[CompletionFlags]{{HasImm, "HasImm"}, {HasInvalidated, "HasInvalidated"}, {HasGRH, "HasGRH"}}
+
+func (f CompletionFlags) String() string { return flagNames(completionFlagNames, f) }
+
+// Timestamp is the moment of a completion in the device's terms. [CQ.Time]
+// converts it.
+type Timestamp uint64
+
+// Completion reports the end of a request. ID, Status, Op and QP are always set,
+// also for a failure.
+type Completion struct {
+	// ID is the request's.
+	ID     uint64
+	Status Status
+	Op     Opcode
+	Flags  CompletionFlags
+	// ServiceLevel is that of a received datagram, on InfiniBand.
+	ServiceLevel uint8
+	// QP is the number of the local QP.
+	QP QPN
+	// Len is the number of bytes transferred. For a received datagram it
+	// includes [GRHLen].
+	Len int
+	// Imm is the immediate value, and Invalidated the key of the window that the
+	// sender unbound, if Flags say so.
+	Imm         uint32
+	Invalidated RKey
+	// SourceQP, and on InfiniBand SourceLID, name the sender of a received
+	// datagram. PathBits are the low bits of the LID that it was sent to.
+	SourceQP  QPN
+	SourceLID LID
+	PathBits  uint8
+	// VendorError is the device's own code for a failure.
+	VendorError uint8
+	// Timestamp is set on success if the CQ has a [Clock].
+	Timestamp Timestamp
+}
+
+// Err returns nil for a success, and otherwise an error that matches the Status.
+func (c Completion) Err() error {
+	if c.Status == StatusSuccess {
+		return nil
+	}
+	return c.failure("")
+}
+
+func (c Completion) failure(device string) error {
+	var err error = c.Status
+	if c.VendorError != 0 && c.Status != StatusFlushed {
+		err = fmt.Errorf("%w, vendor error %#x", err, c.VendorError)
+	}
+	return &Error{Op: fmt.Sprintf("%v with ID %d on QP %d", c.Op, c.ID, c.QP), Device: device, Err: err}
+}

@@ -1,0 +1,194 @@
+package uverbs
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+)
+
+// NoRetries, in [ConnectOptions], asks for none where zero means the default.
+const NoRetries = -1
+
+// ConnectOptions adjust a connection. Zero fields mean the defaults. [Path] and
+// [QPAttr] describe them further.
+type ConnectOptions struct {
+	// Source selects the local address, which must be the one that the peer was
+	// given. The default is the one in [QP.Endpoint], or else the best for the peer.
+	Source GIDEntry
+	// Global, TrafficClass, FlowLabel, HopLimit and ServiceLevel are as in a Path.
+	Global       bool
+	TrafficClass uint8
+	FlowLabel    uint32
+	HopLimit     uint8
+	ServiceLevel uint8
+	// MTU is by default the most that both ports carry. More is refused.
+	MTU MTU
+	// Access is what the peer may do. The default leaves the decision to each
+	// region; [NoAccess] allows only sends.
+	Access Access
+
+	// The rest is for RC only.
+
+	// ReadDepth is by default the most that both ends can handle. More is refused.
+	ReadDepth int
+	// AckTimeout is 67 ms by default and Retries 7, so that a dead peer is
+	// noticed in about half a second.
+	AckTimeout time.Duration
+	Retries    int
+	// RNRTimer is 640 µs by default and RNRRetries 7, which means that a send
+	// waits for ever for the peer to post a receive.
+	RNRTimer   time.Duration
+	RNRRetries int
+}
+
+const (
+	defaultAckTimeout     = ackTimeoutUnit << 14
+	defaultRNRTimer       = 640 * time.Microsecond
+	defaultResponderDepth = 16
+)
+
+func (d *Device) responderDepth() int { return min(d.attr.MaxResponderDepth, defaultResponderDepth) }
+
+// Endpoint returns what the peer needs to reach this QP.
+func (qp *QP) Endpoint() (endpoint Endpoint, err error) {
+	err = qp.control("describe "+qp.res.name, func() error {
+		d, c := qp.res.dev, &qp.config
+		port, err := d.queryPort(int(qp.port.Load()))
+		if err != nil {
+			return err
+		}
+		if qp.presented, err = d.findGID(port.Number, qp.source(), GID{}); err != nil {
+			return err
+		}
+		endpoint = Endpoint{
+			QP: qp.number, PSN: qp.psn, Type: c.Type, MTU: port.MTU, LID: port.LID,
+			GID: qp.presented.GID, GIDType: qp.presented.Type, GRHRequired: port.GRHRequired,
+		}
+		switch c.Type {
+		case RC:
+			endpoint.ReadDepth = d.responderDepth()
+		case UD:
+			reported, err := qp.query()
+			endpoint.QKey = QKey(reported.Qkey)
+			return err
+		case UC:
+		}
+		return nil
+	})
+	if err != nil {
+		return Endpoint{}, err
+	}
+	return endpoint, nil
+}
+
+// source selects the address that a peer may already know, or else the configured one.
+func (qp *QP) source() GIDEntry { return cmp.Or(qp.presented, qp.config.Source) }
+
+// Connect connects an RC or UC QP to the peer's, and leaves it in [StateRTS]. The
+// peer must do the same; Connect sends nothing, and an RC send that arrives
+// before the peer is ready is retried only until the retries run out. On RoCE,
+// Connect may block for a second while the kernel looks for the peer's MAC address.
+func (qp *QP) Connect(peer Endpoint) error { return qp.ConnectWithOptions(peer, ConnectOptions{}) }
+
+// ConnectWithOptions is [QP.Connect] with options.
+func (qp *QP) ConnectWithOptions(peer Endpoint, options ConnectOptions) error {
+	return qp.control("connect "+qp.res.name, func() error {
+		if qp.config.Type == UD {
+			return invalidf("a UD QP has no connection; call Activate")
+		}
+		rtr, rts, err := qp.planConnection(peer, options)
+		if err != nil {
+			return err
+		}
+		return qp.bringUp(rtr, rts)
+	})
+}
+
+// Activate makes a UD QP send and receive, in [StateRTS].
+func (qp *QP) Activate() error {
+	return qp.control("activate "+qp.res.name, func() error {
+		if qp.config.Type != UD {
+			return invalidf("this %v QP needs a peer; call Connect", qp.config.Type)
+		}
+		return qp.bringUp(QPChange{State: StateRTR}, QPChange{State: StateRTS, SendPSN: &qp.psn})
+	})
+}
+
+func (qp *QP) bringUp(rtr, rts QPChange) error {
+	if qp.state > StateInit {
+		return fmt.Errorf("%w: the QP is in state %v; call Reset first", ErrState, qp.state)
+	}
+	// A bad value for the second move must not leave the QP half way.
+	if _, err := rts.encodeNumbers(qp.res.dev); err != nil {
+		return err
+	}
+	if qp.state == StateReset {
+		if err := qp.initialize(); err != nil {
+			return err
+		}
+	}
+	if err := qp.modify(rtr); err != nil {
+		return err
+	}
+	return qp.modify(rts)
+}
+
+func (qp *QP) planConnection(peer Endpoint, o ConnectOptions) (rtr, rts QPChange, err error) {
+	d := qp.res.dev
+	if err := peer.check(); err != nil {
+		return rtr, rts, fmt.Errorf("the peer's endpoint: %w", err)
+	}
+	if peer.Type != 0 && peer.Type != qp.config.Type {
+		return rtr, rts, invalidf("this QP is %v, and the peer's is %v", qp.config.Type, peer.Type)
+	}
+	path, err := qp.planPath(peer, o)
+	if err != nil {
+		return rtr, rts, err
+	}
+	port, err := d.queryPort(int(qp.port.Load()))
+	if err != nil {
+		return rtr, rts, err
+	}
+	mtu := min(port.MTU, cmp.Or(peer.MTU, port.MTU))
+	if o.MTU > mtu {
+		return rtr, rts, invalidf("MTU is %d, but the path carries only %d", o.MTU, mtu)
+	}
+	rtr = QPChange{State: StateRTR, Path: &path, MTU: new(cmp.Or(o.MTU, mtu)), PeerQP: &peer.QP, RecvPSN: &peer.PSN}
+	rts = QPChange{State: StateRTS, SendPSN: &qp.psn}
+	if o.Access != 0 {
+		rtr.Access = &o.Access
+	}
+	if qp.config.Type != RC {
+		return rtr, rts, nil
+	}
+
+	readDepth := min(d.attr.MaxReadDepth, max(peer.ReadDepth, 1))
+	if peer.ReadDepth != 0 && o.ReadDepth > readDepth {
+		return rtr, rts, invalidf("ReadDepth is %d, but the two ends have only %d in common", o.ReadDepth, readDepth)
+	}
+	rtr.ResponderDepth, rtr.RNRTimer = new(d.responderDepth()), new(cmp.Or(o.RNRTimer, defaultRNRTimer))
+	rts.ReadDepth, rts.AckTimeout = new(cmp.Or(o.ReadDepth, readDepth)), new(cmp.Or(o.AckTimeout, defaultAckTimeout))
+	rts.Retries, rts.RNRRetries = new(retries(o.Retries)), new(retries(o.RNRRetries))
+	return rtr, rts, nil
+}
+
+func (qp *QP) planPath(peer Endpoint, o ConnectOptions) (Path, error) {
+	path := peer.Path()
+	if path.Source = o.Source; o.Source.selectsAny() {
+		path.Source = qp.source()
+	}
+	if ours := path.Source.Type; ours != 0 && peer.GIDType != 0 && ours != peer.GIDType {
+		return path, fmt.Errorf("%w: this end uses %v, and the peer %v; set QPConfig.Source", ErrNoGID, ours, peer.GIDType)
+	}
+	path.Source.Type = cmp.Or(path.Source.Type, peer.GIDType)
+	path.Global = path.Global || o.Global
+	path.TrafficClass, path.FlowLabel, path.HopLimit, path.ServiceLevel = o.TrafficClass, o.FlowLabel, o.HopLimit, o.ServiceLevel
+	return path, nil
+}
+
+func retries(option int) int {
+	if option == NoRetries {
+		return 0
+	}
+	return cmp.Or(option, maxRetries)
+}

@@ -1,0 +1,165 @@
+package uverbs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/netlink"
+)
+
+// DeviceInfo identifies a device that can be asked for by name.
+type DeviceInfo struct {
+	Name  string
+	Index netlink.DeviceIndex
+	// Ports is the number of ports, which count from 1.
+	Ports int
+	// Driver is the kernel driver, and Path the device node. Both are zero if
+	// the kernel offers the device no node.
+	Driver netlink.DriverID
+	Path   string
+}
+
+// found is a listed device with what it takes to open it.
+type found struct {
+	DeviceInfo
+	abi  uint64
+	open func() (kernel.Node, error)
+	err  error
+}
+
+// Devices lists the machine's RDMA devices without opening them. On a machine
+// that has none, the list is empty and the error nil.
+func Devices() ([]DeviceInfo, error) {
+	devices, err := discover()
+	if err != nil && !errors.Is(err, netlink.ErrNoRDMA) {
+		return nil, &Error{Op: "list devices", Err: err}
+	}
+	infos := make([]DeviceInfo, len(devices))
+	for i, device := range devices {
+		infos[i] = device.DeviceInfo
+	}
+	return infos, nil
+}
+
+// discover dials anew each time, so that it sees the caller's network namespace.
+func discover() ([]found, error) {
+	conn, err := netlink.Dial()
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	ctx := context.Background()
+	listed, err := conn.Devices(ctx)
+	if err != nil {
+		return nil, err
+	}
+	devices := make([]found, len(listed))
+	for i, device := range listed {
+		f := &devices[i]
+		f.DeviceInfo = DeviceInfo{Name: device.Name, Index: device.Index, Ports: device.Ports}
+		var node netlink.CharDevice
+		if node, f.err = conn.Uverbs(ctx, device.Index); f.err == nil {
+			f.Driver, f.Path, f.abi = node.Driver, path.Join("/dev/infiniband", node.Name), node.ABI
+			f.open = func() (kernel.Node, error) { return openNode(f.Path, node.Number) }
+		}
+	}
+	return devices, nil
+}
+
+// Open opens the device with the given name. For "" it opens the first usable
+// device that has an active port.
+func Open(name string) (*Device, error) { return OpenWithOptions(name, Options{}) }
+
+// OpenWithOptions is [Open] with options.
+func OpenWithOptions(name string, options Options) (*Device, error) {
+	refuse := func(err error) (*Device, error) { return nil, &Error{Op: "open", Device: name, Err: err} }
+	options, err := options.withEnvironment()
+	if err != nil {
+		return refuse(err)
+	}
+	if virtual, ok := driver.LookupVirtual(name); ok {
+		info := DeviceInfo{Name: name, Ports: virtual.Ports, Driver: netlink.DriverID(virtual.Driver)}
+		return open(found{DeviceInfo: info, abi: virtual.ABI, open: virtual.Open}, options)
+	}
+	devices, err := discover()
+	switch {
+	case errors.Is(err, netlink.ErrNoRDMA), errors.Is(err, errors.ErrUnsupported):
+		return refuse(fmt.Errorf("%w: %w", ErrNoDevice, err))
+	case err != nil:
+		return refuse(err)
+	case len(devices) == 0:
+		return refuse(fmt.Errorf("%w: the kernel lists none; for Soft-RoCE, run "+
+			"`rdma link add rxe0 type rxe netdev INTERFACE`", ErrNoDevice))
+	case name == "":
+		return openActive(devices, options)
+	}
+	if i := slices.IndexFunc(devices, func(f found) bool { return f.Name == name }); i >= 0 {
+		return open(devices[i], options)
+	}
+	return refuse(fmt.Errorf("%w of that name; there is %s", ErrNoDevice, deviceNames(devices)))
+}
+
+// openActive prefers the reason why a device could not be opened to the
+// observation that the others are down.
+func openActive(devices []found, options Options) (*Device, error) {
+	var refusal error
+	for _, f := range devices {
+		d, err := open(f, options)
+		if err != nil {
+			refusal = firstError(refusal, err)
+			continue
+		}
+		if slices.ContainsFunc(d.ports, Port.active) {
+			return d, nil
+		}
+		refusal = firstError(refusal, d.Close())
+	}
+	if refusal != nil {
+		return nil, refusal
+	}
+	return nil, &Error{Op: "open", Err: fmt.Errorf("%w has an active port; there is %s", ErrNoDevice, deviceNames(devices))}
+}
+
+func deviceNames(devices []found) string {
+	names := make([]string, len(devices))
+	for i, device := range devices {
+		names[i] = printable(device.Name)
+	}
+	return strings.Join(names, ", ")
+}
+
+func (f found) provider() (driver.Provider, error) {
+	if f.err != nil {
+		return nil, fmt.Errorf("%w (is the ib_uverbs module loaded?)", f.err)
+	}
+	if provider := driver.Lookup(ioctl.Driver(f.Driver)); provider != nil {
+		return provider, nil
+	}
+	if f.Driver == abi.RDMA_DRIVER_MLX5 || f.Driver == abi.RDMA_DRIVER_RXE {
+		return nil, fmt.Errorf("%w for %v; add import _ \"github.com/goverbs/goverbs/provider/%[2]v\"", ErrNoProvider, f.Driver)
+	}
+	return nil, fmt.Errorf("%w for %v; there are providers for mlx5 and rxe", ErrNoProvider, f.Driver)
+}
+
+func openNode(path string, number uint64) (kernel.Node, error) {
+	node, err := kernel.OpenNode(path, number)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		err = fmt.Errorf("%w; in a container, pass the device node in", err)
+	case errors.Is(err, syscall.EACCES):
+		err = fmt.Errorf("%w; this user needs read and write access to the node", err)
+	case errors.Is(err, syscall.EPERM):
+		err = fmt.Errorf("%w; a device cgroup forbids it, or the device belongs to another network namespace", err)
+	}
+	return node, err
+}

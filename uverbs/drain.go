@@ -1,0 +1,128 @@
+package uverbs
+
+import (
+	"context"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/race"
+)
+
+// Drain waits until every send posted before the call has ended, unsignalled ones
+// too, so that their memory can be reused or closed. Completions that it finds on
+// the way stay in the CQ for Poll and Wait, in order.
+//
+// Drain does not say whether the sends succeeded; their completions and [QP.Err]
+// do. If ctx ends first, it returns ctx.Err(), and the sends go on.
+func (qp *QP) Drain(ctx context.Context) error {
+	s, cq := &qp.send, qp.send.cq
+	s.lock()
+	goal := drainGoal{s.head, s.resets}
+	s.unlock()
+
+	w := newWaiter()
+	cq.waiters.add(w)
+	defer w.recycle()
+	defer cq.waiters.remove(w)
+
+	const firstDelay, longestDelay = 50 * time.Microsecond, 10 * time.Millisecond
+	for delay := firstDelay; ; delay = min(2*delay, longestDelay) {
+		if err := cq.arm(armedAny); err != nil {
+			return err
+		}
+		progress, err := qp.drainStep(goal)
+		if err != nil {
+			return &Error{Op: "drain " + qp.res.name, Device: qp.res.dev.info.Name, Err: err}
+		}
+		var lookAgain <-chan time.Time
+		switch progress {
+		case drained:
+			return nil
+		case awaitingSilence:
+			lookAgain = time.After(delay)
+		case awaitingCompletion:
+		}
+		select {
+		case <-w:
+		case <-lookAgain:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// drainGoal is the number of the first request that a Drain does not wait for.
+type drainGoal struct{ request, resets uint32 }
+
+type drainProgress uint8
+
+const (
+	drained drainProgress = iota
+	awaitingCompletion
+	// awaitingSilence means that no completion will announce the end.
+	awaitingSilence
+)
+
+func (qp *QP) drainStep(goal drainGoal) (drainProgress, error) {
+	s, cq := &qp.send, qp.send.cq
+	s.lock()
+	defer s.unlock()
+	cq.lock()
+	defer cq.unlock()
+	reached := func(request uint32) bool { return int32(request-goal.request) >= 0 }
+	switch failure := cq.failure(); {
+	case s.gate.Load()&gateClosed != 0:
+		return 0, errClosed
+	case failure != nil:
+		return 0, failure.Err
+	case s.resets != goal.resets, reached(s.tail):
+		return drained, nil
+	case s.gate.Load() != 0, cq.attention.Load()&cqResizing != 0:
+		return awaitingCompletion, nil // The reset or resize will wake us.
+	}
+
+	// Asking before collecting means that completions of finished sends are found.
+	finished := s.tail
+	if !qp.res.dev.caps.Nop {
+		finished = s.head - qp.provider.Unfinished()
+	}
+	cq.collect()
+	switch {
+	case reached(s.tail):
+		return drained, nil
+	case reached(s.head - s.silent):
+		return awaitingCompletion, nil
+	case qp.res.dev.caps.Nop:
+		return awaitingCompletion, qp.postNop()
+	case reached(finished):
+		s.releaseUpTo(goal.request)
+		return drained, nil
+	}
+	return awaitingSilence, nil
+}
+
+// postNop asks for a completion that covers the silent requests before it. A full
+// queue awaits a completion already, after which there is room.
+func (qp *QP) postNop() error {
+	s := &qp.send
+	if s.limit = s.tail + s.depth; s.head == s.limit {
+		return nil
+	}
+	s.records[s.slot(s.head)] = record{op: opNop, flags: Unsignaled}
+	s.advance(1, 0)
+	race.ToDevice()
+	return qp.provider.PostSend(nopRequest, true)
+}
+
+var nopRequest = []driver.SendWR{{Op: driver.OpNop}}
+
+// releaseUpTo lets go of what the requests before end use. They keep their slots,
+// because the report of a failure among them may still be on its way.
+func (s *sendQueue) releaseUpTo(end uint32) {
+	race.FromDevice()
+	for request := s.tail; request != end; request++ {
+		rec := &s.records[s.slot(request)]
+		rec.first, rec.more = 0, 0
+	}
+	s.settle(func(w watch) (bool, bool) { return int32(end-w.request) > 0, true })
+}

@@ -1,0 +1,106 @@
+package uverbs
+
+import (
+	"fmt"
+	"math"
+)
+
+// QPN is a queue pair's number, of 24 bits.
+type QPN uint32
+
+// PSN is a packet sequence number, of 24 bits.
+type PSN uint32
+
+// QKey is the key that a datagram must carry for a UD QP to accept it.
+type QKey uint32
+
+const max24 = 1<<24 - 1
+
+func check24[T QPN | PSN](field string, value T) error {
+	if value > max24 {
+		return invalidf("%s is %#x, which does not fit 24 bits", field, uint32(value))
+	}
+	return nil
+}
+
+// Endpoint is what a peer needs to reach a QP. It comes from [QP.Endpoint], or can
+// be built from the numbers that another protocol carries: QP, PSN, and GID on
+// RoCE or LID on InfiniBand. The other fields may be left zero, for unknown.
+type Endpoint struct {
+	QP QPN
+	// PSN is the first sequence number that the QP sends.
+	PSN PSN
+	GID GID
+	LID LID
+
+	Type    QPType
+	GIDType GIDType
+	// GRHRequired says that the port accepts only packets with a global route header.
+	GRHRequired bool
+	// MTU is the port's; a connection uses the smaller of its two.
+	MTU MTU
+	// ReadDepth is how many reads and atomics the QP serves at once. Unknown counts as 1.
+	ReadDepth int
+	QKey      QKey
+}
+
+// Path returns the default way to e.
+func (e Endpoint) Path() Path {
+	return Path{GID: e.GID, LID: e.LID, Global: e.GRHRequired, Source: GIDEntry{Type: e.GIDType}}
+}
+
+func (e Endpoint) String() string {
+	return fmt.Sprintf("QP %#x, PSN %#x, GID %v, LID %#x", uint32(e.QP), uint32(e.PSN), e.GID, uint16(e.LID))
+}
+
+func (e Endpoint) check() error {
+	err := firstError(check24("QP", e.QP), check24("PSN", e.PSN), checkRange("ReadDepth", e.ReadDepth, math.MaxUint8))
+	if e.Type != 0 {
+		err = firstError(err, e.Type.check())
+	}
+	if e.MTU != 0 {
+		err = firstError(err, e.MTU.check())
+	}
+	return firstError(err, checkRange("GIDType", int(e.GIDType), int(GIDTypeRoCEv2)))
+}
+
+// endpointV1 is version 1 of the encoding.
+type endpointV1 struct {
+	QP          QPN
+	PSN         PSN
+	QKey        QKey
+	GID         GID
+	LID         LID
+	MTU         uint16
+	Type        QPType
+	GIDType     GIDType
+	ReadDepth   uint8
+	GRHRequired bool
+}
+
+var endpointFormat = format{name: "endpoint", kind: 'E', version: 1}
+
+// MarshalBinary returns 42 bytes that every later version of this package decodes.
+func (e Endpoint) MarshalBinary() ([]byte, error) {
+	return encode(endpointFormat, endpointV1{
+		QP: e.QP, PSN: e.PSN, QKey: e.QKey, GID: e.GID, LID: e.LID, MTU: uint16(e.MTU),
+		Type: e.Type, GIDType: e.GIDType, ReadDepth: uint8(e.ReadDepth), GRHRequired: e.GRHRequired,
+	}, e.check())
+}
+
+// UnmarshalBinary decodes the result of MarshalBinary, and refuses a damaged one.
+func (e *Endpoint) UnmarshalBinary(data []byte) error {
+	return decode(endpointFormat, data, e, func(v endpointV1) (Endpoint, error) {
+		decoded := Endpoint{
+			QP: v.QP, PSN: v.PSN, QKey: v.QKey, GID: v.GID, LID: v.LID, MTU: MTU(v.MTU),
+			Type: v.Type, GIDType: v.GIDType, ReadDepth: int(v.ReadDepth), GRHRequired: v.GRHRequired,
+		}
+		return decoded, decoded.check()
+	})
+}
+
+// MarshalText returns the binary form in hexadecimal, which is also e's JSON.
+func (e Endpoint) MarshalText() ([]byte, error) { return toHex(e.MarshalBinary()) }
+
+// UnmarshalText decodes the result of MarshalText.
+func (e *Endpoint) UnmarshalText(text []byte) error { return fromHex(endpointFormat, text, e) }

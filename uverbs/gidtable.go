@@ -1,0 +1,146 @@
+package uverbs
+
+import (
+	"cmp"
+	"fmt"
+	"math/bits"
+	"slices"
+	"strings"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel"
+)
+
+// GIDEntry is an entry of a port's GID table.
+//
+// Where one selects a source address, its zero fields match anything and Index
+// is ignored: addresses move between indexes, so each use looks the entry up anew.
+type GIDEntry struct {
+	GID  GID
+	Type GIDType
+	// Interface is the index of the RoCE address's network interface.
+	Interface int
+	Index     int
+}
+
+func (e GIDEntry) String() string { return fmt.Sprintf("%d: %v (%v)", e.Index, e.GID, e.Type) }
+
+func (e GIDEntry) selectsAny() bool { return e.GID.IsZero() && e.Type == 0 && e.Interface == 0 }
+
+// GIDs returns the occupied entries of a port's GID table. The table may have
+// holes, so an entry's position in the result is not its Index.
+func (d *Device) GIDs(port int) (table []GIDEntry, err error) {
+	err = d.control("query GIDs", func() (err error) {
+		table, err = d.queryGIDs(port)
+		return err
+	})
+	return table, err
+}
+
+// SourceGID returns the entry that a port would use to reach peer, or to present
+// to peers if that is zero. It prefers RoCE v2, then an address of the peer's
+// scope or a routable one, then the one closest to the peer's, then IPv4.
+func (d *Device) SourceGID(port int, peer GID) (entry GIDEntry, err error) {
+	err = d.control("choose GID", func() (err error) {
+		entry, err = d.findGID(port, GIDEntry{}, peer)
+		return err
+	})
+	return entry, err
+}
+
+func (d *Device) queryGIDs(port int) ([]GIDEntry, error) {
+	if err := d.checkPort(port); err != nil {
+		return nil, err
+	}
+	capacity := 0
+	for _, p := range d.ports {
+		capacity += p.GIDTableLen
+	}
+	reported, err := d.kernel.QueryGIDs(min(capacity, kernel.MaxGIDs))
+	if err != nil {
+		return nil, err
+	}
+	var table []GIDEntry
+	for _, r := range reported {
+		entry := GIDEntry{GID(abi.Bytes(&r.GID)), GIDType(r.GIDType) + GIDTypeIB, count(r.NetdevIfindex), count(r.GIDIndex)}
+		// InfiniBand fills unused entries with the subnet prefix.
+		if int(r.PortNum) == port && (entry.Type != GIDTypeIB || entry.GID.guid() != GUID{}) {
+			table = append(table, entry)
+		}
+	}
+	return table, nil
+}
+
+func (d *Device) findGID(port int, want GIDEntry, peer GID) (GIDEntry, error) {
+	table, err := d.queryGIDs(port)
+	if err != nil {
+		return GIDEntry{}, err
+	}
+	entry, err := chooseGID(table, want, peer)
+	if err != nil {
+		return GIDEntry{}, fmt.Errorf("port %d: %w", port, err)
+	}
+	return entry, nil
+}
+
+func chooseGID(table []GIDEntry, want GIDEntry, peer GID) (GIDEntry, error) {
+	candidates := slices.DeleteFunc(slices.Clone(table), func(e GIDEntry) bool { return !e.matches(want) || !e.reaches(peer) })
+	if len(candidates) == 0 {
+		return GIDEntry{}, noGID(table, want, peer)
+	}
+	return slices.MaxFunc(candidates, func(a, b GIDEntry) int { return slices.Compare(a.merits(peer), b.merits(peer)) }), nil
+}
+
+func (e GIDEntry) matches(want GIDEntry) bool {
+	return cmp.Or(want.GID, e.GID) == e.GID && cmp.Or(want.Type, e.Type) == e.Type &&
+		cmp.Or(want.Interface, e.Interface) == e.Interface
+}
+
+// reaches reports whether a packet can go from e to peer: IP families do not mix.
+func (e GIDEntry) reaches(peer GID) bool {
+	return peer.IsZero() || e.Type == GIDTypeIB || e.GID.Addr().Is4() == peer.Addr().Is4()
+}
+
+// merits ranks e as a source address for peer, the weightiest criterion first.
+func (e GIDEntry) merits(peer GID) []int {
+	if e.Type == GIDTypeIB {
+		return nil // The first entry is the port's own GUID.
+	}
+	merit := func(has bool) int {
+		if has {
+			return 1
+		}
+		return 0
+	}
+	shared := 0
+	for i := 0; !peer.IsZero() && i < len(peer) && shared == 8*i; i++ {
+		shared += bits.LeadingZeros8(e.GID[i] ^ peer[i])
+	}
+	addr := e.GID.Addr()
+	return []int{
+		merit(e.Type == GIDTypeRoCEv2),
+		merit(addr.IsLinkLocalUnicast() == peer.Addr().IsLinkLocalUnicast()),
+		shared,
+		merit(addr.Is4()),
+	}
+}
+
+func noGID(table []GIDEntry, want GIDEntry, peer GID) error {
+	var text strings.Builder
+	if !want.GID.IsZero() {
+		fmt.Fprintf(&text, " equal to %v", want.GID)
+	}
+	if want.Type != 0 {
+		fmt.Fprintf(&text, " of type %v", want.Type)
+	}
+	if want.Interface != 0 {
+		fmt.Fprintf(&text, " on interface %d", want.Interface)
+	}
+	if !peer.IsZero() {
+		fmt.Fprintf(&text, " to reach %v", peer)
+	}
+	if len(table) == 0 {
+		return fmt.Errorf("%w%s; the table is empty: give the port's interface an address", ErrNoGID, &text)
+	}
+	return fmt.Errorf("%w%s; the table has %v", ErrNoGID, &text, table)
+}

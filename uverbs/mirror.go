@@ -1,0 +1,36 @@
+package uverbs
+
+import (
+	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/driver"
+)
+
+// Providers work on the caller's requests and completions in place, through
+// types of the same layout; a test compares the layouts field by field.
+
+func providerSends(wrs []SendWR) []driver.SendWR { return lend[driver.SendWR](wrs) }
+func providerRecvs(wrs []RecvWR) []driver.RecvWR { return lend[driver.RecvWR](wrs) }
+
+func providerCompletions(wcs []Completion) []driver.Completion { return lend[driver.Completion](wcs) }
+
+// lend returns s as a slice of To that the compiler does not connect with s.
+// Otherwise everything passed to a provider would move to the heap, since the
+// compiler cannot see through an interface.
+//
+// This is sound because providers keep no pointer to or from their arguments,
+// which their tests check with the compiler's own escape analysis. The result is
+// a real pointer again, so the runtime adjusts it if the stack moves.
+func lend[To, From any](s []From) []To {
+	return unsafe.Slice((*To)(hide(unsafe.Pointer(unsafe.SliceData(s)))), len(s))
+}
+
+// hide returns p by way of an integer. With no stack check in between, the stack
+// cannot move while the address is not a pointer.
+//
+//go:nosplit
+//go:nocheckptr
+func hide(p unsafe.Pointer) unsafe.Pointer {
+	address := uintptr(p)
+	return *(*unsafe.Pointer)(unsafe.Pointer(&address))
+}

@@ -1,0 +1,258 @@
+package uverbs
+
+import (
+	"cmp"
+	"math"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel"
+)
+
+// QPChange is a move between states, with the attributes to set on the way. Nil
+// fields are left alone; write the others as new(value). [QPAttr] describes them.
+// These are required:
+//
+//	reset to init: Port, PKeyIndex, and Access or for UD QKey
+//	init to RTR:   RC and UC: Path, MTU, PeerQP, RecvPSN; RC also: ResponderDepth, RNRTimer
+//	RTR to RTS:    SendPSN; RC also: AckTimeout, Retries, RNRRetries, ReadDepth
+type QPChange struct {
+	// State is the state to move to. Zero means the present one.
+	State QPState
+
+	Port, PKeyIndex           *int
+	QKey                      *QKey
+	Access                    *Access
+	Path                      *Path
+	MTU                       *MTU
+	PeerQP                    *QPN
+	RecvPSN, SendPSN          *PSN
+	ReadDepth, ResponderDepth *int
+	AckTimeout, RNRTimer      *time.Duration
+	Retries, RNRRetries       *int
+	// NotifyDrained asks for [EventSendQueueDrained], on the move to StateSQD.
+	NotifyDrained bool
+}
+
+// Modify makes one move between states, or changes attributes within one. Most
+// programs need only [QP.Connect] or [QP.Activate]. A refusal names the attributes
+// that are missing or out of place, and changes nothing.
+func (qp *QP) Modify(change QPChange) error {
+	return qp.control("modify "+qp.res.name, func() error {
+		// A QP can fail by itself, which matters to any move but these two.
+		if change.State != StateReset && change.State != StateError {
+			if _, err := qp.query(); err != nil {
+				return err
+			}
+		}
+		return qp.modify(change)
+	})
+}
+
+// Reset returns the QP to [StateInit], as it was created, so that it can be
+// connected again. Requests and completions are dropped as by [QP.Close].
+func (qp *QP) Reset() error {
+	return qp.control("reset "+qp.res.name, func() error {
+		if err := qp.modify(QPChange{State: StateReset}); err != nil {
+			return err
+		}
+		return qp.initialize()
+	})
+}
+
+// initialize moves the QP from the reset state to the one it is created in.
+func (qp *QP) initialize() error {
+	c := &qp.config
+	change := QPChange{State: StateInit, Port: &c.Port, PKeyIndex: &c.PKeyIndex}
+	switch c.Type {
+	case RC:
+		change.Access = new(qp.res.dev.remoteAccess())
+	case UC:
+		change.Access = new(RemoteWrite)
+	case UD:
+		change.QKey = &c.QKey
+	}
+	return qp.modify(change)
+}
+
+// modification is a QPChange in the kernel's terms.
+type modification struct {
+	request abi.ModifyQP
+	route   route
+	// maxLength is the longest message after the change, if that changes.
+	maxLength uint32
+}
+
+func (qp *QP) modify(change QPChange) error {
+	d, m, mask := qp.res.dev, move{qp.state, cmp.Or(change.State, qp.state)}, change.mask()
+	if err := m.check(qp.config.Type, mask); err != nil {
+		return err
+	}
+	if m.to == StateSQD {
+		if err := d.require(FeatureStateSQD); err != nil {
+			return err
+		}
+	}
+	encoded, err := qp.encode(m, change)
+	if err != nil {
+		return err
+	}
+	if m.to == StateReset {
+		qp.send.quiesce(gateState)
+		qp.recv.quiesce(gateState)
+	}
+	if err = d.kernel.ModifyQP(qp.res.handle, mask|kernel.AttrState, encoded.request); err == nil {
+		qp.moved(m, change, &encoded)
+	}
+	qp.openGates()
+	if m.to == StateReset {
+		qp.send.cq.waiters.wake()
+		d.releaseWaiting()
+	}
+	return encoded.route.explain(err)
+}
+
+// moved brings the library's side up to date with the kernel's.
+func (qp *QP) moved(m move, change QPChange, encoded *modification) {
+	qp.state = m.to
+	qp.port.Store(int32(encoded.request.PortNum))
+	if !encoded.route.source.GID.IsZero() {
+		qp.presented = encoded.route.source
+	}
+	if encoded.maxLength != 0 {
+		qp.send.maxLength.Store(encoded.maxLength)
+	}
+	if change.ReadDepth != nil {
+		qp.allowOperations(*change.ReadDepth)
+	}
+	if m.to == StateReset {
+		qp.forgetRequests()
+		qp.provider.Reset()
+		qp.presented = GIDEntry{}
+	}
+	if m.to == StateReset || m.from == StateSQE && m.to == StateRTS {
+		qp.failureMu.Lock()
+		qp.firstFailure = Completion{}
+		qp.failureMu.Unlock()
+		qp.failed.Store(false)
+	}
+	if m.to == StateError {
+		qp.enteredError()
+	}
+}
+
+// enteredError sees to it that receives are flushed, however late they were posted.
+func (qp *QP) enteredError() {
+	if !qp.failed.Swap(true) && qp.config.SRQ == nil {
+		qp.provider.FlushReceives()
+	}
+}
+
+func (qp *QP) openGates() {
+	if qp.state >= StateInit {
+		qp.recv.gate.And(^gateState)
+	}
+	if qp.state >= StateRTS {
+		qp.send.gate.And(^gateState)
+	}
+}
+
+func (c *QPChange) mask() kernel.AttrMask {
+	var mask kernel.AttrMask
+	for attr, given := range map[kernel.AttrMask]bool{
+		kernel.AttrPort: c.Port != nil, kernel.AttrPKeyIndex: c.PKeyIndex != nil, kernel.AttrQKey: c.QKey != nil,
+		kernel.AttrAccess: c.Access != nil, kernel.AttrPath: c.Path != nil, kernel.AttrMTU: c.MTU != nil,
+		kernel.AttrPeerQP: c.PeerQP != nil, kernel.AttrRecvPSN: c.RecvPSN != nil, kernel.AttrSendPSN: c.SendPSN != nil,
+		kernel.AttrReadDepth: c.ReadDepth != nil, kernel.AttrResponderDepth: c.ResponderDepth != nil,
+		kernel.AttrAckTimeout: c.AckTimeout != nil, kernel.AttrRNRTimer: c.RNRTimer != nil,
+		kernel.AttrRetries: c.Retries != nil, kernel.AttrRNRRetries: c.RNRRetries != nil, kernel.AttrNotifyDrained: c.NotifyDrained,
+	} {
+		if given {
+			mask |= attr
+		}
+	}
+	return mask
+}
+
+// valueOf returns what p points to, or zero.
+func valueOf[T any](p *T) (value T) {
+	if p != nil {
+		value = *p
+	}
+	return value
+}
+
+func (qp *QP) encode(m move, c QPChange) (encoded modification, err error) {
+	d := qp.res.dev
+	if encoded.request, err = c.encodeNumbers(d); err != nil {
+		return encoded, err
+	}
+	number := int(qp.port.Load())
+	if c.Port != nil {
+		number = *c.Port
+	}
+	if err := d.checkPort(number); err != nil {
+		return encoded, err
+	}
+	if err := checkRange("PKeyIndex", valueOf(c.PKeyIndex), max(d.ports[number-1].PKeyTableLen, 1)-1); err != nil {
+		return encoded, err
+	}
+	encoded.request.QPState, encoded.request.PortNum = m.to.code(), uint8(number)
+	if c.Path != nil {
+		if c.Path.Port != 0 && c.Path.Port != number {
+			return encoded, invalidf("Path.Port is %d, but the QP is on port %d", c.Path.Port, number)
+		}
+		if encoded.route, err = d.resolve(*c.Path, number); err != nil {
+			return encoded, err
+		}
+		encoded.request.Dest = encoded.route.dest()
+	}
+	if m.to == StateRTR {
+		encoded.maxLength, err = qp.messageLimit(number, valueOf(c.MTU))
+	}
+	return encoded, err
+}
+
+// messageLimit checks a path MTU, and returns the longest message on the port.
+func (qp *QP) messageLimit(number int, mtu MTU) (uint32, error) {
+	port, err := qp.res.dev.queryPort(number)
+	switch {
+	case err != nil:
+		return 0, err
+	case qp.config.Type == UD:
+		return uint32(port.MTU), nil
+	case mtu > port.MTU:
+		return 0, invalidf("MTU is %d, but port %d carries only %d", mtu, number, port.MTU)
+	}
+	return min(port.MaxMessage, math.MaxInt32), nil
+}
+
+// encodeNumbers checks and converts the attributes that depend on no port.
+func (c *QPChange) encodeNumbers(d *Device) (abi.ModifyQP, error) {
+	request := abi.ModifyQP{
+		PkeyIndex: uint16(valueOf(c.PKeyIndex)), Qkey: uint32(valueOf(c.QKey)), QPAccessFlags: uint32(valueOf(c.Access) & remoteAccess),
+		DestQPNum: uint32(valueOf(c.PeerQP)), RQPSN: uint32(valueOf(c.RecvPSN)), SQPSN: uint32(valueOf(c.SendPSN)),
+		MaxRdAtomic: uint8(valueOf(c.ReadDepth)), MaxDestRdAtomic: uint8(valueOf(c.ResponderDepth)),
+		RetryCnt: uint8(valueOf(c.Retries)), RNRRetry: uint8(valueOf(c.RNRRetries)),
+	}
+	var badMTU, badTimeout, badTimer error
+	if c.MTU != nil {
+		request.PathMTU, badMTU = c.MTU.code(), c.MTU.check()
+	}
+	if c.AckTimeout != nil {
+		request.Timeout, badTimeout = encodeAckTimeout(*c.AckTimeout)
+	}
+	if c.RNRTimer != nil {
+		request.MinRNRTimer, badTimer = encodeRNRTimer(*c.RNRTimer)
+	}
+	if c.NotifyDrained {
+		request.EnSqdAsyncNotify = 1
+	}
+	return request, firstError(badMTU, badTimeout, badTimer,
+		// C programs habitually pass LocalWrite here, where it means nothing.
+		d.checkAccess(valueOf(c.Access), remoteAccess|LocalWrite),
+		check24("PeerQP", valueOf(c.PeerQP)), check24("RecvPSN", valueOf(c.RecvPSN)), check24("SendPSN", valueOf(c.SendPSN)),
+		checkRange("ReadDepth", valueOf(c.ReadDepth), min(d.attr.MaxReadDepth, math.MaxUint8)),
+		checkRange("ResponderDepth", valueOf(c.ResponderDepth), min(d.attr.MaxResponderDepth, math.MaxUint8)),
+		checkRange("Retries", valueOf(c.Retries), maxRetries), checkRange("RNRRetries", valueOf(c.RNRRetries), maxRetries))
+}

@@ -1,0 +1,179 @@
+package uverbs
+
+import (
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel"
+)
+
+// WindowType is the kind of a memory window.
+type WindowType uint8
+
+// The kinds of window.
+const (
+	// WindowType1 serves the peers of every QP in its PD. A bind replaces the
+	// last one, and a bind to an empty slice revokes it.
+	WindowType1 WindowType = 1
+	// WindowType2 serves only the peer of the QP that bound it. It must be
+	// invalidated, from either end, before it is bound again.
+	WindowType2 WindowType = 2
+)
+
+// MW is a memory window: a key for part of a region, which can be granted and
+// revoked at the speed of a post. It is safe for concurrent use.
+type MW struct {
+	kind   WindowType
+	permit atomic.Uint64
+	pd     *PD
+	res    resource
+
+	mu sync.Mutex
+	// key is that of the last bind posted, which binds counts.
+	key   RKey
+	binds uint32
+	// bound is the last bind that succeeded. It holds its region until revoked.
+	bound windowChange
+	// revoked is the number of a bind that was invalidated before its completion was polled.
+	revoked uint32
+}
+
+// The low byte of a window's key changes with each bind.
+const keyVariant RKey = 0xff
+
+func (k RKey) plus(n int) RKey { return k&^keyVariant | (k+RKey(n))&keyVariant }
+
+// NewMW creates an unbound memory window.
+func (pd *PD) NewMW(kind WindowType) (*MW, error) {
+	d := pd.res.dev
+	mw := &MW{kind: kind, pd: pd}
+	mw.res.init(d, mw, "window", &pd.res)
+	mw.permit.Store(uint64(pd.permit()))
+	err := mw.res.create("create window", func() error {
+		feature, known := map[WindowType]Features{WindowType1: FeatureWindowType1, WindowType2: FeatureWindowType2}[kind]
+		if !known {
+			return invalidf("the window type is %d, not 1 or 2", kind)
+		}
+		if err := d.require(feature); err != nil {
+			return err
+		}
+		response, err := d.kernel.AllocMW(abi.AllocMW{PDHandle: uint32(pd.res.handle), MWType: uint8(kind)})
+		if err != nil {
+			return err
+		}
+		mw.key = RKey(response.Rkey)
+		mw.res.handle, mw.res.name = kernel.Handle(response.MWHandle), fmt.Sprintf("window %#x", response.Rkey)
+		d.ledger.mu.Lock()
+		defer d.ledger.mu.Unlock()
+		d.ledger.windows[mw.key&^keyVariant] = mw
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return mw, nil
+}
+
+// Close revokes and destroys the window. It returns [ErrInUse] while a bind of it
+// is uncompleted.
+func (mw *MW) Close() error { return mw.res.close() }
+
+func (mw *MW) shut() {
+	mw.permit.Store(0)
+	mw.pd.holdWhileQueued(&mw.res)
+}
+
+func (mw *MW) destroy() error { return mw.res.dev.kernel.DestroyMW(mw.res.handle) }
+
+func (mw *MW) free() {
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	mw.replace(windowChange{})
+	l := &mw.res.dev.ledger
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if fixed := mw.key &^ keyVariant; l.windows[fixed] == mw {
+		delete(l.windows, fixed)
+	}
+}
+
+// windowChange is what a request does to a window: a bind, or without a window,
+// the invalidation of key.
+type windowChange struct {
+	window *MW
+	// region is held from the post on.
+	region  *MR
+	through *QP
+	key     RKey
+	number  uint32
+}
+
+func (c windowChange) letGo() {
+	if c.region != nil {
+		c.region.res.letGo()
+	}
+}
+
+func (c windowChange) apply(d *Device, succeeded bool) {
+	if c.window != nil {
+		c.window.endBind(c, succeeded)
+		return
+	}
+	d.ledger.mu.Lock()
+	mw := d.ledger.windows[c.key&^keyVariant]
+	d.ledger.mu.Unlock()
+	if mw != nil && succeeded {
+		mw.invalidated(c.key)
+	}
+}
+
+func (mw *MW) replace(bind windowChange) {
+	mw.bound.letGo()
+	mw.bound = bind
+}
+
+func (mw *MW) endBind(bind windowChange, succeeded bool) {
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	if succeeded && mw.revoked != bind.number {
+		mw.replace(bind)
+		return
+	}
+	bind.letGo()
+	// The device still has the key from before the first bind that failed.
+	if !succeeded && int32(mw.binds-bind.number) >= 0 {
+		mw.key, mw.binds = bind.key.plus(-1), bind.number-1
+	}
+}
+
+func (mw *MW) invalidated(key RKey) {
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	if mw.bound.key != key {
+		mw.revoked = mw.binds - uint32((mw.key-key)&keyVariant)
+	}
+	mw.replace(windowChange{})
+}
+
+// closeWindows closes the type 2 windows that are bound through a closing QP. No
+// other QP could invalidate them, and rxe cannot destroy the QP while they exist.
+func (qp *QP) closeWindows() {
+	d := qp.res.dev
+	// The reset stops the binds that are still in progress.
+	if d.kernel.ModifyQP(qp.res.handle, kernel.AttrState, abi.ModifyQP{QPState: StateReset.code()}) == nil {
+		qp.forgetRequests()
+	}
+	for _, r := range d.ledger.snapshot() {
+		if mw, ok := r.object.(*MW); ok && mw.boundThrough(qp) {
+			_ = mw.Close()
+		}
+	}
+}
+
+func (mw *MW) boundThrough(qp *QP) bool {
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	return mw.kind == WindowType2 && mw.bound.through == qp
+}

@@ -1,0 +1,126 @@
+package uverbs
+
+import (
+	"errors"
+	"io"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel"
+)
+
+// A waiter is woken by a token in its channel.
+type waiter chan struct{}
+
+var idleWaiters = sync.Pool{New: func() any { return make(waiter, 1) }}
+
+func newWaiter() waiter { return idleWaiters.Get().(waiter) }
+
+// recycle takes back a waiter that is on no list.
+func (w waiter) recycle() {
+	select {
+	case <-w:
+	default:
+	}
+	idleWaiters.Put(w)
+}
+
+// waiters are the goroutines that sleep on a CQ.
+type waiters struct {
+	mu   sync.Mutex
+	list []waiter
+}
+
+func (l *waiters) add(w waiter) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.list = append(l.list, w)
+}
+
+func (l *waiters) remove(w waiter) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.list = slices.DeleteFunc(l.list, func(other waiter) bool { return other == w })
+}
+
+func (l *waiters) wake() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, w := range l.list {
+		select {
+		case w <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// armMode is what a CQ is armed for; a greater one includes the lesser.
+type armMode uint8
+
+const (
+	armedSolicited armMode = iota + 1
+	armedAny
+)
+
+// arming is the last request for an event, which holds until one more is read.
+type arming struct {
+	mode   armMode
+	events uint32
+}
+
+// arm asks for an event. The caller is among the waiters already, so an event
+// that is on its way, and makes the device ignore this request, wakes it to ask again.
+func (cq *CQ) arm(mode armMode) error {
+	cq.lock()
+	defer cq.unlock()
+	events := cq.events.Load()
+	if cq.attention.Load()&^cqBacklog != 0 || cq.armed.events == events && cq.armed.mode >= mode {
+		return nil
+	}
+	if err := cq.provider.Arm(events, mode == armedSolicited); err != nil {
+		return cq.res.dev.fail("arm CQ", err)
+	}
+	cq.armed = arming{mode, events}
+	return nil
+}
+
+// channel returns the completion channel that the CQs of a vector share.
+func (d *Device) channel(vector int) (*kernel.Channel, error) {
+	d.channelsMu.Lock()
+	defer d.channelsMu.Unlock()
+	if d.channels[vector] == nil {
+		channel, err := d.kernel.CreateChannel()
+		if err != nil {
+			return nil, err
+		}
+		d.channels[vector] = channel
+		d.background.Go(func() { readEvents(d, channel, d.completionEvent) })
+	}
+	return d.channels[vector], nil
+}
+
+func (d *Device) completionEvent(event *abi.CompEventDesc) {
+	if r := d.ledger.lookup(kernel.Token(event.CQHandle)); r != nil {
+		if cq, ok := r.object.(*CQ); ok {
+			cq.events.Add(1)
+			cq.waiters.wake()
+		}
+	}
+}
+
+// readEvents passes on the records of an event file until it is closed. Any
+// other end means that the kernel has taken the device away.
+func readEvents[Record any](d *Device, file io.Reader, handle func(*Record)) {
+	record := new(Record)
+	for {
+		if _, err := file.Read(abi.Bytes(record)); err != nil {
+			if !errors.Is(err, os.ErrClosed) {
+				d.markRemoved()
+			}
+			return
+		}
+		handle(record)
+	}
+}

@@ -1,0 +1,170 @@
+package uverbs
+
+import (
+	"slices"
+
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/race"
+)
+
+// Poll moves waiting completions into wcs and returns their number, which may be
+// zero. It may use all of wcs as scratch space. The error is about the CQ itself;
+// a failed request is a completion whose [Completion.Err] is not nil.
+func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
+	cq.lock()
+	if cq.attention.Load() == 0 {
+		n = cq.take(wcs)
+	} else {
+		n, err = cq.pollAttentively(wcs)
+	}
+	cq.unlock()
+	return n, err
+}
+
+func (cq *CQ) pollAttentively(wcs []Completion) (int, error) {
+	if failure := cq.failure(); failure != nil {
+		return 0, failure
+	}
+	n := copy(wcs, cq.backlog)
+	if cq.backlog = cq.backlog[n:]; len(cq.backlog) == 0 {
+		cq.backlog = nil
+		cq.attention.And(^cqBacklog)
+	}
+	if cq.attention.Load() == 0 {
+		n += cq.take(wcs[n:])
+	}
+	return n, nil
+}
+
+func (cq *CQ) failure() *Error {
+	switch attention := cq.attention.Load(); {
+	case attention&cqClosed != 0:
+		return &cq.errClosed
+	case attention&cqRemoved != 0:
+		return &cq.errRemoved
+	case attention&cqOverrun != 0:
+		return &cq.errOverrun
+	}
+	return nil
+}
+
+// take fills wcs from the ring.
+func (cq *CQ) take(wcs []Completion) int {
+	for n := 0; ; {
+		room := wcs[n:]
+		found := cq.provider.Poll(providerCompletions(room))
+		if found == 0 {
+			return n
+		}
+		// Hidden completions leave room for more.
+		if n += cq.retire(room[:found]); found < len(room) || n == len(wcs) {
+			return n
+		}
+	}
+}
+
+// retire turns a provider's completions into the user's, frees their requests'
+// slots, and moves the ones to deliver to the front. It returns their number.
+func (cq *CQ) retire(wcs []Completion) int {
+	race.FromDevice()
+	qps := cq.qps.view()
+	kept := 0
+	for i := range wcs {
+		wc := &wcs[i]
+		index, position := driver.SplitTicket(wc.ID)
+		qp := qps.at(index)
+		if qp == nil {
+			continue
+		}
+		wc.QP = qp.number
+		var deliver bool
+		if wc.Op == OpSend {
+			deliver = qp.retireSend(wc, position)
+		} else {
+			deliver = qp.retireRecv(wc, position)
+		}
+		if deliver {
+			if kept != i {
+				wcs[kept] = *wc
+			}
+			kept++
+		}
+	}
+	return kept
+}
+
+// retireSend retires a request, and the silent ones before it.
+func (qp *QP) retireSend(wc *Completion, position uint32) (deliver bool) {
+	s := &qp.send
+	if qp.requests != nil {
+		position = uint32(qp.requests[position&uint32(len(qp.requests)-1)])
+	}
+	s.tail += s.slot(position-s.tail) + 1
+	rec := &s.records[s.slot(position)]
+	wc.ID, wc.Op, wc.Len = rec.id, rec.op, int(rec.length)
+	if len(s.watches) != 0 {
+		s.settleRetired(wc.Status)
+	}
+	if wc.Status != StatusSuccess {
+		qp.noteFailure(wc)
+		return rec.op != opNop
+	}
+	return rec.flags&Unsignaled == 0
+}
+
+func (qp *QP) retireRecv(wc *Completion, position uint32) (deliver bool) {
+	if qp.config.SRQ != nil {
+		if wc.ID, deliver = qp.config.SRQ.retire(position); !deliver {
+			return false
+		}
+	} else {
+		q := &qp.recv
+		wc.ID = q.records[q.slot(q.tail)].id
+		if q.tail++; len(q.watches) != 0 {
+			q.settleRetired(wc.Status)
+		}
+	}
+	if qp.minRecv == 0 {
+		// Devices differ in what they say of the sender on a connection.
+		wc.Flags &^= HasGRH
+		wc.SourceQP, wc.SourceLID, wc.ServiceLevel, wc.PathBits = 0, 0, 0, 0
+	}
+	if wc.Status != StatusSuccess {
+		qp.noteFailure(wc)
+	} else if wc.Flags&HasInvalidated != 0 {
+		windowChange{key: wc.Invalidated}.apply(qp.res.dev, true)
+	}
+	return true
+}
+
+// collect empties the ring into the backlog. The caller holds the lock.
+func (cq *CQ) collect() {
+	var batch [32]Completion
+	for cq.attention.Load()&cqResizing == 0 {
+		found := cq.provider.Poll(providerCompletions(batch[:]))
+		if cq.keep(batch[:found]); found < len(batch) {
+			return
+		}
+	}
+}
+
+// keep retires a provider's completions into the backlog.
+func (cq *CQ) keep(wcs []Completion) {
+	if n := cq.retire(wcs); n > 0 && cq.attention.Load()&cqClosed == 0 {
+		cq.backlog = append(cq.backlog, wcs[:n]...)
+		cq.attention.Or(cqBacklog)
+	}
+}
+
+// purge drops the completions of a QP that the device has stopped, and keeps the
+// others in order. Receives from an SRQ stay, since their buffers are not the QP's.
+func (cq *CQ) purge(qp *QP) {
+	cq.ringMu.Lock()
+	defer cq.ringMu.Unlock()
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	cq.collect()
+	cq.backlog = slices.DeleteFunc(cq.backlog, func(wc Completion) bool {
+		return wc.QP == qp.number && (qp.config.SRQ == nil || wc.Op != OpRecv && wc.Op != OpRecvWrite)
+	})
+}

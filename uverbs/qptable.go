@@ -1,0 +1,71 @@
+package uverbs
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/goverbs/goverbs/internal/driver"
+)
+
+// qpTable finds the QP that a completion names, without a lock.
+type qpTable struct {
+	current atomic.Pointer[qpView]
+
+	mu     sync.Mutex
+	used   driver.QPIndex
+	vacant []driver.QPIndex
+}
+
+// qpView is the table at one size. Growing replaces it.
+type qpView []atomic.Pointer[QP]
+
+func (t *qpTable) view() qpView {
+	if view := t.current.Load(); view != nil {
+		return *view
+	}
+	return nil
+}
+
+func (v qpView) at(index driver.QPIndex) *QP {
+	if uint(index) >= uint(len(v)) {
+		return nil
+	}
+	return v[index].Load()
+}
+
+// reserve returns an unused index.
+func (t *qpTable) reserve() (driver.QPIndex, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if last := len(t.vacant) - 1; last >= 0 {
+		index := t.vacant[last]
+		t.vacant = t.vacant[:last]
+		return index, nil
+	}
+	if t.used > driver.MaxQPIndex {
+		return 0, driver.LimitError("the number of QPs", int(t.used)+1, int(t.used))
+	}
+	if old := t.view(); int(t.used) == len(old) {
+		grown := make(qpView, 2*len(old)+1)
+		for i := range old {
+			grown[i].Store(old[i].Load())
+		}
+		t.current.Store(&grown)
+	}
+	t.used++
+	return t.used - 1, nil
+}
+
+func (t *qpTable) set(index driver.QPIndex, qp *QP) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.view()[index].Store(qp)
+}
+
+// vacate frees an index that no CQ mentions any more.
+func (t *qpTable) vacate(index driver.QPIndex) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.view()[index].Store(nil)
+	t.vacant = append(t.vacant, index)
+}

@@ -1,0 +1,106 @@
+package uverbs
+
+import (
+	"time"
+
+	"github.com/goverbs/goverbs/internal/abi"
+)
+
+// QPAttr is a queue pair's state and attributes as the device reports them. Those
+// that its type or its state does not have are zero.
+type QPAttr struct {
+	State QPState
+	// Draining says that a QP in StateSQD still has sends in progress.
+	Draining bool
+
+	Port, PKeyIndex int
+	QKey            QKey
+	// Access is what the QP lets its peer do; each region must allow it too.
+	Access Access
+	Path   Path
+	MTU    MTU
+	PeerQP QPN
+	// RecvPSN and SendPSN are the sequence numbers expected and to be sent next.
+	// Some devices go on reporting the first.
+	RecvPSN, SendPSN PSN
+	// ReadDepth is how many reads and atomics the QP has in flight, which must
+	// not exceed the peer's ResponderDepth.
+	ReadDepth, ResponderDepth int
+	// AckTimeout is the wait for an acknowledgement before a packet is sent again,
+	// up to Retries times, which is at most 7. It is rounded up to 4.096 µs times
+	// a power of two, or is [Forever].
+	AckTimeout time.Duration
+	Retries    int
+	// RNRTimer is how long the peer is told to wait when its message finds no
+	// receive. It is rounded up to one of 32 steps from 10 µs to 655 ms.
+	RNRTimer time.Duration
+	// RNRRetries is how often the QP sends again when told so; 7 means for ever.
+	RNRRetries int
+}
+
+// Query asks the device for the QP's state and attributes.
+func (qp *QP) Query() (attr QPAttr, err error) {
+	err = qp.control("query "+qp.res.name, func() error {
+		reported, err := qp.query()
+		if err == nil {
+			attr = qp.decodeAttr(&reported)
+		}
+		return err
+	})
+	return attr, err
+}
+
+// query also takes note of a state that the QP has entered by itself.
+func (qp *QP) query() (abi.QueryQPResp, error) {
+	reported, err := qp.res.dev.kernel.QueryQP(qp.res.handle)
+	if err == nil {
+		qp.state = decodeState(reported.QPState)
+		qp.openGates()
+		if qp.state == StateError {
+			qp.enteredError()
+		}
+	}
+	return reported, err
+}
+
+func (qp *QP) decodeAttr(r *abi.QueryQPResp) QPAttr {
+	attr, transport := QPAttr{State: qp.state}, qp.config.Type
+	if attr.State == StateReset {
+		return attr
+	}
+	attr.Draining = attr.State == StateSQD && r.SQDraining != 0
+	attr.Port, attr.PKeyIndex = int(qp.port.Load()), int(r.PkeyIndex)
+	if transport == UD {
+		attr.QKey = QKey(r.Qkey)
+	} else {
+		attr.Access = Access(r.QPAccessFlags).granted()
+	}
+	if attr.State >= StateRTR && transport != UD {
+		attr.Path, attr.MTU = qp.decodePath(&r.Dest), decodeMTU(r.PathMTU)
+		attr.PeerQP, attr.RecvPSN = QPN(r.DestQPNum), PSN(r.RQPSN)
+	}
+	if attr.State >= StateRTR && transport == RC {
+		attr.ResponderDepth, attr.RNRTimer = int(r.MaxDestRdAtomic), decodeRNRTimer(r.MinRNRTimer)
+	}
+	if attr.State >= StateRTS {
+		attr.SendPSN = PSN(r.SQPSN)
+	}
+	if attr.State >= StateRTS && transport == RC {
+		attr.ReadDepth, attr.AckTimeout = int(r.MaxRdAtomic), decodeAckTimeout(r.Timeout)
+		attr.Retries, attr.RNRRetries = int(r.RetryCnt), int(r.RNRRetry)
+	}
+	return attr
+}
+
+func (qp *QP) decodePath(dest *abi.QPDest) Path {
+	path := Path{Port: int(qp.port.Load()), ServiceLevel: dest.SL, StaticRate: dest.StaticRate}
+	// On RoCE, mlx5 keeps other things in these two.
+	if qp.res.dev.ports[path.Port-1].LinkLayer == InfiniBand {
+		path.LID, path.PathBits = LID(dest.DLID), dest.SrcPathBits
+	}
+	if dest.IsGlobal != 0 {
+		path.Global, path.GID, path.Source = true, dest.DGID, qp.presented
+		path.TrafficClass, path.FlowLabel, path.HopLimit = dest.TrafficClass, dest.FlowLabel, dest.HopLimit
+	}
+	return path
+}

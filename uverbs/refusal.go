@@ -1,0 +1,132 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+)
+
+// reason is why a queue refuses a request.
+type reason uint8
+
+const (
+	accepted reason = iota
+	refusedClosed
+	refusedRemoved
+	refusedState
+	refusedShared
+	refusedFull
+	refusedOpcode
+	refusedTransport
+	refusedFeature
+	refusedNoWindows
+	refusedNoReads
+	refusedSGEs
+	refusedReadSGEs
+	refusedInlineSize
+	refusedInlineMixed
+	refusedLocalData
+	refusedTooLong
+	refusedTooShort
+	refusedUsedAfterClose
+	refusedForeign
+	refusedReadOnly
+	refusedRange
+	refusedRights
+	refusedAtomic
+	refusedNoAH
+	refusedBind
+	refusedDoorbell
+	reasons
+)
+
+// explanations gives each reason its cause and its words. Those that take a
+// number get it from refusal.limit.
+var explanations = [reasons]struct {
+	cause error
+	text  string
+}{
+	refusedClosed:         {errClosed, "the queue is closed"},
+	refusedRemoved:        {ErrDeviceRemoved, "the queue is dead"},
+	refusedState:          {ErrState, "a QP takes receives from the init state on, and sends once it is connected"},
+	refusedShared:         {syscall.EINVAL, "the QP takes its receives from an SRQ"},
+	refusedFull:           {ErrQueueFull, "all %d slots are taken until completions are polled"},
+	refusedOpcode:         {syscall.EINVAL, "Op is not an operation that can be posted"},
+	refusedTransport:      {syscall.EINVAL, "this type of QP does not have the operation"},
+	refusedFeature:        {errors.ErrUnsupported, "the device lacks the operation"},
+	refusedNoWindows:      {syscall.EINVAL, "binding and invalidating windows needs QPConfig.Windows"},
+	refusedNoReads:        {syscall.EINVAL, "reads, atomics and flushes need a ReadDepth above zero"},
+	refusedSGEs:           {ErrTooManySGEs, "the queue was created for %d"},
+	refusedReadSGEs:       {ErrTooManySGEs, "the device reads into at most %d"},
+	refusedInlineSize:     {ErrInlineTooLarge, "the queue's MaxInline is %d"},
+	refusedInlineMixed:    {syscall.EINVAL, "Inline is for sends and writes, in place of Local and SGL"},
+	refusedLocalData:      {syscall.EINVAL, "the operation takes no local data"},
+	refusedTooLong:        {ErrMessageSize, "the limit is %d bytes"},
+	refusedTooShort:       {ErrMessageSize, "a UD receive needs at least the 40 bytes of the header"},
+	refusedUsedAfterClose: {errClosed, "a region, window or address handle of the request is closed"},
+	refusedForeign:        {syscall.EINVAL, "a region, window or address handle of the request belongs to another PD"},
+	refusedReadOnly:       {ErrAccess, "the local region lacks LocalWrite"},
+	refusedRange:          {ErrOutOfRange, "the request is longer than its Remote"},
+	refusedRights:         {ErrAccess, "the Remote is empty or does not allow the operation"},
+	refusedAtomic:         {syscall.EINVAL, "an atomic needs a Remote aligned to 8 bytes, and a Local of exactly 8 for any result"},
+	refusedNoAH:           {syscall.EINVAL, "a datagram needs To.AH, and a To.QP of 24 bits"},
+	refusedBind: {syscall.EINVAL, "a bind needs a Window, a region with WindowBind, only remote write, read and atomic " +
+		"access, and from 1 byte (0 for type 1) to 2 GiB"},
+	refusedDoorbell: {syscall.EIO, "the requests are queued, but the kernel refused the doorbell"},
+}
+
+// refusal is the error for one reason on one queue. Each queue has all of its
+// refusals ready, so that even a failing post does not allocate.
+type refusal struct {
+	queue  *workQueue
+	reason reason
+}
+
+func (q *workQueue) refuse(why reason) error {
+	if why == accepted {
+		return nil
+	}
+	return &q.refusals[why]
+}
+
+func (r *refusal) Error() string { return r.expand().Error() }
+func (r *refusal) Unwrap() error { return explanations[r.reason].cause }
+
+// As lets a refusal pass for the [Error] that it stands for.
+func (r *refusal) As(target any) bool {
+	e, ok := target.(**Error)
+	if ok {
+		*e = r.expand()
+	}
+	return ok
+}
+
+func (r *refusal) expand() *Error {
+	q, explanation := r.queue, explanations[r.reason]
+	text := explanation.text
+	if limit, ok := r.limit(); ok {
+		text = fmt.Sprintf(text, limit)
+	}
+	return &Error{
+		Op:     fmt.Sprintf("post %s on %s", q.kind, q.owner.name),
+		Device: q.owner.dev.info.Name,
+		Err:    fmt.Errorf("%w: %s", explanation.cause, text),
+	}
+}
+
+func (r *refusal) limit() (uint32, bool) {
+	switch q := r.queue; r.reason {
+	case refusedFull:
+		return q.depth, true
+	case refusedSGEs:
+		return q.maxSGEs, true
+	case refusedReadSGEs:
+		return uint32(q.owner.dev.attr.MaxReadSGEs), true
+	case refusedInlineSize:
+		return q.maxInline, true
+	case refusedTooLong:
+		return q.maxLength.Load(), true
+	default:
+		return 0, false
+	}
+}

@@ -1,0 +1,217 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// Memory is where an allocated region's bytes live.
+type Memory uint8
+
+// The kinds of memory.
+const (
+	// GoMemory is an ordinary slice, which stays valid after the region is closed.
+	GoMemory Memory = iota
+	// OffHeap memory is mapped apart from the Go heap, starts at a page, and does
+	// not count towards garbage collection. Releasing the region unmaps it:
+	// touching it afterwards crashes the program.
+	OffHeap
+	// HugePages is like OffHeap, from the 2 MiB pages reserved in vm.nr_hugepages.
+	HugePages
+)
+
+// AllocOptions adjust [PD.AllocWithOptions].
+type AllocOptions struct {
+	Memory Memory
+	// ZeroBased makes peers address the region from zero, which hides its place
+	// in this process.
+	ZeroBased bool
+}
+
+// maxAlloc is the largest region that Alloc attempts.
+const maxAlloc = min(1<<46, math.MaxInt-sys.HugePageSize)
+
+// Alloc registers size bytes of new, zeroed Go memory, aligned to 64 bytes.
+func (pd *PD) Alloc(size int, access Access) (*MR, error) {
+	return pd.AllocWithOptions(size, access, AllocOptions{})
+}
+
+// AllocWithOptions is [PD.Alloc] with options.
+func (pd *PD) AllocWithOptions(size int, access Access, options AllocOptions) (*MR, error) {
+	return pd.newMR("allocate region", size, access, func(mr *MR) error {
+		if err := mr.allocate(size, options); err != nil {
+			return err
+		}
+		if options.ZeroBased {
+			return mr.register(0)
+		}
+		return mr.register(abi.Address(mr.memory))
+	})
+}
+
+func (mr *MR) allocate(size int, options AllocOptions) (err error) {
+	if err := checkRange("size", size, maxAlloc); err != nil {
+		return err
+	}
+	switch options.Memory {
+	case GoMemory:
+		const cacheLine = 64
+		alignment := cacheLine
+		if options.ZeroBased {
+			alignment = os.Getpagesize()
+		}
+		mr.memory, err = alignedBytes(size, alignment)
+		return err
+	case OffHeap:
+		if err = checkMemory(size); err == nil {
+			mr.mapping, err = sys.MapAnonymous(size, sys.Shared)
+		}
+	case HugePages:
+		mr.mapping, err = sys.MapAnonymous((size+sys.HugePageSize-1)&^(sys.HugePageSize-1), sys.SharedHuge)
+		if errors.Is(err, syscall.ENOMEM) {
+			err = fmt.Errorf("%w; reserve more huge pages with sysctl vm.nr_hugepages", err)
+		}
+	default:
+		return invalidf("unknown kind of memory %d", options.Memory)
+	}
+	if err == nil {
+		mr.memory = mr.mapping[:size:size]
+	}
+	return err
+}
+
+// checkMemory refuses what could never be pinned. Go cannot recover from a failed
+// allocation, and pinning too much wakes the kernel's out-of-memory killer.
+func checkMemory(size int) error {
+	if total := sys.PhysicalMemory(); uint64(size) >= total {
+		return fmt.Errorf("size is %d, above this machine's memory of %d bytes: %w", size, total, syscall.ENOMEM)
+	}
+	return nil
+}
+
+func alignedBytes(size, alignment int) ([]byte, error) {
+	if err := checkMemory(size); err != nil {
+		return nil, err
+	}
+	memory := make([]byte, size+alignment-1)
+	skip := int(-abi.Address(memory) & uint64(alignment-1))
+	return memory[skip:][:size:size], nil
+}
+
+// Register registers memory that the caller provides: any slice of the Go heap,
+// or a mapping. With no access that writes, the memory may be read-only. The
+// caller must not unmap, truncate or discard a mapping until the region is released.
+func (pd *PD) Register(memory []byte, access Access) (*MR, error) {
+	return pd.newMR("register region", len(memory), access, func(mr *MR) error {
+		mr.memory = memory[:len(memory):len(memory)]
+		return mr.register(abi.Address(mr.memory))
+	})
+}
+
+// RegisterAt is like [PD.Register], but peers address the first byte as iova,
+// which must have the same offset within a page as the memory.
+func (pd *PD) RegisterAt(memory []byte, iova uint64, access Access) (*MR, error) {
+	return pd.newMR("register region", len(memory), access, func(mr *MR) error {
+		mr.memory = memory[:len(memory):len(memory)]
+		return mr.register(iova)
+	})
+}
+
+// RegisterDMABuf registers length bytes of a dma-buf from offset, which is also
+// the address of the region's first byte. This is how a GPU's memory is
+// registered. The file may be closed afterwards.
+func (pd *PD) RegisterDMABuf(file *os.File, offset uint64, length int, access Access) (*MR, error) {
+	return pd.newMR("register dma-buf", length, access, func(mr *MR) error {
+		d := pd.res.dev
+		if err := firstError(d.require(FeatureDMABuf), checkIOVA(offset, offset, mr.length)); err != nil {
+			return err
+		}
+		conn, err := file.SyscallConn()
+		if err != nil {
+			return err
+		}
+		var response abi.RegMRResp
+		closed := conn.Control(func(fd uintptr) { response, err = d.kernel.RegisterDMABuf(fd, mr.request(offset, offset)) })
+		if errors.Is(err, syscall.EINVAL) {
+			err = fmt.Errorf("%w; the file must be a dma-buf that holds the whole range", err)
+		}
+		mr.registered(offset, response)
+		return firstError(closed, err)
+	})
+}
+
+func (pd *PD) newMR(op string, length int, access Access, register func(*MR) error) (*MR, error) {
+	d := pd.res.dev
+	mr := &MR{pd: pd, length: uint64(length), access: access &^ NoAccess}
+	if access&modifying != 0 {
+		mr.access |= LocalWrite
+	}
+	mr.res.init(d, mr, "region", &pd.res)
+	err := mr.res.create(op, func() error {
+		if length <= 0 {
+			return invalidf("the length is %d; a region needs at least one byte", length)
+		}
+		if mr.length > d.attr.MaxMRSize {
+			return invalidf("the length is %d, above the device's limit of %d", length, d.attr.MaxMRSize)
+		}
+		if err := d.checkAccess(access, regionAccess); err != nil {
+			return err
+		}
+		return register(mr)
+	})
+	if err != nil {
+		mr.free()
+		return nil, err
+	}
+	return mr, nil
+}
+
+func checkIOVA(start, iova, length uint64) error {
+	if page := uint64(os.Getpagesize()); start%page != iova%page {
+		return invalidf("the IOVA %#x must lie %d bytes into a page, as the memory does", iova, start%page)
+	}
+	return Remote{Addr: iova, Len: length}.check()
+}
+
+func (mr *MR) register(iova uint64) error {
+	// Pinning does nothing to memory outside the Go heap.
+	mr.pinner.Pin(&mr.memory[0])
+	start := abi.Address(mr.memory)
+	if err := checkIOVA(start, iova, mr.length); err != nil {
+		return err
+	}
+	response, err := mr.res.dev.kernel.RegisterMR(mr.request(start, iova))
+	switch {
+	case errors.Is(err, syscall.EFAULT) && mr.access&(LocalWrite|WindowBind) != 0:
+		return fmt.Errorf("%w: access %v needs memory that is mapped writable, and not from a shared file on disk", err, mr.access)
+	case errors.Is(err, syscall.EFAULT):
+		return fmt.Errorf("%w: the kernel cannot pin this memory; map a file with MAP_PRIVATE, and not past its end", err)
+	case err != nil:
+		return &driver.PinError{Bytes: len(mr.memory), Err: err}
+	}
+	mr.registered(iova, response)
+	return nil
+}
+
+func (mr *MR) request(start, iova uint64) abi.RegMR {
+	return abi.RegMR{Start: start, Length: mr.length, HCAVA: iova, PDHandle: uint32(mr.pd.res.handle), AccessFlags: uint32(mr.access)}
+}
+
+func (mr *MR) registered(iova uint64, response abi.RegMRResp) {
+	mr.addr, mr.tag = iova, mr.res.tag()
+	mr.region.LKey, mr.rkey = response.Lkey, RKey(response.Rkey)
+	mr.res.handle, mr.res.name = kernel.Handle(response.MRHandle), fmt.Sprintf("region %#x", response.Lkey)
+	allowed := mr.pd.permit()
+	if mr.access&LocalWrite != 0 {
+		allowed |= permitWrite
+	}
+	mr.permit.Store(uint64(allowed))
+}

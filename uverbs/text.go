@@ -1,0 +1,44 @@
+package uverbs
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+)
+
+// printable quotes text from the kernel if it could disturb a terminal.
+func printable(text string) string {
+	if quoted := strconv.Quote(text); quoted[1:len(quoted)-1] != text {
+		return quoted
+	}
+	return text
+}
+
+// nameOf returns names[value], or kind and the number if there is none.
+func nameOf[T ~uint8 | ~uint32](names []string, kind string, value T) string {
+	if uint64(value) < uint64(len(names)) && names[value] != "" {
+		return names[value]
+	}
+	return fmt.Sprintf("%s(%d)", kind, uint64(value))
+}
+
+// flagName is the name of one flag.
+type flagName[T ~uint8 | ~uint32] struct {
+	flag T
+	name string
+}
+
+// flagNames joins the names of the flags set in value.
+func flagNames[T ~uint8 | ~uint32](names []flagName[T], value T) string {
+	var set []string
+	for _, n := range names {
+		if value&n.flag != 0 {
+			set = append(set, n.name)
+			value &^= n.flag
+		}
+	}
+	if value != 0 || set == nil {
+		set = append(set, fmt.Sprintf("%#x", uint64(value)))
+	}
+	return strings.Join(set, "|")
+}

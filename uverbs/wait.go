@@ -1,0 +1,112 @@
+package uverbs
+
+import (
+	"context"
+	"math/rand/v2"
+	"runtime"
+	"time"
+)
+
+// Wait is like [CQ.Poll], but returns at least one completion or an error. It
+// spins briefly, then sleeps without holding a thread. If ctx ends first, it
+// returns ctx.Err(), and posted requests go on.
+func (cq *CQ) Wait(ctx context.Context, wcs []Completion) (int, error) {
+	_, n, err := wait(ctx, []*CQ{cq}, wcs, armedAny)
+	return n, err
+}
+
+// WaitSolicited is like [CQ.Wait], but once asleep it stays so until a receive
+// fails, or completes for a message that was sent with [Solicited]. It then
+// returns the earlier completions too. It may return sooner: if completions are
+// already waiting, or if a Wait or Drain on this CQ has asked for the next one.
+func (cq *CQ) WaitSolicited(ctx context.Context, wcs []Completion) (int, error) {
+	_, n, err := wait(ctx, []*CQ{cq}, wcs, armedSolicited)
+	return n, err
+}
+
+// WaitAny is [CQ.Wait] on several queues, which may belong to different devices.
+// It returns the one that has completions or has failed, and starves none. It
+// spins for as long as the first queue would.
+func WaitAny(ctx context.Context, cqs []*CQ, wcs []Completion) (*CQ, int, error) {
+	if len(cqs) == 0 {
+		return nil, 0, &Error{Op: "wait", Err: invalidf("there is no CQ to wait on")}
+	}
+	i, n, err := wait(ctx, cqs, wcs, armedAny)
+	if i < 0 {
+		return nil, n, err
+	}
+	return cqs[i], n, err
+}
+
+// wait returns the index of the CQ that ended the wait, or -1.
+func wait(ctx context.Context, cqs []*CQ, wcs []Completion, mode armMode) (index, n int, err error) {
+	if len(wcs) == 0 {
+		return -1, 0, cqs[0].res.dev.fail("wait", invalidf("there is no room for a completion"))
+	}
+	if len(cqs) > 1 {
+		index = rand.IntN(len(cqs))
+	}
+	ready := func() bool {
+		for range cqs {
+			if n, err = cqs[index].Poll(wcs); n > 0 || err != nil {
+				return true
+			}
+			if index++; index == len(cqs) {
+				index = 0
+			}
+		}
+		return false
+	}
+	if ready() || mode == armedAny && spin(ctx, cqs[0].config.Spin, ready) {
+		return index, n, err
+	}
+
+	w := newWaiter()
+	for _, cq := range cqs {
+		cq.waiters.add(w)
+	}
+	defer func() {
+		for _, cq := range cqs {
+			cq.waiters.remove(w)
+		}
+		w.recycle()
+	}()
+	for {
+		for i, cq := range cqs {
+			if err := cq.arm(mode); err != nil {
+				return i, 0, err
+			}
+		}
+		// A completion from before the arming raises no event.
+		if ready() {
+			return index, n, err
+		}
+		select {
+		case <-w:
+		case <-ctx.Done():
+			return -1, 0, ctx.Err()
+		}
+		if ready() {
+			return index, n, err
+		}
+	}
+}
+
+// spin calls ready until it is true or the time is up, yielding now and then.
+func spin(ctx context.Context, duration time.Duration, ready func() bool) bool {
+	const defaultSpin, pollsPerYield = 20 * time.Microsecond, 128
+	if duration == 0 && runtime.GOMAXPROCS(0) > 1 {
+		duration = defaultSpin
+	}
+	if duration <= 0 {
+		return false
+	}
+	for start := time.Now(); time.Since(start) < duration && ctx.Err() == nil; runtime.Gosched() {
+		for range pollsPerYield {
+			if ready() {
+				return true
+			}
+		}
+	}
+	return false
+}
