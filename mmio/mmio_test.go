@@ -1,0 +1,86 @@
+//go:build linux && (amd64 || arm64)
+
+package mmio
+
+import (
+	"encoding/binary"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+)
+
+// fileRegister returns a register of size bytes in a file, and a function that
+// reads the words of the file from the register on.
+func fileRegister(t *testing.T, size int) (Register, func() []uint64) {
+	const offset = 0x800
+	path := filepath.Join(t.TempDir(), "registers")
+	file, err := os.Create(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	if err := file.Truncate(int64(os.Getpagesize())); err != nil {
+		t.Fatal(err)
+	}
+	mapping, err := Map(int(file.Fd()), 0, os.Getpagesize())
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(mapping.Close)
+	return mapping.Register(offset, size), func() []uint64 {
+		data, err := os.ReadFile(path)
+		words := make([]uint64, 64)
+		if err == nil {
+			_, err = binary.Decode(data[offset:], binary.NativeEndian, words)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		return words
+	}
+}
+
+func TestRing(t *testing.T) {
+	register, read := fileRegister(t, 8)
+	var record uint32
+	register.Ring(&record, 7, 0x0102030405060708)
+	if got := read(); record != 7 || got[0] != 0x0102030405060708 || got[1] != 0 {
+		t.Fatalf("record %d, register %#x", record, got[:2])
+	}
+}
+
+func TestBurstWrapsAndStops(t *testing.T) {
+	blocks := make([]Block, 4)
+	for i := range 8 * len(blocks) {
+		blocks[i/8][i%8] = uint64(i + 1)
+	}
+	for first := range blocks {
+		for count := 1; count <= len(blocks); count++ {
+			register, read := fileRegister(t, 256)
+			var record uint32
+			register.Burst(&record, 9, blocks, first, count)
+			want := make([]uint64, 64)
+			for i := range count {
+				copy(want[8*i:], blocks[(first+i)%len(blocks)][:])
+			}
+			if got := read(); record != 9 || !slices.Equal(got, want) {
+				t.Fatalf("%d blocks from %d: record %d, register %v", count, first, record, got)
+			}
+		}
+	}
+}
+
+func TestBurstRefusesWhatDoesNotFit(t *testing.T) {
+	register, _ := fileRegister(t, 128)
+	for _, count := range []int{0, 3} {
+		func() {
+			defer func() {
+				if recover() == nil {
+					t.Errorf("a burst of %d blocks into room for 2 did not panic", count)
+				}
+			}()
+			register.Burst(new(uint32), 0, make([]Block, 4), 0, count)
+		}()
+	}
+}

@@ -1,0 +1,147 @@
+//go:build linux && (amd64 || arm64)
+
+package mlx5
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/mmio"
+)
+
+func plainMapping(t testing.TB, length int) *mmio.Mapping {
+	zero, err := os.OpenFile("/dev/zero", os.O_RDWR, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer zero.Close()
+	mapping, err := mmio.Map(int(zero.Fd()), 0, length)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(mapping.Close)
+	return mapping
+}
+
+func testQP(t testing.TB, transport driver.QPType) *qp {
+	u := uars{perPage: 1, registerSize: 512}
+	u.addRegisters(plainMapping(t, uarSize), 0)
+	return &qp{
+		send: newSendRing(make([]byte, 4*blockSize), new(uint32), u.blueFlame[0], 0x123456, transport),
+		recv: recvRing{segments: make([]segment, 8), stride: 2, record: new(uint32)},
+	}
+}
+
+func testCQ(wide uint32) *cq {
+	memory := make([]byte, 4*cqeSize<<wide)
+	return &cq{ring: newCQRing(memory, wide), memory: queueMemory{ring: memory, record: new(record)}, timestamps: true}
+}
+
+// Package uverbs hides its arguments from escape analysis. Called directly, the
+// methods would move these to the heap if they kept a pointer to or from them.
+func TestArgumentsDoNotEscape(t *testing.T) {
+	q, completions := testQP(t, driver.UD), testCQ(0)
+	shared, slots := &srq{recvRing: q.recv}, driver.FreeSlots{Ring: []uint32{0, 1}}
+	if allocations := testing.AllocsPerRun(10, func() {
+		sgl := []driver.Slice{{Len: 1, Region: &driver.Region{}}}
+		to := driver.Destination{AH: &driver.Address{}}
+		_ = q.PostSend([]driver.SendWR{{Op: driver.OpSend, SGL: sgl, To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
+		q.PostRecv([]driver.RecvWR{{SGL: sgl}})
+		shared.PostRecv([]driver.RecvWR{{SGL: sgl}}, slots)
+		completions.Poll(make([]driver.Completion, 2))
+	}); allocations != 0 {
+		t.Fatalf("%v allocations", allocations)
+	}
+}
+
+// The expected bytes follow the segments of the kernel's include/linux/mlx5/qp.h.
+func TestEntryWrapsRingAndCounter(t *testing.T) {
+	for _, position := range []uint32{1<<16 - 1, 1<<32 - 1} {
+		q, region := testQP(t, driver.RC), &driver.Region{LKey: 0xaabbccdd}
+		q.send.position = position
+		_ = q.PostSend([]driver.SendWR{{
+			Op: driver.OpWriteImm, Imm: 0x01020304, Flags: driver.Fence | driver.Solicited, Remote: driver.Remote{Addr: 0x1122334455667788, Key: 0x99},
+			SGL: []driver.Slice{{}, {Addr: 0x10, Len: 1, Region: region}, {Addr: 0x20, Len: 2, Region: region}, {}, {Addr: 0x30, Len: 3, Region: region}},
+		}}, false)
+		want := "00000003aabbccdd0000000000000030" + strings.Repeat("00", 3*blockSize-segmentSize) +
+			"00ffff09123456050000008a01020304" + "11223344556677880000009900000000" +
+			"00000001aabbccdd0000000000000010" + "00000002aabbccdd0000000000000020"
+		if got := hex.EncodeToString(q.send.bytes); got != want {
+			t.Errorf("at %#x the ring is\n%s, want\n%s", position, got, want)
+		}
+		if got := binary.BigEndian.Uint32(abi.Bytes(q.send.record)); got != 1 {
+			t.Errorf("at %#x the record is %#x, want 1", position, got)
+		}
+	}
+}
+
+func TestPollAcrossCounterBoundaries(t *testing.T) {
+	const opOwnAt, counterAt = 63, 60
+	for _, start := range []uint32{0, 1<<16 - 2, 1<<24 - 2, 1<<31 - 2, 1<<32 - 2} {
+		for wide := range uint32(2) {
+			c := testCQ(wide)
+			c.consumed = start
+			for i := range uint32(11) {
+				index, size := start+i, uint32(c.entrySize())
+				entry := c.memory.ring[index%4*size+size-cqeSize:]
+				binary.BigEndian.PutUint16(entry[counterAt:], uint16(i))
+				entry[opOwnAt] = byte(index / 4 % 2)
+				var wcs [3]driver.Completion
+				if n := c.Poll(wcs[:]); n != 1 || wcs[0].ID != uint64(i) {
+					t.Fatalf("at %#x: polled %d, the first with ticket %d; want only %d", index, n, wcs[0].ID, i)
+				}
+				if got, want := binary.BigEndian.Uint32(abi.Bytes(c.memory.record)), (index+1)%(1<<24); got != want {
+					t.Fatalf("at %#x the record is %#x, want %#x", index, got, want)
+				}
+			}
+		}
+	}
+}
+
+func TestRegistersOfALargePage(t *testing.T) {
+	const pageSize = 64 << 10
+	mapping := plainMapping(t, pageSize)
+	u := uars{perPage: pageSize / uarSize, registerSize: 512}
+	u.addRegisters(mapping, 100)
+	got := u.blueFlame[5]
+	want := [2]mmio.Register{mapping.Register(0x2a00, 256), mapping.Register(0x2b00, 256)}
+	if len(u.blueFlame) != 32 || got.uar != 102 || got.halves != want {
+		t.Fatalf("%d registers, the sixth on UAR %d at %v; want 32, 102 and %v", len(u.blueFlame), got.uar, got.halves, want)
+	}
+}
+
+func TestCyclesToTime(t *testing.T) {
+	// 156.25 MHz is 6.4 ns a cycle, and the counter has 41 bits.
+	info := abi.Mlx5ClockInfo{Nsec: 1e12, Cycles: 1<<41 - 1000, Mult: 53687091, Shift: 23, Mask: 1<<41 - 1}
+	for cycles, want := range map[uint64]time.Duration{
+		info.Cycles: 0, info.Cycles - 156250: -time.Millisecond, 155250: time.Millisecond, 1<<60 + 155250: time.Millisecond,
+		6*1e10*15625/1e3 - 1000: 6 * 1000 * time.Second,
+	} {
+		if got := cyclesToTime(info, cycles).Sub(time.Unix(1000, 0)); (got - want).Abs() > 1+want.Abs()/1e8 {
+			t.Errorf("%d cycles are %v from the last reading, want %v", cycles, got, want)
+		}
+	}
+}
+
+// FuzzCompletionRing lets the adapter write anything.
+func FuzzCompletionRing(f *testing.F) {
+	for _, opOwn := range []byte{0x00, 0x10, 0x20, 0x40, 0x50, 0xd0, 0xe0} {
+		f.Add(append([]byte(strings.Repeat("\xff", cqeSize-1)), opOwn))
+	}
+	f.Fuzz(func(t *testing.T, entries []byte) {
+		c := testCQ(0)
+		copy(c.memory.ring, entries)
+		wcs := make([]driver.Completion, 4)
+		for _, wc := range wcs[:c.Poll(wcs)] {
+			if wc.Len < 0 || wc.Op != driver.OpSend && wc.Op != driver.OpRecv && wc.Op != driver.OpRecvWrite {
+				t.Fatalf("decoded %+v", wc)
+			}
+		}
+	})
+}
