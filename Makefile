@@ -3,7 +3,7 @@
 # Every package must compile on these too: 32-bit, big-endian, and without RDMA.
 PLATFORMS = linux/arm64 linux/386 linux/s390x darwin/arm64 windows/amd64
 
-.PHONY: demo test lint generate
+.PHONY: demo test lint generate bench-mlx5
 
 demo:
 	@scripts/demo
@@ -27,3 +27,8 @@ lint:
 generate:
 	@scripts/require compiler
 	go generate ./...
+
+# For the flags, run: make bench-mlx5 ARGS=-h
+bench-mlx5:
+	@scripts/require compiler
+	@CGO_ENABLED=1 go -C bench run ./mlx5 $(ARGS)

@@ -1,0 +1,82 @@
+//go:build linux && cgo
+
+// Mlx5 times goverbs and the installed libmlx5 side by side, with no adapter.
+//
+// Both libraries run unchanged on a pretended kernel, with rings of the same
+// shape and a BlueFlame register in ordinary memory. A round posts a full queue
+// and polls it empty. In between, and untimed, the benchmark plays the adapter
+// and checks every entry. A figure is the fifth percentile of all rounds, less
+// the cost of reading the clock, for one request. It is the host CPU's share
+// alone, with no PCIe or wire time.
+//
+// The output is tab-separated tables, with an empty line between them.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"regexp"
+	"runtime/pprof"
+	"slices"
+	"time"
+)
+
+type options struct {
+	rows         *regexp.Regexp
+	duration     time.Duration
+	profile, svg string
+}
+
+func main() {
+	log.SetFlags(0)
+	o := options{rows: regexp.MustCompile("")}
+	flag.TextVar(o.rows, "rows", regexp.MustCompile(""), "run only the rows that match this `regexp`, such as 'single.*16, RECV' or QPs")
+	flag.DurationVar(&o.duration, "time", 4*time.Second, "how long to compare the libraries, over all rows")
+	flag.StringVar(&o.profile, "cpuprofile", "", "write a CPU profile to `file`")
+	flag.StringVar(&o.svg, "svg", "", "write a chart of the summary to `file`")
+	flag.Parse()
+	if err := run(os.Stdout, o); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func run(w io.Writer, o options) error {
+	sysfs, err := pretendSysfs()
+	defer os.RemoveAll(sysfs)
+	if err != nil {
+		return err
+	}
+	if o.profile != "" {
+		file, err := os.Create(o.profile)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		if err := pprof.StartCPUProfile(file); err != nil {
+			return err
+		}
+		defer pprof.StopCPUProfile()
+	}
+	cases := slices.DeleteFunc(allCases(), func(c benchCase) bool { return !o.rows.MatchString(c.String()) })
+	results, err := compare(cases, o.duration)
+	if err != nil {
+		return err
+	}
+	printResults(w, results)
+	return nil
+}
+
+func printResults(w io.Writer, results []result) {
+	fmt.Fprintln(w, "case\tGo ns\tC ns\tratio\ttarget")
+	for _, r := range results {
+		fmt.Fprintf(w, "%v\t%.1f\t%.1f\t%.2f\t%.2f\n", r.benchCase, r.goverbs.total(), r.c.total(), r.goverbs.total()/r.c.total(), r.target())
+	}
+	fmt.Fprintln(w, "\ncase\tGo post\tC post\tratio\tGo poll\tC poll\tratio\tcgo post\tcgo poll\tC API")
+	for _, r := range results {
+		fmt.Fprintf(w, "%v\t%.1f\t%.1f\t%.2f\t%.1f\t%.1f\t%.2f\t%.1f\t%.1f\t%s\n", r.benchCase,
+			r.goverbs.post, r.c.post, r.goverbs.post/r.c.post, r.goverbs.poll, r.c.poll, r.goverbs.poll/r.c.poll, r.cgo.post, r.cgo.poll, r.api)
+	}
+}

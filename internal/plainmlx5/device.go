@@ -1,0 +1,95 @@
+// Package plainmlx5 is an mlx5 device in plain memory, for benchmarks and for
+// tests on a machine without RDMA. It plays the kernel inside this process, so
+// that packages uverbs and mlx5 run unchanged; the caller plays the adapter, by
+// taking requests from a [QP] and completing them.
+//
+// Nothing happens by itself: no data moves, doorbells reach nobody, and commands
+// are not validated. There are no SRQs, windows or address handles. Package
+// connectx is the faithful model.
+package plainmlx5
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// Device has one active InfiniBand port. It is safe for concurrent use.
+type Device struct {
+	name   string
+	remove func()
+
+	mu sync.Mutex
+	// last is the latest number given to an object. It serves as the object's
+	// handle, and as its QP number or key.
+	last uint32
+	cqs  map[uint32]*CQ
+	qps  map[uint32]*QP
+}
+
+var devices atomic.Uint32
+
+// New makes a device that uverbs.Open finds by its name, until it is closed.
+func New() *Device {
+	d := &Device{name: fmt.Sprint("plainmlx5_", devices.Add(1)), cqs: map[uint32]*CQ{}, qps: map[uint32]*QP{}}
+	d.remove = driver.AddVirtual(d.name, driver.Virtual{
+		Driver: abi.RDMA_DRIVER_MLX5, ABI: abi.MLX5_IB_UVERBS_ABI_VERSION, Ports: 1, Open: d.open,
+	})
+	return d
+}
+
+// Name returns the name by which the device opens.
+func (d *Device) Name() string { return d.name }
+
+// Close withdraws the name. Whoever has the device open may go on using it.
+func (d *Device) Close() { d.remove() }
+
+// QP returns the adapter's side of the queue pair with that number, or nil. It
+// must not be used once the queue pair is closed.
+func (d *Device) QP(number uint32) *QP {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.qps[number]
+}
+
+// node is one opening of the device.
+type node struct {
+	*Device
+	// zero gives each mapping of a UAR a page of ordinary memory.
+	zero *os.File
+	// events has the writing end of each event file, by the reader's descriptor.
+	events map[uint64]*os.File
+}
+
+func (d *Device) open() (kernel.Node, error) {
+	zero, err := os.OpenFile("/dev/zero", os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
+	return &node{d, zero, map[uint64]*os.File{}}, nil
+}
+
+func (n *node) FD() sys.FD { return sys.FD(n.zero.Fd()) }
+
+func (n *node) Close() error {
+	err := n.zero.Close()
+	for _, file := range n.events {
+		err = errors.Join(err, file.Close())
+	}
+	return err
+}
+
+func (n *node) newEventFile() (fd uint64, err error) {
+	fd, writer, err := pipe()
+	if err == nil {
+		n.events[fd] = writer
+	}
+	return fd, err
+}
