@@ -16,7 +16,7 @@ import (
 // Clock is a source of completion timestamps.
 type Clock uint8
 
-// The clocks. The two CQs of a QP must not have different ones.
+// The clocks. If one of a QP's CQs has the real-time clock, both must.
 const (
 	NoClock = Clock(driver.NoClock)
 	// FreeRunningClock counts the adapter's cycles; the kernel relates them to its
@@ -75,6 +75,8 @@ type CQ struct {
 	waiters waiters
 	// events counts the completion events read for this CQ.
 	events atomic.Uint32
+	// flushing counts the failed QPs whose receives complete here.
+	flushing atomic.Int32
 
 	// ringMu keeps the ring in place for control calls that must read it.
 	ringMu sync.Mutex

@@ -187,6 +187,7 @@ func (r *resource) markRemoved() {
 	case *QP:
 		object.send.gate.Or(gateRemoved)
 		object.recv.gate.Or(gateRemoved)
+		object.lastReceive.wake()
 	case *SRQ:
 		object.queue.gate.Or(gateRemoved)
 	}

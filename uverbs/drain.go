@@ -14,10 +14,20 @@ import (
 //
 // Drain does not say whether the sends succeeded; their completions and [QP.Err]
 // do. If ctx ends first, it returns ctx.Err(), and the sends go on.
-func (qp *QP) Drain(ctx context.Context) error {
+func (qp *QP) Drain(ctx context.Context) error { return qp.drain(ctx, "drain", 0) }
+
+// WaitRoom waits until the send queue has room for a request. It is the answer to
+// [ErrQueueFull] when the outstanding requests may all be [Unsignaled], so that
+// [CQ.Wait] would have nothing to return. It treats completions as Drain does.
+func (qp *QP) WaitRoom(ctx context.Context) error {
+	return qp.drain(ctx, "wait for room on", qp.send.depth-1)
+}
+
+// drain waits until all but the newest spare of the sends posted so far have retired.
+func (qp *QP) drain(ctx context.Context, op string, spare uint32) error {
 	s, cq := &qp.send, qp.send.cq
 	s.lock()
-	goal := drainGoal{s.head, s.resets}
+	goal := drainGoal{s.head - spare, s.resets}
 	s.unlock()
 
 	w := newWaiter()
@@ -32,7 +42,7 @@ func (qp *QP) Drain(ctx context.Context) error {
 		}
 		progress, err := qp.drainStep(goal)
 		if err != nil {
-			return &Error{Op: "drain " + qp.res.name, Device: qp.res.dev.info.Name, Err: err}
+			return &Error{Op: op + " " + qp.res.name, Device: qp.res.dev.info.Name, Err: err}
 		}
 		var lookAgain <-chan time.Time
 		switch progress {
@@ -95,7 +105,9 @@ func (qp *QP) drainStep(goal drainGoal) (drainProgress, error) {
 	case qp.res.dev.caps.Nop:
 		return awaitingCompletion, qp.postNop()
 	case reached(finished):
-		s.releaseUpTo(goal.request)
+		race.FromDevice()
+		s.tail, s.silent = goal.request, s.head-goal.request
+		s.settleRetired(StatusSuccess)
 		return drained, nil
 	}
 	return awaitingSilence, nil
@@ -115,14 +127,3 @@ func (qp *QP) postNop() error {
 }
 
 var nopRequest = []driver.SendWR{{Op: driver.OpNop}}
-
-// releaseUpTo lets go of what the requests before end use. They keep their slots,
-// because the report of a failure among them may still be on its way.
-func (s *sendQueue) releaseUpTo(end uint32) {
-	race.FromDevice()
-	for request := s.tail; request != end; request++ {
-		rec := &s.records[s.slot(request)]
-		rec.first, rec.more = 0, 0
-	}
-	s.settle(func(w watch) (bool, bool) { return int32(end-w.request) > 0, true })
-}

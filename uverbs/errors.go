@@ -46,6 +46,7 @@ var (
 	ErrOverrun = newCause("completion queue overrun", syscall.EOVERFLOW)
 
 	// ErrQueueFull means that completions must be polled before more can be posted.
+	// See also [QP.WaitRoom].
 	ErrQueueFull = newCause("queue full", syscall.ENOMEM)
 	// ErrTooManySGEs means that a request has more slices than its queue allows.
 	ErrTooManySGEs = newCause("too many scatter/gather entries", syscall.EINVAL)

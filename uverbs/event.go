@@ -132,7 +132,9 @@ func (d *Device) asyncEvent(record *abi.AsyncEventDesc) {
 		event.CQ = object
 		object.raise(cqOverrun)
 	case *QP:
-		event.QP = object
+		if event.QP = object; event.Type == EventLastReceive {
+			object.lastReceive.wake()
+		}
 	case *SRQ:
 		event.SRQ = object
 	}

@@ -72,6 +72,7 @@ func TestChooseGID(t *testing.T) {
 		"by interface":              {table: table, want: GIDEntry{Interface: 2}, peer: "::", index: 5},
 		"no address of that family": {table: table[:4], peer: "192.0.2.9", index: none},
 		"an address that is gone":   {table: table, want: GIDEntry{GID: gid(t, "192.0.2.77")}, peer: "::", index: none},
+		"an index past a byte":      {table: []GIDEntry{{gid(t, "fe80::1"), GIDTypeRoCEv2, 1, 256}}, peer: "::", index: none},
 		"an empty table":            {peer: "::", index: none},
 	} {
 		got, err := chooseGID(c.table, c.want, gid(t, c.peer))

@@ -83,8 +83,13 @@ func (d *Device) findGID(port int, want GIDEntry, peer GID) (GIDEntry, error) {
 	return entry, nil
 }
 
+// maxGIDIndex is the last entry that a path can name, though tables may be longer.
+const maxGIDIndex = 255
+
 func chooseGID(table []GIDEntry, want GIDEntry, peer GID) (GIDEntry, error) {
-	candidates := slices.DeleteFunc(slices.Clone(table), func(e GIDEntry) bool { return !e.matches(want) || !e.reaches(peer) })
+	candidates := slices.DeleteFunc(slices.Clone(table), func(e GIDEntry) bool {
+		return !e.matches(want) || !e.reaches(peer) || e.Index > maxGIDIndex
+	})
 	if len(candidates) == 0 {
 		return GIDEntry{}, noGID(table, want, peer)
 	}
@@ -141,6 +146,9 @@ func noGID(table []GIDEntry, want GIDEntry, peer GID) error {
 	}
 	if len(table) == 0 {
 		return fmt.Errorf("%w%s; the table is empty: give the port's interface an address", ErrNoGID, &text)
+	}
+	if table[len(table)-1].Index > maxGIDIndex {
+		fmt.Fprintf(&text, " with an index up to %d", maxGIDIndex)
 	}
 	return fmt.Errorf("%w%s; the table has %v", ErrNoGID, &text, table)
 }

@@ -49,17 +49,6 @@ func (qp *QP) Modify(change QPChange) error {
 	})
 }
 
-// Reset returns the QP to [StateInit], as it was created, so that it can be
-// connected again. Requests and completions are dropped as by [QP.Close].
-func (qp *QP) Reset() error {
-	return qp.control("reset "+qp.res.name, func() error {
-		if err := qp.modify(QPChange{State: StateReset}); err != nil {
-			return err
-		}
-		return qp.initialize()
-	})
-}
-
 // initialize moves the QP from the reset state to the one it is created in.
 func (qp *QP) initialize() error {
 	c := &qp.config
@@ -98,8 +87,7 @@ func (qp *QP) modify(change QPChange) error {
 		return err
 	}
 	if m.to == StateReset {
-		qp.send.quiesce(gateState)
-		qp.recv.quiesce(gateState)
+		qp.stop(gateState)
 	}
 	if err = d.kernel.ModifyQP(qp.res.handle, mask|kernel.AttrState, encoded.request); err == nil {
 		qp.moved(m, change, &encoded)
@@ -129,22 +117,16 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 		qp.forgetRequests()
 		qp.provider.Reset()
 		qp.presented = GIDEntry{}
+		qp.lastReceive.clear()
 	}
 	if m.to == StateReset || m.from == StateSQE && m.to == StateRTS {
 		qp.failureMu.Lock()
 		qp.firstFailure = Completion{}
 		qp.failureMu.Unlock()
-		qp.failed.Store(false)
+		qp.leftError()
 	}
 	if m.to == StateError {
 		qp.enteredError()
-	}
-}
-
-// enteredError sees to it that receives are flushed, however late they were posted.
-func (qp *QP) enteredError() {
-	if !qp.failed.Swap(true) && qp.config.SRQ == nil {
-		qp.provider.FlushReceives()
 	}
 }
 

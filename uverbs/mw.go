@@ -38,6 +38,8 @@ type MW struct {
 	bound windowChange
 	// revoked is the number of a bind that was invalidated before its completion was polled.
 	revoked uint32
+	// abandoned changes hold their regions for as long as the window exists.
+	abandoned []windowChange
 }
 
 // The low byte of a window's key changes with each bind.
@@ -91,6 +93,9 @@ func (mw *MW) free() {
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
 	mw.replace(windowChange{})
+	for _, change := range mw.abandoned {
+		change.letGo()
+	}
 	l := &mw.res.dev.ledger
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -116,17 +121,33 @@ func (c windowChange) letGo() {
 	}
 }
 
-func (c windowChange) apply(d *Device, succeeded bool) {
+// target returns the window that c concerns, or nil if the key is of none.
+func (c windowChange) target(d *Device) *MW {
 	if c.window != nil {
-		c.window.endBind(c, succeeded)
-		return
+		return c.window
 	}
 	d.ledger.mu.Lock()
-	mw := d.ledger.windows[c.key&^keyVariant]
-	d.ledger.mu.Unlock()
-	if mw != nil && succeeded {
+	defer d.ledger.mu.Unlock()
+	return d.ledger.windows[c.key&^keyVariant]
+}
+
+func (c windowChange) apply(d *Device, succeeded bool) {
+	if mw := c.target(d); c.window != nil {
+		mw.endBind(c, succeeded)
+	} else if mw != nil && succeeded {
 		mw.invalidated(c.key)
 	}
+}
+
+// abandon gives up on learning the outcome. The caller closes the window.
+func (c windowChange) abandon(d *Device) *MW {
+	mw := c.target(d)
+	if mw != nil {
+		mw.mu.Lock()
+		defer mw.mu.Unlock()
+		mw.abandoned = append(mw.abandoned, c)
+	}
+	return mw
 }
 
 func (mw *MW) replace(bind windowChange) {
@@ -160,12 +181,7 @@ func (mw *MW) invalidated(key RKey) {
 // closeWindows closes the type 2 windows that are bound through a closing QP. No
 // other QP could invalidate them, and rxe cannot destroy the QP while they exist.
 func (qp *QP) closeWindows() {
-	d := qp.res.dev
-	// The reset stops the binds that are still in progress.
-	if d.kernel.ModifyQP(qp.res.handle, kernel.AttrState, abi.ModifyQP{QPState: StateReset.code()}) == nil {
-		qp.forgetRequests()
-	}
-	for _, r := range d.ledger.snapshot() {
+	for _, r := range qp.res.dev.ledger.snapshot() {
 		if mw, ok := r.object.(*MW); ok && mw.boundThrough(qp) {
 			_ = mw.Close()
 		}

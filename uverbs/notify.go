@@ -18,12 +18,23 @@ var idleWaiters = sync.Pool{New: func() any { return make(waiter, 1) }}
 
 func newWaiter() waiter { return idleWaiters.Get().(waiter) }
 
-// recycle takes back a waiter that is on no list.
-func (w waiter) recycle() {
+func (w waiter) wake() {
+	select {
+	case w <- struct{}{}:
+	default:
+	}
+}
+
+func (w waiter) clear() {
 	select {
 	case <-w:
 	default:
 	}
+}
+
+// recycle takes back a waiter that is on no list.
+func (w waiter) recycle() {
+	w.clear()
 	idleWaiters.Put(w)
 }
 
@@ -49,10 +60,7 @@ func (l *waiters) wake() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, w := range l.list {
-		select {
-		case w <- struct{}{}:
-		default:
-		}
+		w.wake()
 	}
 }
 
@@ -76,6 +84,9 @@ func (cq *CQ) arm(mode armMode) error {
 	cq.lock()
 	defer cq.unlock()
 	events := cq.events.Load()
+	if cq.flushing.Load() != 0 {
+		mode = armedAny
+	}
 	if cq.attention.Load()&^cqBacklog != 0 || cq.armed.events == events && cq.armed.mode >= mode {
 		return nil
 	}

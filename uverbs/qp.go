@@ -91,6 +91,9 @@ type QP struct {
 	pd    *PD
 	port  atomic.Int32
 
+	// lastReceive is woken by EventLastReceive.
+	lastReceive waiter
+
 	// failureMu guards firstFailure, which two CQs may set.
 	failureMu    sync.Mutex
 	firstFailure Completion
@@ -143,8 +146,8 @@ func (c QPConfig) check(d *Device) error {
 		return invalidf("SingleOwner must be the same for a QP, its CQs and its SRQ")
 	case c.SRQ != nil && (c.RecvDepth != 0 || c.RecvSGEs != 0):
 		return invalidf("a QP with an SRQ has no RecvDepth or RecvSGEs")
-	case send.Clock != recv.Clock && min(send.Clock, recv.Clock) != NoClock:
-		return invalidf("SendCQ and RecvCQ have different clocks")
+	case (send.Clock == RealTimeClock) != (recv.Clock == RealTimeClock):
+		return invalidf("if one of SendCQ and RecvCQ has the real-time clock, both must")
 	case c.Windows && c.Type == UD:
 		return invalidf("a UD QP cannot bind windows")
 	case c.Windows && d.attr.Features&(FeatureWindowType1|FeatureWindowType2) == 0:
@@ -220,6 +223,7 @@ func (qp *QP) startQueues() {
 	r.gate.Store(gateState)
 	if c.SRQ != nil {
 		r.gate.Or(gateShared)
+		qp.lastReceive = make(waiter, 1)
 	}
 	if c.Type == UD {
 		s.datagram, qp.minRecv = true, GRHLen
@@ -238,32 +242,6 @@ func (qp *QP) Number() QPN { return qp.number }
 // Config returns the QP's configuration, with the defaults filled in.
 func (qp *QP) Config() QPConfig { return qp.config }
 
-// Err returns the first failure polled for the QP since it was created or reset,
-// or nil. It is the cause of the [StatusFlushed] completions that follow it.
-func (qp *QP) Err() error {
-	qp.failureMu.Lock()
-	defer qp.failureMu.Unlock()
-	if qp.firstFailure.Status == StatusSuccess {
-		return nil
-	}
-	return qp.firstFailure.failure(qp.res.dev.info.Name)
-}
-
-// noteFailure runs under the lock of the CQ that found wc.
-func (qp *QP) noteFailure(wc *Completion) {
-	wc.Len = 0
-	qp.failureMu.Lock()
-	first := qp.firstFailure.Status
-	if wc.Op != opNop && (first == StatusSuccess || first == StatusFlushed && wc.Status != StatusFlushed) {
-		qp.firstFailure = *wc
-	}
-	qp.failureMu.Unlock()
-	// The gate is shut for a QP with an SRQ, and while one is reset or closed.
-	if qp.recv.gate.Load() == 0 && !qp.failed.Swap(true) {
-		qp.provider.FlushReceives()
-	}
-}
-
 // control runs a control call that reads or changes the QP's state.
 func (qp *QP) control(op string, call func() error) error {
 	return qp.res.control(op, func() error {
@@ -271,50 +249,4 @@ func (qp *QP) control(op string, call func() error) error {
 		defer qp.controlMu.Unlock()
 		return call()
 	})
-}
-
-// Close destroys the QP. Its outstanding requests and unpolled completions are
-// dropped, and let go of their memory; to see them end first, use [QP.Drain], or
-// move the QP to [StateError] and poll. Type 2 windows that are still bound
-// through the QP are closed with it.
-func (qp *QP) Close() error { return qp.res.close() }
-
-func (qp *QP) shut() {
-	qp.send.quiesce(gateClosed)
-	qp.recv.quiesce(gateClosed)
-	qp.send.cq.waiters.wake()
-	if qp.config.Windows {
-		qp.closeWindows()
-	}
-}
-
-func (qp *QP) destroy() error {
-	for g := range qp.groups {
-		_ = qp.detach(g) // If it matters, destroying fails too.
-	}
-	return qp.res.dev.kernel.DestroyQP(qp.res.handle)
-}
-
-func (qp *QP) free() {
-	qp.forgetRequests()
-	qp.pd.removeQueues(&qp.send.workQueue, &qp.recv)
-	qp.res.dev.qps.vacate(qp.index)
-	qp.provider.Close()
-}
-
-// forgetRequests follows the device's dropping of all that was posted.
-func (qp *QP) forgetRequests() {
-	s, r := &qp.send, &qp.recv
-	s.cq.purge(qp)
-	if r.cq != s.cq {
-		r.cq.purge(qp)
-	}
-	s.mu.Lock()
-	s.silent = 0
-	s.resets++
-	s.restart()
-	s.mu.Unlock()
-	r.mu.Lock()
-	r.restart()
-	r.mu.Unlock()
 }

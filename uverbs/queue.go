@@ -231,15 +231,22 @@ func (q *workQueue) settleRetired(last Status) {
 	})
 }
 
-func (q *workQueue) settleAll() { q.settle(func(watch) (bool, bool) { return true, true }) }
-
-// restart forgets every request of a QP's queue, which the device has dropped.
-// The caller holds mu.
-func (q *workQueue) restart() {
+// restart forgets every request of a QP's queue, which the device has dropped,
+// and returns the windows that those may or may not have changed. The caller holds mu.
+func (q *workQueue) restart() (doubtful []*MW) {
 	q.cq.mu.Lock()
 	defer q.cq.mu.Unlock()
 	q.head, q.tail, q.limit = 0, 0, q.depth
-	q.settleAll()
+	for _, w := range q.watches {
+		if w.held != nil {
+			w.held.letGo()
+		} else if mw := w.change.abandon(q.owner.dev); mw != nil {
+			doubtful = append(doubtful, mw)
+		}
+	}
+	clear(q.watches)
+	q.watches = q.watches[:0]
+	return doubtful
 }
 
 // quiesce shuts the gate, and waits for a post or poll that found it open.

@@ -50,7 +50,7 @@ var explanations = [reasons]struct {
 	refusedRemoved:        {ErrDeviceRemoved, "the queue is dead"},
 	refusedState:          {ErrState, "a QP takes receives from the init state on, and sends once it is connected"},
 	refusedShared:         {syscall.EINVAL, "the QP takes its receives from an SRQ"},
-	refusedFull:           {ErrQueueFull, "all %d slots are taken until completions are polled"},
+	refusedFull:           {ErrQueueFull, "all %d slots are taken until the CQ is polled"},
 	refusedOpcode:         {syscall.EINVAL, "Op is not an operation that can be posted"},
 	refusedTransport:      {syscall.EINVAL, "this type of QP does not have the operation"},
 	refusedFeature:        {errors.ErrUnsupported, "the device lacks the operation"},

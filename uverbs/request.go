@@ -63,7 +63,7 @@ const (
 	// Unsignaled makes success silent; a failure is always reported. The request
 	// holds its memory until a later one's completion is polled, or [QP.Drain]
 	// returns. The library asks for completions as needed and hides them, so a
-	// queue of nothing but these works, if its CQ is polled.
+	// queue of nothing but these works, if its CQ is polled; see also [QP.WaitRoom].
 	Unsignaled = SendFlags(driver.Unsignaled)
 	// Solicited wakes a receiver that is in [CQ.WaitSolicited].
 	Solicited = SendFlags(driver.Solicited)

@@ -69,7 +69,7 @@ type ledger struct {
 	calls   int
 	closed  bool
 	// letGo asks the background goroutine to look at the waiting resources.
-	letGo chan struct{}
+	letGo waiter
 }
 
 func (l *ledger) init() {
@@ -77,7 +77,7 @@ func (l *ledger) init() {
 	l.all = map[kernel.Token]*resource{}
 	l.waiting = map[*resource]struct{}{}
 	l.windows = map[RKey]*MW{}
-	l.letGo = make(chan struct{}, 1)
+	l.letGo = make(waiter, 1)
 }
 
 func (l *ledger) lookup(token kernel.Token) *resource {
@@ -254,10 +254,7 @@ func (r *resource) hold(holder string) {
 // letGo ends a hold. It runs inside Poll, so it leaves the system call to others.
 func (r *resource) letGo() {
 	if r.holds.Add(-1) == 0 && r.isClosed() {
-		select {
-		case r.dev.ledger.letGo <- struct{}{}:
-		default:
-		}
+		r.dev.ledger.letGo.wake()
 	}
 }
 

@@ -78,7 +78,9 @@ func (srq *SRQ) create() (err error) {
 func (srq *SRQ) Config() SRQConfig { return srq.config }
 
 // PostRecv posts receives as [QP.PostRecv] does. Each completes on the CQ of the QP
-// whose message took it, even if that QP has been reset or closed since.
+// whose message took it, even if that QP has been reset or closed since. The
+// exception is rxe on recent kernels, which loses the receive of a message that
+// is half way in when its QP ends.
 func (srq *SRQ) PostRecv(wrs ...RecvWR) (n int, err error) {
 	q := &srq.queue
 	q.lock()
@@ -155,5 +157,5 @@ func (srq *SRQ) free() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	clear(q.records)
-	q.settleAll()
+	q.settle(func(watch) (bool, bool) { return true, true })
 }

@@ -25,7 +25,9 @@ const (
 	// StateSQE is where a failed send may leave a UC or UD QP. It flushes sends
 	// until it is moved back to StateRTS.
 	StateSQE
-	// StateError flushes every request, also those posted later.
+	// StateError flushes every request, also those posted later. On rxe, a peer's
+	// bad request can fail a QP with no completion or event; receives posted after
+	// that are flushed once a send or [QP.Query] has shown the state.
 	StateError
 )
 

@@ -10,6 +10,9 @@ import (
 // Wait is like [CQ.Poll], but returns at least one completion or an error. It
 // spins briefly, then sleeps without holding a thread. If ctx ends first, it
 // returns ctx.Err(), and posted requests go on.
+//
+// Unsignaled requests that succeed do not end the wait; to wait for their slots,
+// use [QP.WaitRoom].
 func (cq *CQ) Wait(ctx context.Context, wcs []Completion) (int, error) {
 	_, n, err := wait(ctx, []*CQ{cq}, wcs, armedAny)
 	return n, err
@@ -18,7 +21,10 @@ func (cq *CQ) Wait(ctx context.Context, wcs []Completion) (int, error) {
 // WaitSolicited is like [CQ.Wait], but once asleep it stays so until a receive
 // fails, or completes for a message that was sent with [Solicited]. It then
 // returns the earlier completions too. It may return sooner: if completions are
-// already waiting, or if a Wait or Drain on this CQ has asked for the next one.
+// already waiting, if another call on this CQ has asked for the next one, or while
+// one of its QPs is in the error state.
+//
+// On rxe, a QP that fails by itself may not wake it.
 func (cq *CQ) WaitSolicited(ctx context.Context, wcs []Completion) (int, error) {
 	_, n, err := wait(ctx, []*CQ{cq}, wcs, armedSolicited)
 	return n, err

@@ -62,7 +62,10 @@ type Capabilities struct {
 	WideCQEs                        bool
 	DrainState                      bool
 	FreeRunningClock, RealTimeClock bool
-	DMABuf                          bool
+	// LastReceiveEvent says that a failed QP flushes what it took from its SRQ,
+	// and then raises the event.
+	LastReceiveEvent bool
+	DMABuf           bool
 }
 
 // Device is the provider's side of an open device. It is safe for concurrent use.
@@ -160,7 +163,8 @@ type QP interface {
 	// FlushReceives is called when the QP is known to be in the error state and
 	// may have receives that the device has not looked at.
 	FlushReceives()
-	// Unfinished returns how many posted sends the device still works on.
+	// Unfinished returns how many posted sends the device still works on. A failed
+	// one whose completion may not have been written yet counts too.
 	Unfinished() uint32
 	// Reset follows the kernel's move to the reset state.
 	Reset()

@@ -82,7 +82,7 @@ func (r *sendRing) encodeUMR(bind *driver.Bind) uint32 {
 	if bind.Type2 {
 		flags, qpn = flags|umrCheckFree, r.qpn
 	}
-	r.at(umrControlAt).setUMRControl(flags, 1, fields|fieldLength|fieldAddress|fieldAccess)
+	r.at(umrControlAt).setUMRControl(flags, bindSegments-keyListAt, fields|fieldLength|fieldAddress|fieldAccess)
 	r.at(keyContextAt).setKeyContext(0, keyAccess(bind.Access), qpn, uint8(bind.NewKey))
 	r.at(keyContextAt+1).set(bind.Addr, bind.Len)
 	r.at(keyListAt).setData(uint32(bind.Len), bind.LKey, bind.Addr)

@@ -55,7 +55,15 @@ func (q *qp) PostRecv(wrs []driver.RecvWR) {
 // a QP that is being reset or destroyed, which drops the receives anyway.
 func (q *qp) FlushReceives() { _ = q.toError.Run() }
 
-func (q *qp) Unfinished() uint32 { return q.send.unconsumed() }
+// Unfinished looks at the last entry that the kernel has consumed too, because it
+// records a failure there, then consumes the entry, and only then reports it.
+func (q *qp) Unfinished() uint32 {
+	n := q.send.unconsumed()
+	if abi.View[abi.RxeSendWQE](q.send.slot(q.send.index-n-1)).Status != 0 {
+		n++
+	}
+	return n
+}
 
 // Reset leaves the rings' indexes alone, as the kernel does.
 func (q *qp) Reset() { q.posted = 0 }

@@ -50,9 +50,11 @@ func newRing(memory []byte, depth, size int) (ring, error) {
 
 func (r *ring) close() { sys.Unmap(r.memory) }
 
+func (r *ring) slot(index uint32) []byte { return r.slots[int(index&r.mask)<<r.shift:][:1<<r.shift] }
+
 // next returns the slot at our end, and steps past it.
 func (r *ring) next() []byte {
-	slot := r.slots[int(r.index)<<r.shift:][:1<<r.shift]
+	slot := r.slot(r.index)
 	r.index = (r.index + 1) & r.mask
 	return slot
 }

@@ -1,0 +1,42 @@
+package uverbs
+
+// Err returns the first failure polled for the QP since it was created or reset,
+// or nil. It is the cause of the [StatusFlushed] completions that follow it.
+func (qp *QP) Err() error {
+	qp.failureMu.Lock()
+	defer qp.failureMu.Unlock()
+	if qp.firstFailure.Status == StatusSuccess {
+		return nil
+	}
+	return qp.firstFailure.failure(qp.res.dev.info.Name)
+}
+
+// noteFailure runs under the lock of the CQ that found wc.
+func (qp *QP) noteFailure(wc *Completion) {
+	wc.Len = 0
+	qp.failureMu.Lock()
+	first := qp.firstFailure.Status
+	if wc.Op != opNop && (first == StatusSuccess || first == StatusFlushed && wc.Status != StatusFlushed) {
+		qp.firstFailure = *wc
+	}
+	qp.failureMu.Unlock()
+	qp.enteredError()
+}
+
+// enteredError sees to it that receives are flushed, however late they were
+// posted, and that this wakes WaitSolicited. rxe does neither by itself.
+func (qp *QP) enteredError() {
+	// The gate is shut for a QP with an SRQ, and while one is reset or closed.
+	if qp.recv.gate.Load() == 0 && !qp.failed.Swap(true) {
+		qp.recv.cq.flushing.Add(1)
+		qp.recv.cq.waiters.wake()
+		qp.provider.FlushReceives()
+	}
+}
+
+// leftError follows a reset, a recovery from StateSQE, or the QP's end.
+func (qp *QP) leftError() {
+	if qp.failed.Swap(false) {
+		qp.recv.cq.flushing.Add(-1)
+	}
+}
