@@ -36,7 +36,7 @@ type CQConfig struct {
 	// SingleOwner leaves out all locking from the CQ and from the QPs and SRQs
 	// that use it, which must set it too. One goroutine at a time may then use
 	// them, and the same goes for closing them, the Device, and any region, window
-	// or address handle of their PDs.
+	// or address handle of their PDs. So give each owner a PD of its own.
 	SingleOwner bool
 	// Spin is how long Wait polls before it sleeps. The default is 20 µs, or none
 	// if GOMAXPROCS is 1. Negative means none.

@@ -36,7 +36,8 @@ type MW struct {
 	binds uint32
 	// bound is the last bind that succeeded. It holds its region until revoked.
 	bound windowChange
-	// revoked is the number of a bind that was invalidated before its completion was polled.
+	// revoked is the number of the last bind that was invalidated, which may be
+	// polled before the bind's own completion is.
 	revoked uint32
 	// abandoned changes hold their regions for as long as the window exists.
 	abandoned []windowChange
@@ -158,7 +159,7 @@ func (mw *MW) replace(bind windowChange) {
 func (mw *MW) endBind(bind windowChange, succeeded bool) {
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
-	if succeeded && mw.revoked != bind.number {
+	if succeeded && (mw.kind == WindowType1 || int32(bind.number-mw.revoked) > 0) {
 		mw.replace(bind)
 		return
 	}
@@ -172,10 +173,13 @@ func (mw *MW) endBind(bind windowChange, succeeded bool) {
 func (mw *MW) invalidated(key RKey) {
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
-	if mw.bound.key != key {
-		mw.revoked = mw.binds - uint32((mw.key-key)&keyVariant)
+	number := mw.binds - uint32((mw.key-key)&keyVariant)
+	if int32(number-mw.revoked) > 0 {
+		mw.revoked = number
 	}
-	mw.replace(windowChange{})
+	if int32(number-mw.bound.number) >= 0 {
+		mw.replace(windowChange{})
+	}
 }
 
 // closeWindows closes the type 2 windows that are bound through a closing QP. No

@@ -1,7 +1,6 @@
 package uverbs
 
 import (
-	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -75,7 +74,7 @@ type watch struct {
 func (q *workQueue) init(kind string, owner *resource, pd *PD, depth, slots, sges int) {
 	q.kind, q.owner, q.permit = kind, owner, pd.permit()
 	q.depth, q.limit, q.maxSGEs = uint32(depth), uint32(depth), uint32(sges)
-	q.maxLength.Store(math.MaxInt32)
+	q.maxLength.Store(maxRecvLength)
 	q.records = make([]record, slots)
 	q.overflow = make([]tag, slots*sges)
 	for why := range reasons {
@@ -109,6 +108,9 @@ func (q *workQueue) whyShut() reason {
 		return refusedState
 	}
 }
+
+// fits is the quick part of fit: if it is false, there may still be room.
+func (q *workQueue) fits(n int) bool { return q.gate.Load() == 0 && uint(n) <= uint(q.limit-q.head) }
 
 // fit returns how many of n requests there is room for, and if not all, why.
 func (q *workQueue) fit(n int) (int, reason) {

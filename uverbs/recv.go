@@ -1,6 +1,10 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/internal/race"
+import (
+	"math"
+
+	"github.com/goverbs/goverbs/internal/race"
+)
 
 // PostRecv posts receives in order and returns how many it posted. If that is not
 // all, the error is about wrs[n], and the rest are untouched.
@@ -11,12 +15,21 @@ import "github.com/goverbs/goverbs/internal/race"
 func (qp *QP) PostRecv(wrs ...RecvWR) (n int, err error) {
 	q := &qp.recv
 	q.lock()
-	n, why := q.fit(len(wrs))
-	for i := range wrs[:n] {
-		if refused := q.admitRecv(q.slot(q.head+uint32(i)), &wrs[i], qp.minRecv); refused != accepted {
-			n, why = i, refused
+	why := accepted
+	if !q.fits(len(wrs)) {
+		n, why = q.fit(len(wrs))
+		wrs = wrs[:n]
+	}
+	// As for sends, a loop without calls takes the usual receive: one slice.
+	for n = 0; n < len(wrs); n++ {
+		wr := &wrs[n]
+		if length := wr.Local.length; len(wr.SGL) != 0 || length <= qp.minRecv || length > maxRecvLength ||
+			permit(wr.Local.mr.permit.Load()) != q.permit|permitWrite {
+			n, why = qp.admitRecvs(wrs, n, why)
 			break
 		}
+		rec := &q.records[q.slot(q.head+uint32(n))]
+		rec.id, rec.first, rec.more = wr.ID, wr.Local.mr.tag, 0
 	}
 	if n > 0 {
 		q.head += uint32(n)
@@ -28,6 +41,18 @@ func (qp *QP) PostRecv(wrs ...RecvWR) (n int, err error) {
 	}
 	q.unlock()
 	return n, q.refuse(why)
+}
+
+const maxRecvLength = math.MaxInt32
+
+// admitRecvs is to receives what admitRest is to sends.
+func (qp *QP) admitRecvs(wrs []RecvWR, n int, why reason) (int, reason) {
+	for q := &qp.recv; n < len(wrs); n++ {
+		if refused := q.admitRecv(q.slot(q.head+uint32(n)), &wrs[n], qp.minRecv); refused != accepted {
+			return n, refused
+		}
+	}
+	return n, why
 }
 
 // admitRecv checks a receive and writes its record.

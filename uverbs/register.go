@@ -125,13 +125,13 @@ func (pd *PD) RegisterAt(memory []byte, iova uint64, access Access) (*MR, error)
 	})
 }
 
-// RegisterDMABuf registers length bytes of a dma-buf from offset, which is also
-// the address of the region's first byte. This is how a GPU's memory is
-// registered. The file may be closed afterwards.
-func (pd *PD) RegisterDMABuf(file *os.File, offset uint64, length int, access Access) (*MR, error) {
+// RegisterDMABuf registers length bytes of a dma-buf from offset, with iova as in
+// [PD.RegisterAt]. This is how a GPU's memory is registered. The file may be closed
+// afterwards.
+func (pd *PD) RegisterDMABuf(file *os.File, offset uint64, length int, iova uint64, access Access) (*MR, error) {
 	return pd.newMR("register dma-buf", length, access, func(mr *MR) error {
 		d := pd.res.dev
-		if err := firstError(d.require(FeatureDMABuf), checkIOVA(offset, offset, mr.length)); err != nil {
+		if err := firstError(d.require(FeatureDMABuf), checkIOVA(offset, iova, mr.length)); err != nil {
 			return err
 		}
 		conn, err := file.SyscallConn()
@@ -139,11 +139,11 @@ func (pd *PD) RegisterDMABuf(file *os.File, offset uint64, length int, access Ac
 			return err
 		}
 		var response abi.RegMRResp
-		closed := conn.Control(func(fd uintptr) { response, err = d.kernel.RegisterDMABuf(fd, mr.request(offset, offset)) })
+		closed := conn.Control(func(fd uintptr) { response, err = d.kernel.RegisterDMABuf(fd, mr.request(offset, iova)) })
 		if errors.Is(err, syscall.EINVAL) {
 			err = fmt.Errorf("%w; the file must be a dma-buf that holds the whole range", err)
 		}
-		mr.registered(offset, response)
+		mr.registered(iova, response)
 		return firstError(closed, err)
 	})
 }

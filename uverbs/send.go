@@ -15,75 +15,13 @@ type sendQueue struct {
 	refused     [driver.Opcodes]reason
 	maxReadSGEs uint32
 	datagram    bool
+	shortcuts   [256]shortcut
 	workQueue
-}
-
-// shape is what an operation does with a request's local fields.
-type shape uint8
-
-const (
-	// shapeSource reads slices or inline bytes.
-	shapeSource shape = iota + 1
-	// shapeSink fills slices.
-	shapeSink
-	// shapeResult fills one word.
-	shapeResult
-	// shapeBare has no local data.
-	shapeBare
-)
-
-// operation is the rule for one opcode.
-type operation struct {
-	shape shape
-	// remote is the access that the Remote must grant, if there is one.
-	remote Access
-	// weakest is the last of RC, UC and UD that has the operation.
-	weakest QPType
-	feature Features
-	// answered says that the operation counts against the read depth.
-	answered bool
-}
-
-var operations = [driver.Opcodes]operation{
-	OpSend:            {shape: shapeSource, weakest: UD},
-	OpSendImm:         {shape: shapeSource, weakest: UD},
-	OpSendInvalidate:  {shape: shapeSource, weakest: RC},
-	OpWrite:           {shape: shapeSource, weakest: UC, remote: RemoteWrite},
-	OpWriteImm:        {shape: shapeSource, weakest: UC, remote: RemoteWrite},
-	OpRead:            {shape: shapeSink, weakest: RC, remote: RemoteRead, answered: true},
-	OpCompareSwap:     {shape: shapeResult, weakest: RC, remote: RemoteAtomic, answered: true, feature: FeatureAtomics},
-	OpFetchAdd:        {shape: shapeResult, weakest: RC, remote: RemoteAtomic, answered: true, feature: FeatureAtomics},
-	OpAtomicWrite:     {shape: shapeBare, weakest: RC, remote: RemoteWrite, answered: true, feature: FeatureAtomicWrite},
-	OpFlush:           {shape: shapeBare, weakest: RC, remote: RemoteFlush, answered: true, feature: FeatureFlush},
-	OpLocalInvalidate: {shape: shapeBare, weakest: UC, feature: FeatureWindowType2},
-}
-
-const wordSize = 8
-
-// allowOperations works out which operations the QP can post with a read depth.
-func (qp *QP) allowOperations(readDepth int) {
-	qp.send.mu.Lock()
-	defer qp.send.mu.Unlock()
-	for op, rule := range operations {
-		why := accepted
-		switch {
-		case rule.shape == 0:
-			why = refusedOpcode
-		case qp.config.Type > rule.weakest:
-			why = refusedTransport
-		case !qp.res.dev.Supports(rule.feature):
-			why = refusedFeature
-		case Opcode(op) == OpLocalInvalidate && !qp.config.Windows:
-			why = refusedNoWindows
-		case rule.answered && readDepth == 0:
-			why = refusedNoReads
-		}
-		qp.send.refused[op] = why
-	}
 }
 
 // PostSend posts requests in order, with one doorbell, and returns how many it
 // posted. If that is not all, the error is about wrs[n], and the rest are untouched.
+// If it is all, an error means that the device is gone and will not run them.
 //
 // Each posted request has exactly one completion, unless it is [Unsignaled] and
 // succeeds, or the QP is reset or closed first. The memory of its slices belongs
@@ -91,27 +29,50 @@ func (qp *QP) allowOperations(readDepth int) {
 func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 	s := &qp.send
 	s.lock()
-	n, why := s.fit(len(wrs))
-	silent := s.silent
-	for i := range wrs[:n] {
-		wr := &wrs[i]
-		if refused := s.admit(s.head+uint32(i), wr); refused != accepted {
-			n, why = i, refused
-			break
-		}
-		if silent++; wr.Flags&Unsignaled == 0 {
-			silent = 0
-		}
+	why := accepted
+	if !s.fits(len(wrs)) {
+		n, why = s.fit(len(wrs))
+		wrs = wrs[:n]
+	}
+	if n = s.admitOrdinary(s.head, wrs); n < len(wrs) {
+		n, why = s.admitRest(wrs, n, why)
 	}
 	if n > 0 {
+		wrs = wrs[:n]
+		silent := uint32(0)
+		if wrs[n-1].Flags&Unsignaled != 0 {
+			silent = s.silentAfter(wrs)
+		}
 		signalLast := s.advance(uint32(n), silent)
 		race.ToDevice()
-		if qp.provider.PostSend(providerSends(wrs[:n]), signalLast) != nil {
+		if qp.provider.PostSend(providerSends(wrs), signalLast) != nil && why == accepted {
 			why = s.whyNoDoorbell()
 		}
 	}
 	s.unlock()
 	return n, s.refuse(why)
+}
+
+// admitRest goes on from wrs[n]. It returns how many are accepted in all, and the
+// reason for stopping there, which is why if it reached the end.
+func (s *sendQueue) admitRest(wrs []SendWR, n int, why reason) (int, reason) {
+	for ; n < len(wrs); n += s.admitOrdinary(s.head+uint32(n), wrs[n:]) {
+		if refused := s.admit(s.head+uint32(n), &wrs[n]); refused != accepted {
+			return n, refused
+		}
+		n++
+	}
+	return n, why
+}
+
+// silentAfter returns how many requests in a row will have no completion once wrs are posted.
+func (s *sendQueue) silentAfter(wrs []SendWR) uint32 {
+	for i := len(wrs) - 1; i >= 0; i-- {
+		if wrs[i].Flags&Unsignaled == 0 {
+			return uint32(len(wrs) - 1 - i)
+		}
+	}
+	return s.silent + uint32(len(wrs))
 }
 
 // advance counts n posted requests, after which the last silent have no
@@ -131,96 +92,4 @@ func (s *sendQueue) whyNoDoorbell() reason {
 		return s.whyShut()
 	}
 	return refusedDoorbell
-}
-
-// admit checks a request and writes its record.
-func (s *sendQueue) admit(request uint32, wr *SendWR) reason {
-	if wr.Op >= Opcode(driver.Opcodes) {
-		return refusedOpcode
-	}
-	if why := s.refused[wr.Op]; why != accepted {
-		return why
-	}
-	rule, slot := &operations[wr.Op], s.slot(request)
-	s.records[slot] = record{id: wr.ID, op: wr.Op, flags: wr.Flags}
-
-	length, why := s.admitLocal(slot, wr, rule.shape)
-	if why != accepted {
-		return why
-	}
-	rights := rule.remote
-	switch wr.Op {
-	case OpCompareSwap, OpFetchAdd, OpAtomicWrite:
-		if length = wordSize; wr.Remote.Addr%wordSize != 0 {
-			return refusedAtomic
-		}
-	case OpFlush:
-		if length = wr.Remote.Len; length > uint64(s.maxLength.Load()) {
-			return refusedTooLong
-		}
-		if wr.Flags&FlushPersistent != 0 {
-			if rights = RemoteFlushPersistent; !s.owner.dev.Supports(FeatureFlushPersistent) {
-				return refusedFeature
-			}
-		}
-	case OpLocalInvalidate:
-		s.watchWindow(request, windowChange{key: wr.Invalidate})
-	default:
-	}
-	if rights != 0 && length != 0 {
-		if why := wr.Remote.allows(length, rights); why != accepted {
-			return why
-		}
-	}
-	s.records[slot].length = uint32(length)
-	if s.datagram {
-		return s.admitDestination(slot, &wr.To)
-	}
-	return accepted
-}
-
-func (s *sendQueue) admitLocal(slot uint32, wr *SendWR, shape shape) (uint64, reason) {
-	need := permitWrite
-	if shape == shapeSource || shape == shapeBare {
-		need = 0
-	}
-	length, entries, why := s.gather(slot, &wr.Local, wr.SGL, need)
-	inline := uint64(len(wr.Inline))
-	switch {
-	case why != accepted:
-		return 0, why
-	case inline != 0 && (shape != shapeSource || entries != 0):
-		return 0, refusedInlineMixed
-	case inline > uint64(s.maxInline):
-		return 0, refusedInlineSize
-	case inline > uint64(s.maxLength.Load()):
-		return 0, refusedTooLong
-	case shape == shapeSink && entries > s.maxReadSGEs:
-		return 0, refusedReadSGEs
-	case shape == shapeResult && (entries != 1 || length != wordSize):
-		return 0, refusedAtomic
-	case shape == shapeBare && entries != 0:
-		return 0, refusedLocalData
-	}
-	return length + inline, accepted
-}
-
-func (s *sendQueue) admitDestination(slot uint32, to *Destination) reason {
-	if to.AH == nil || to.QP > max24 {
-		return refusedNoAH
-	}
-	s.use(slot, to.AH.res.tag())
-	return s.allows(to.AH.permit.Load(), 0)
-}
-
-// allows checks a request of at least one byte against what is known of r.
-func (r *Remote) allows(length uint64, rights Access) reason {
-	// An unknown length wraps around to the greatest.
-	if length-1 > r.Len-1 {
-		return refusedRange
-	}
-	if r.Access != 0 && r.Access&rights == 0 {
-		return refusedRights
-	}
-	return accepted
 }

@@ -3,6 +3,7 @@ package mlx5
 import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/race"
 	"github.com/goverbs/goverbs/mmio"
 )
 
@@ -147,6 +148,7 @@ func (r *sendRing) finish(op driver.Opcode, flags driver.SendFlags, segments, op
 // ring announces the entries up to the one at block. A lone entry that fits the
 // register goes with the doorbell (BlueFlame), which spares the adapter a read.
 func (r *sendRing) ring(block, segments uint32, lone bool) {
+	race.ToDevice() // The poller reads requests.
 	bell, count := r.bell, counter(r.position)
 	if bell.burstBlocks == 0 {
 		bell.halves[0].Ring(r.record, count, r.blocks[block][0])

@@ -12,6 +12,7 @@ type qp struct {
 	send, recv ring
 	index      driver.QPIndex
 	number     driver.QPN
+	handle     kernel.Handle
 	device     *device
 	// posted counts the sends since the last reset.
 	posted            uint32
@@ -25,7 +26,7 @@ func (d *device) NewQP(config driver.QPConfig, create func(kernel.DriverData) (k
 	if err != nil {
 		return nil, driver.QPInfo{}, err
 	}
-	q := &qp{device: d, number: number, index: config.Index, datagram: config.Type == driver.UD}
+	q := &qp{device: d, handle: handle, number: number, index: config.Index, datagram: config.Type == driver.UD}
 	var errs [4]error
 	q.doorbell, errs[0] = d.kernel.PrepareDoorbell(handle)
 	q.toError, errs[1] = d.kernel.PrepareError(handle)
@@ -65,8 +66,14 @@ func (q *qp) Unfinished() uint32 {
 	return n
 }
 
-// Reset leaves the rings' indexes alone, as the kernel does.
-func (q *qp) Reset() { q.posted = 0 }
+// Reset leaves the rings' indexes alone, as the kernel does. The kernel rewinds
+// its sender before it drops the outstanding entries, and would send their zeroed
+// slots on the next connection; a second reset rewinds it past them.
+func (q *qp) Reset() {
+	// It cannot fail where the first did not, unless the device is gone.
+	_ = q.device.kernel.ModifyQP(q.handle, kernel.AttrState, abi.ModifyQP{})
+	q.posted = 0
+}
 
 func (q *qp) Close() {
 	q.send.close()

@@ -1,0 +1,206 @@
+package uverbs
+
+import "github.com/goverbs/goverbs/internal/driver"
+
+// shape is what an operation does with a request's local fields.
+type shape uint8
+
+const (
+	// shapeSource reads slices or inline bytes.
+	shapeSource shape = iota + 1
+	// shapeSink fills slices.
+	shapeSink
+	// shapeResult fills one word.
+	shapeResult
+	// shapeBare has no local data.
+	shapeBare
+)
+
+// operation is the rule for one opcode.
+type operation struct {
+	shape shape
+	// remote is the access that the Remote must grant, if there is one.
+	remote Access
+	// weakest is the last of RC, UC and UD that has the operation.
+	weakest QPType
+	feature Features
+	// answered says that the operation counts against the read depth.
+	answered bool
+}
+
+var operations = [driver.Opcodes]operation{
+	OpSend:            {shape: shapeSource, weakest: UD},
+	OpSendImm:         {shape: shapeSource, weakest: UD},
+	OpSendInvalidate:  {shape: shapeSource, weakest: RC},
+	OpWrite:           {shape: shapeSource, weakest: UC, remote: RemoteWrite},
+	OpWriteImm:        {shape: shapeSource, weakest: UC, remote: RemoteWrite},
+	OpRead:            {shape: shapeSink, weakest: RC, remote: RemoteRead, answered: true},
+	OpCompareSwap:     {shape: shapeResult, weakest: RC, remote: RemoteAtomic, answered: true, feature: FeatureAtomics},
+	OpFetchAdd:        {shape: shapeResult, weakest: RC, remote: RemoteAtomic, answered: true, feature: FeatureAtomics},
+	OpAtomicWrite:     {shape: shapeBare, weakest: RC, remote: RemoteWrite, answered: true, feature: FeatureAtomicWrite},
+	OpFlush:           {shape: shapeBare, weakest: RC, remote: RemoteFlush, answered: true, feature: FeatureFlush},
+	OpLocalInvalidate: {shape: shapeBare, weakest: UC, feature: FeatureWindowType2},
+}
+
+const wordSize = 8
+
+// allowOperations works out which operations the QP can post with a read depth.
+func (qp *QP) allowOperations(readDepth int) {
+	qp.send.mu.Lock()
+	defer qp.send.mu.Unlock()
+	for op, rule := range operations {
+		why := accepted
+		switch {
+		case rule.shape == 0:
+			why = refusedOpcode
+		case qp.config.Type > rule.weakest:
+			why = refusedTransport
+		case !qp.res.dev.Supports(rule.feature):
+			why = refusedFeature
+		case Opcode(op) == OpLocalInvalidate && !qp.config.Windows:
+			why = refusedNoWindows
+		case rule.answered && readDepth == 0:
+			why = refusedNoReads
+		}
+		qp.send.refused[op], qp.send.shortcuts[op] = why, 0
+		if why == accepted && !qp.send.datagram && rule.shape == shapeSource {
+			qp.send.shortcuts[op] = shortcut(rule.remote) | shortcutSource
+		} else if why == accepted && rule.shape == shapeSink {
+			qp.send.shortcuts[op] = shortcut(rule.remote)
+		}
+	}
+}
+
+// shortcut is the rule for an operation that needs no more than one slice or inline
+// bytes, and perhaps a Remote: the access that this must grant, and whether the
+// local bytes are only read. Zero means that there is no shortcut.
+type shortcut uint8
+
+const shortcutSource = shortcut(permitWrite)
+
+// admitOrdinary is admit for the requests that most programs post all day, in a
+// loop that makes no calls. It returns how many it accepted, and stops at one that
+// is unusual or wrong; a test holds the two to the same verdicts.
+func (s *sendQueue) admitOrdinary(request uint32, wrs []SendWR) int {
+	for i := range wrs {
+		wr := &wrs[i]
+		rule, length := s.shortcuts[wr.Op], wr.Local.length
+		if rule == 0 || len(wr.SGL) != 0 {
+			return i
+		}
+		var first tag
+		if len(wr.Inline) == 0 {
+			if length-1 >= uint64(s.maxLength.Load()) {
+				return i
+			}
+			mr := wr.Local.mr
+			if permit(mr.permit.Load())|permit(rule&shortcutSource) != s.permit|permitWrite {
+				return i
+			}
+			first = mr.tag
+		} else {
+			if length != 0 || rule&shortcutSource == 0 || len(wr.Inline) > int(s.maxInline) {
+				return i
+			}
+			length = uint64(len(wr.Inline))
+		}
+		if rights := Access(rule &^ shortcutSource); rights != 0 && wr.Remote.allows(length, rights) != accepted {
+			return i
+		}
+		rec := &s.records[s.slot(request+uint32(i))]
+		rec.id, rec.length, rec.first, rec.op, rec.flags, rec.more = wr.ID, uint32(length), first, wr.Op, wr.Flags, 0
+	}
+	return len(wrs)
+}
+
+// admit checks a request and writes its record.
+func (s *sendQueue) admit(request uint32, wr *SendWR) reason {
+	if wr.Op >= Opcode(driver.Opcodes) {
+		return refusedOpcode
+	}
+	if why := s.refused[wr.Op]; why != accepted {
+		return why
+	}
+	rule, slot := &operations[wr.Op], s.slot(request)
+	s.records[slot] = record{id: wr.ID, op: wr.Op, flags: wr.Flags}
+
+	length, why := s.admitLocal(slot, wr, rule.shape)
+	if why != accepted {
+		return why
+	}
+	rights := rule.remote
+	switch wr.Op {
+	case OpCompareSwap, OpFetchAdd, OpAtomicWrite:
+		if length = wordSize; wr.Remote.Addr%wordSize != 0 {
+			return refusedAtomic
+		}
+	case OpFlush:
+		if length = wr.Remote.Len; length > uint64(s.maxLength.Load()) {
+			return refusedTooLong
+		}
+		if wr.Flags&FlushPersistent != 0 {
+			if rights = RemoteFlushPersistent; !s.owner.dev.Supports(FeatureFlushPersistent) {
+				return refusedFeature
+			}
+		}
+	case OpLocalInvalidate:
+		s.watchWindow(request, windowChange{key: wr.Invalidate})
+	default:
+	}
+	if rights != 0 && length != 0 {
+		if why := wr.Remote.allows(length, rights); why != accepted {
+			return why
+		}
+	}
+	s.records[slot].length = uint32(length)
+	if s.datagram {
+		return s.admitDestination(slot, &wr.To)
+	}
+	return accepted
+}
+
+func (s *sendQueue) admitLocal(slot uint32, wr *SendWR, shape shape) (uint64, reason) {
+	need := permitWrite
+	if shape == shapeSource || shape == shapeBare {
+		need = 0
+	}
+	length, entries, why := s.gather(slot, &wr.Local, wr.SGL, need)
+	inline := uint64(len(wr.Inline))
+	switch {
+	case why != accepted:
+		return 0, why
+	case inline != 0 && (shape != shapeSource || entries != 0):
+		return 0, refusedInlineMixed
+	case inline > uint64(s.maxInline):
+		return 0, refusedInlineSize
+	case inline > uint64(s.maxLength.Load()):
+		return 0, refusedTooLong
+	case shape == shapeSink && entries > s.maxReadSGEs:
+		return 0, refusedReadSGEs
+	case shape == shapeResult && (entries != 1 || length != wordSize):
+		return 0, refusedAtomic
+	case shape == shapeBare && entries != 0:
+		return 0, refusedLocalData
+	}
+	return length + inline, accepted
+}
+
+func (s *sendQueue) admitDestination(slot uint32, to *Destination) reason {
+	if to.AH == nil || to.QP > max24 {
+		return refusedNoAH
+	}
+	s.use(slot, to.AH.res.tag())
+	return s.allows(to.AH.permit.Load(), 0)
+}
+
+// allows checks a request of at least one byte against what is known of r.
+func (r *Remote) allows(length uint64, rights Access) reason {
+	// An unknown length wraps around to the greatest.
+	if length-1 > r.Len-1 {
+		return refusedRange
+	}
+	if r.Access != 0 && r.Access&rights == 0 {
+		return refusedRights
+	}
+	return accepted
+}
