@@ -38,11 +38,14 @@ const (
 	recv        work = C.WORK_RECV
 )
 
-// pretendSysfs shows libibverbs a ConnectX-5 whose node has the number of /dev/zero.
-func pretendSysfs() (dir string, err error) {
-	if dir, err = os.MkdirTemp("", "goverbs-bench-"); err != nil {
-		return "", err
+// withSysfs shows libibverbs a ConnectX-5 whose node has the number of /dev/zero.
+// It works once in a process, since libibverbs remembers the path.
+func withSysfs(use func() error) error {
+	dir, err := os.MkdirTemp("", "goverbs-bench-")
+	if err != nil {
+		return err
 	}
+	defer os.RemoveAll(dir)
 	tree := fstest.MapFS{}
 	for name, text := range map[string]string{
 		"infiniband_verbs/abi_version":         "6",
@@ -54,7 +57,10 @@ func pretendSysfs() (dir string, err error) {
 	} {
 		tree[name] = &fstest.MapFile{Data: []byte(text + "\n")}
 	}
-	return dir, errors.Join(os.CopyFS(filepath.Join(dir, "class"), tree), os.Setenv("SYSFS_PATH", dir))
+	if err := errors.Join(os.CopyFS(filepath.Join(dir, "class"), tree), os.Setenv("SYSFS_PATH", dir)); err != nil {
+		return err
+	}
+	return use()
 }
 
 // libmlx5 posts with ibv_post_send or ibv_post_recv, from C.
@@ -69,6 +75,10 @@ func openLibmlx5(c benchCase) (libmlx5, *adapter, error) {
 	if failed, err := C.rig_open(r, C.enum_work(c.work), C.int(c.batch)); failed != nil {
 		libmlx5{r}.close()
 		return libmlx5{}, nil, fmt.Errorf("%s: %w", C.GoString(failed), err)
+	}
+	if r.raw_qp.bf.size == 0 {
+		libmlx5{r}.close()
+		return libmlx5{}, nil, errors.New("libmlx5 has not taken a BlueFlame register")
 	}
 	// Sound: the rig is C's memory, and lives until close.
 	message := unsafe.Slice((*byte)(&r.message[0]), messageSize)

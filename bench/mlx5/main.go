@@ -9,6 +9,8 @@
 // the cost of reading the clock, for one request. It is the host CPU's share
 // alone, with no PCIe or wire time.
 //
+// It also measures Poll with many QPs on one CQ, and the memory of a QP.
+//
 // The output is tab-separated tables, with an empty line between them.
 package main
 
@@ -33,22 +35,17 @@ type options struct {
 func main() {
 	log.SetFlags(0)
 	o := options{rows: regexp.MustCompile("")}
-	flag.TextVar(o.rows, "rows", regexp.MustCompile(""), "run only the rows that match this `regexp`, such as 'single.*16, RECV' or QPs")
+	flag.TextVar(o.rows, "rows", regexp.MustCompile(""), "run only the rows that match this `regexp`, such as 'single.*16, RECV', QPs or memory")
 	flag.DurationVar(&o.duration, "time", 4*time.Second, "how long to compare the libraries, over all rows")
 	flag.StringVar(&o.profile, "cpuprofile", "", "write a CPU profile to `file`")
 	flag.StringVar(&o.svg, "svg", "", "write a chart of the summary to `file`")
 	flag.Parse()
-	if err := run(os.Stdout, o); err != nil {
+	if err := withSysfs(func() error { return run(os.Stdout, o) }); err != nil {
 		log.Fatal(err)
 	}
 }
 
 func run(w io.Writer, o options) error {
-	sysfs, err := pretendSysfs()
-	defer os.RemoveAll(sysfs)
-	if err != nil {
-		return err
-	}
 	if o.profile != "" {
 		file, err := os.Create(o.profile)
 		if err != nil {
@@ -61,12 +58,22 @@ func run(w io.Writer, o options) error {
 		defer pprof.StopCPUProfile()
 	}
 	cases := slices.DeleteFunc(allCases(), func(c benchCase) bool { return !o.rows.MatchString(c.String()) })
-	results, err := compare(cases, o.duration)
-	if err != nil {
+	if len(cases) > 0 {
+		results, err := compare(cases, o.duration)
+		if err != nil {
+			return err
+		}
+		printResults(w, results)
+		if o.svg != "" {
+			if err := os.WriteFile(o.svg, chart(results), 0o644); err != nil {
+				return err
+			}
+		}
+	}
+	if err := printPollCosts(w, o); err != nil {
 		return err
 	}
-	printResults(w, results)
-	return nil
+	return printFootprints(w, o)
 }
 
 func printResults(w io.Writer, results []result) {

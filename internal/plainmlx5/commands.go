@@ -11,9 +11,9 @@ import (
 
 // The limits of a ConnectX-5.
 const (
-	maxQPs, maxQPDepth, maxCQDepth = 1 << 18, 1 << 15, 1<<22 - 1
-	maxSGEs, maxReadDepth          = 30, 16
-	uarSize                        = 4096
+	qpCount, maxQPDepth, maxCQDepth = 1 << 18, 1 << 15, 1<<22 - 1
+	maxSGEs, maxReadDepth           = 30, 16
+	uarSize                         = 4096
 )
 
 // call is an encoded ioctl.
@@ -100,7 +100,7 @@ func (n *node) write(c call) error {
 	case abi.IB_USER_VERBS_CMD_FLAG_EXTENDED | abi.IB_USER_VERBS_EX_CMD_QUERY_DEVICE:
 		const atomicHCA = 1 // enum ib_atomic_cap
 		output(c, out, abi.QueryDeviceResp{
-			MaxMRSize: 1<<64 - 1, MaxQP: maxQPs, MaxQPWR: maxQPDepth, MaxCQE: maxCQDepth, MaxSGE: maxSGEs, MaxSGERd: maxSGEs,
+			MaxMRSize: 1<<64 - 1, MaxQP: qpCount, MaxQPWR: maxQPDepth, MaxCQE: maxCQDepth, MaxSGE: maxSGEs, MaxSGERd: maxSGEs,
 			MaxQPRdAtom: maxReadDepth, MaxQPInitRdAtom: maxReadDepth, AtomicCap: atomicHCA, PhysPortCnt: 1,
 		})
 	case abi.IB_USER_VERBS_CMD_ALLOC_PD:
@@ -130,7 +130,7 @@ func (n *node) write(c call) error {
 func getContext(c call) {
 	output(c, abi.UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, uint32(1))
 	output(c, abi.UVERBS_ATTR_UHW_OUT, abi.Mlx5AllocUcontextResp{
-		QPTabSize: maxQPs, MaxSendWqebb: maxQPDepth, MaxRecvWR: maxQPDepth, MaxSQDescSz: 1024, MaxRQDescSz: 512,
+		QPTabSize: qpCount, MaxSendWqebb: maxQPDepth, MaxRecvWR: maxQPDepth, MaxSQDescSz: 1024, MaxRQDescSz: 512,
 		BfRegSize: 512, CacheLineSize: 64, NumPorts: 1, CQEVersion: 1, NumUarsPerPage: uint32(os.Getpagesize() / uarSize),
 	})
 }

@@ -59,6 +59,14 @@ func (d *Device) QP(number uint32) *QP {
 	return d.qps[number]
 }
 
+// Forget frees what the device knows of its queue pairs, so that the heap
+// holds only the library's share. Closing them is all that works afterwards.
+func (d *Device) Forget() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.qps = map[uint32]*QP{}
+}
+
 // node is one opening of the device.
 type node struct {
 	*Device
