@@ -1,4 +1,4 @@
-/* What the programs that hold the ConnectX model to libmlx5 have in common.
+/* What the test programs on libibverbs have in common.
  *
  * Usage: PROGRAM                      lists the cases
  *        PROGRAM DEVICE GID CASE      runs one; a GID index of -1 means no GRH
@@ -114,16 +114,18 @@ static inline void to_init(struct end *e)
 	move(e, IBV_QPS_INIT, IBV_QP_PORT | IBV_QP_PKEY_INDEX | (e->type == IBV_QPT_UD ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS));
 }
 
-static inline void to_rtr(struct end *e, struct end *peer)
+static inline void to_rtr_along(struct end *e, struct ibv_ah_attr ah, uint32_t peer_qpn)
 {
 	int mask = e->type == IBV_QPT_UD ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
 
 	if (e->type == IBV_QPT_RC)
 		mask |= IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-	knobs.ah_attr = path(e, peer);
-	knobs.dest_qp_num = peer->qp->qp_num;
+	knobs.ah_attr = ah;
+	knobs.dest_qp_num = peer_qpn;
 	move(e, IBV_QPS_RTR, mask);
 }
+
+static inline void to_rtr(struct end *e, struct end *peer) { to_rtr_along(e, path(e, peer), peer->qp->qp_num); }
 
 static inline void to_rts(struct end *e)
 {

@@ -1,0 +1,89 @@
+package interop
+
+import (
+	"testing"
+
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+var exposed = span{5000, 3000}
+
+// grant binds a window over s.
+func (s *side) grant(kind uverbs.WindowType, over span, access uverbs.Access) uverbs.Remote {
+	s.t.Helper()
+	window := s.bind(binding{id: sendID, kind: kind, span: over, access: access})
+	s.expect(completion{ID: sendID, Op: "bind"})
+	// Without Len and Access, it is the owner that has to refuse.
+	return uverbs.Remote{Addr: window.Addr, Key: window.Key}
+}
+
+// useWindow writes all of the exposed span, and reads it back.
+func useWindow(from, owner *side, window uverbs.Remote) {
+	from.t.Helper()
+	from.refill()
+	source, sink := span{1, exposed.length}, span{9000, exposed.length}
+	from.do(request{op: uverbs.OpWrite, spans: []span{source}, remote: window})
+	from.do(request{op: uverbs.OpRead, spans: []span{sink}, remote: window})
+	copy(exposed.of(owner.want), source.of(from.want))
+	copy(sink.of(from.want), source.of(from.want))
+	owner.check("a write through the window")
+	from.check("a read through the window")
+}
+
+func refuseWrite(from, owner *side, window uverbs.Remote, length int) {
+	from.t.Helper()
+	from.send(request{id: sendID, op: uverbs.OpWrite, spans: []span{{40000, length}}, remote: window})
+	from.expect(completion{ID: sendID, Status: uverbs.StatusRemoteAccess})
+	owner.check("a refused write")
+}
+
+func (b bench) testWindows(t *testing.T) {
+	const readWrite = uverbs.RemoteRead | uverbs.RemoteWrite
+	run := func(name string, feature uverbs.Features, transport uverbs.QPType, test func(from, owner *side)) {
+		t.Run(name, func(t *testing.T) {
+			b.need(t, feature)
+			b.eachWay(t, plain(transport), func(_ *testing.T, from, to *side) { test(from, to) })
+		})
+	}
+	run("remote invalidation", uverbs.FeatureWindowType2, uverbs.RC, func(from, owner *side) {
+		var window uverbs.Remote
+		for _, r := range []request{{spans: []span{{7, 5000}}}, {inline: []byte("done")}, {}} {
+			window = owner.grant(uverbs.WindowType2, exposed, readWrite)
+			useWindow(from, owner, window)
+			r.op, r.invalidate = uverbs.OpSendInvalidate, window.Key
+			deliver(from, owner, r)
+			owner.check(r.String())
+		}
+		refuseWrite(from, owner, window, 1)
+	})
+	run("local invalidation", uverbs.FeatureWindowType2, uverbs.RC, func(from, owner *side) {
+		window := owner.grant(uverbs.WindowType2, exposed, readWrite)
+		useWindow(from, owner, window)
+		owner.do(request{op: uverbs.OpLocalInvalidate, invalidate: window.Key})
+		refuseWrite(from, owner, window, 1)
+	})
+	run("rebinding", uverbs.FeatureWindowType1, uverbs.RC, func(from, owner *side) {
+		old := owner.grant(uverbs.WindowType1, exposed, readWrite)
+		useWindow(from, owner, old)
+		useWindow(from, owner, owner.grant(uverbs.WindowType1, exposed, readWrite))
+		refuseWrite(from, owner, old, 1)
+	})
+	run("bounds", uverbs.FeatureWindowType2, uverbs.RC, func(from, owner *side) {
+		if b.rxe() {
+			from.t.Skip("rxe checks the region's bounds, not the window's (check_rkey in rxe_resp.c)")
+		}
+		refuseWrite(from, owner, owner.grant(uverbs.WindowType2, span{5000, 100}, readWrite), 101)
+	})
+	run("rights", uverbs.FeatureWindowType2, uverbs.RC, func(from, owner *side) {
+		refuseWrite(from, owner, owner.grant(uverbs.WindowType2, exposed, uverbs.RemoteRead), 1)
+	})
+	run("unreliable", uverbs.FeatureWindowType2, uverbs.UC, func(from, owner *side) {
+		window := owner.grant(uverbs.WindowType2, exposed, uverbs.RemoteWrite)
+		deliver(from, owner, request{op: uverbs.OpWriteImm, imm: immediate, spans: []span{{0, exposed.length}}, remote: window})
+		copy(exposed.of(owner.want), from.want)
+		owner.check("a write through the window")
+		if !b.rxe() { // It invalidates only on RC (rxe_opcode.c).
+			owner.do(request{op: uverbs.OpLocalInvalidate, invalidate: window.Key})
+		}
+	})
+}
