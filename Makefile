@@ -2,9 +2,12 @@
 
 # Every package must compile on these too: 32-bit, big-endian, and without RDMA.
 PLATFORMS = linux/arm64 linux/386 linux/s390x darwin/arm64 windows/amd64
+# How long make soak walks at random on each device, whose guest has two hours in all.
+SOAK = 10m
+
 MODULES = . bench
 
-.PHONY: demo test lint generate bench-mlx5 bench-rxe
+.PHONY: demo test soak lint generate bench-mlx5 bench-rxe
 
 demo:
 	@scripts/demo
@@ -16,6 +19,15 @@ test:
 	CGO_ENABLED=1 go -C bench test ./...
 	go -C bench run ./rxe -trips 10 -runs 1 >/dev/null
 	go run ./internal/cmd/guesttest
+
+soak:
+	@scripts/require guest compiler
+	@set -e; for device in rxe mlx5; do \
+		echo "soaking $$device"; \
+		CGO_ENABLED=1 go test -race -count=1 -timeout=0 \
+			-exec "go run $(CURDIR)/internal/cmd/guest -device $$device -cpus 2 -memory 2048 -timeout 2h" \
+			./internal/safety -run 'Walk|Cycles' -soak $(SOAK) $(ARGS); \
+	done
 
 lint:
 	@scripts/require compiler
