@@ -15,8 +15,9 @@ static const char *create_queues(struct rig *r)
 		return "ibv_open_device";
 	if (!(r->pd = ibv_alloc_pd(r->context)))
 		return "ibv_alloc_pd";
-	if (!(r->cq = ibv_create_cq(r->context, DEPTH, NULL, NULL, 0)))
-		return "ibv_create_cq";
+	if (!(r->cqx = ibv_create_cq_ex(r->context, &(struct ibv_cq_init_attr_ex){.cqe = DEPTH})))
+		return "ibv_create_cq_ex";
+	r->cq = ibv_cq_ex_to_cq(r->cqx);
 	struct ibv_qp_init_attr_ex config = {
 		.qp_type = IBV_QPT_RC,
 		.pd = r->pd,
@@ -145,6 +146,26 @@ int64_t time_poll(struct rig *r)
 		for (int i = 0; i < batch; i++)
 			if (r->wcs[i].status != IBV_WC_SUCCESS || r->wcs[i].wr_id != first_id + i)
 				return -1;
+	}
+	return now() - start;
+}
+
+int64_t time_start_poll(struct rig *r)
+{
+	struct ibv_cq_ex *cq = r->cqx;
+	struct ibv_poll_cq_attr attr = {0};
+	int batch = r->batch;
+	uint64_t first_id = r->first_id;
+	int64_t start = now();
+	for (int n = 0; n < DEPTH; n += batch) {
+		if (ibv_start_poll(cq, &attr))
+			return -1;
+		int good = 0;
+		while (cq->status == IBV_WC_SUCCESS && cq->wr_id == first_id + good && ++good < batch && !ibv_next_poll(cq))
+			;
+		ibv_end_poll(cq);
+		if (good != batch)
+			return -1;
 	}
 	return now() - start;
 }

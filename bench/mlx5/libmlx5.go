@@ -114,6 +114,11 @@ type libmlx5WR struct{ libmlx5 }
 
 func (l libmlx5WR) post() (time.Duration, bool) { return timed(C.time_wr(l.rig)) }
 
+// libmlx5Lazy polls with ibv_start_poll, which decodes only the ID and the status.
+type libmlx5Lazy struct{ libmlx5 }
+
+func (l libmlx5Lazy) poll() (time.Duration, bool) { return timed(C.time_start_poll(l.rig)) }
+
 // shim calls libmlx5 from Go in the cheapest way: once a batch, with requests and
 // completions in C's memory, so that nothing is converted.
 type shim struct{ libmlx5 }

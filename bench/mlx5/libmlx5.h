@@ -11,6 +11,7 @@ struct rig {
 	struct ibv_context *context;
 	struct ibv_pd *pd;
 	struct ibv_cq *cq;
+	struct ibv_cq_ex *cqx;
 	struct ibv_qp *qp;
 	struct ibv_qp_ex *qpx;
 	struct mlx5dv_cq raw_cq;
@@ -39,4 +40,5 @@ void rig_number(struct rig *r, uint64_t first_id);
 int64_t time_post(struct rig *r);
 int64_t time_wr(struct rig *r);
 int64_t time_poll(struct rig *r);
+int64_t time_start_poll(struct rig *r);
 int64_t time_nothing(void);

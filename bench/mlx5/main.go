@@ -81,9 +81,9 @@ func printResults(w io.Writer, results []result) {
 	for _, r := range results {
 		fmt.Fprintf(w, "%v\t%.1f\t%.1f\t%.2f\t%.2f\n", r.benchCase, r.goverbs.total(), r.c.total(), r.goverbs.total()/r.c.total(), r.target())
 	}
-	fmt.Fprintln(w, "\ncase\tGo post\tC post\tratio\tGo poll\tC poll\tratio\tcgo post\tcgo poll\tC API")
+	fmt.Fprintln(w, "\ncase\tGo post\tC post\tratio\tGo poll\tC poll\tratio\tcgo post\tcgo poll\tibv_start_poll\tC posts with")
 	for _, r := range results {
-		fmt.Fprintf(w, "%v\t%.1f\t%.1f\t%.2f\t%.1f\t%.1f\t%.2f\t%.1f\t%.1f\t%s\n", r.benchCase,
-			r.goverbs.post, r.c.post, r.goverbs.post/r.c.post, r.goverbs.poll, r.c.poll, r.goverbs.poll/r.c.poll, r.cgo.post, r.cgo.poll, r.api)
+		fmt.Fprintf(w, "%v\t%.1f\t%.1f\t%.2f\t%.1f\t%.1f\t%.2f\t%.1f\t%.1f\t%.1f\t%s\n", r.benchCase,
+			r.goverbs.post, r.c.post, r.goverbs.post/r.c.post, r.goverbs.poll, r.c.poll, r.goverbs.poll/r.c.poll, r.cgo.post, r.cgo.poll, r.lazy.poll, r.api)
 	}
 }

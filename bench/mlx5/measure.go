@@ -120,7 +120,8 @@ func (c *contender) cost() cost {
 	return cost{(c.posts.low() - c.idles.low()) / depth, (c.polls.low() - c.idles.low()) / depth}
 }
 
-// row is a case with its contenders: goverbs, the cgo shim, then C's one or two.
+// row is a case with its contenders: goverbs, the cgo shim, the lazy poll, then
+// C's ways to post.
 type row struct {
 	benchCase
 	contenders []*contender
@@ -144,7 +145,10 @@ func (r *row) open() error {
 		return nil
 	}
 	plain := func(l libmlx5) library { return l }
-	if err := add("cgo", func(l libmlx5) library { return shim{l} }); err != nil {
+	if err := errors.Join(
+		add("cgo", func(l libmlx5) library { return shim{l} }),
+		add("ibv_start_poll", func(l libmlx5) library { return libmlx5Lazy{l} }),
+	); err != nil {
 		return err
 	}
 	if r.work == recv {
@@ -153,16 +157,16 @@ func (r *row) open() error {
 	return errors.Join(add("ibv_post_send", plain), add("ibv_wr_*", func(l libmlx5) library { return libmlx5WR{l} }))
 }
 
-// result is what a case cost. C is libmlx5 with its cheaper API.
+// result is what a case cost. C is libmlx5 with its cheaper way to post, and ibv_poll_cq.
 type result struct {
 	benchCase
-	goverbs, cgo, c cost
-	api             string
+	goverbs, cgo, lazy, c cost
+	api                   string
 }
 
 func (r *row) result() result {
-	best := slices.MinFunc(r.contenders[2:], func(a, b *contender) int { return cmp.Compare(a.cost().total(), b.cost().total()) })
-	return result{r.benchCase, r.contenders[0].cost(), r.contenders[1].cost(), best.cost(), best.name}
+	best := slices.MinFunc(r.contenders[3:], func(a, b *contender) int { return cmp.Compare(a.cost().total(), b.cost().total()) })
+	return result{r.benchCase, r.contenders[0].cost(), r.contenders[1].cost(), r.contenders[2].cost(), best.cost(), best.name}
 }
 
 // roundsPerTrial is enough to warm the caches, and short of a time slice.
