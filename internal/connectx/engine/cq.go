@@ -239,7 +239,9 @@ var (
 func (d *Device) arm(uar uint32, doorbell []byte) {
 	c := d.cqs.objects[armCQ.Uint32(doorbell)]
 	if c == nil {
-		d.faultf("arm doorbell %x names no CQ", doorbell)
+		if !d.cqs.destroyed(armCQ.Uint32(doorbell)) { // as for a doorbell that comes late
+			d.faultf("arm doorbell %x names no CQ", doorbell)
+		}
 		return
 	}
 	c.recordArm(uar, doorbell)

@@ -213,6 +213,8 @@ func (d *Device) RealTime() uint64 {
 type table[T any] struct {
 	objects           map[uint32]*T
 	first, size, next uint32
+	// issued counts the numbers, from first, that have ever been in use.
+	issued uint32
 }
 
 func newTable[T any](first, size uint32) table[T] {
@@ -227,7 +229,7 @@ func (t *table[T]) add(object *T) (uint32, error) {
 		number := t.first + t.next
 		t.next = (t.next + 1) % t.size
 		if t.objects[number] == nil {
-			t.objects[number] = object
+			t.objects[number], t.issued = object, max(t.issued, number-t.first+1)
 			return number, nil
 		}
 	}
@@ -238,6 +240,11 @@ func (t *table[T]) get(number uint32) (*T, error) {
 		return object, nil
 	}
 	return nil, fmt.Errorf("%w: %#x", ErrNoObject, number)
+}
+
+// destroyed reports whether number is that of an object that is gone.
+func (t *table[T]) destroyed(number uint32) bool {
+	return number-t.first < t.issued && t.objects[number] == nil
 }
 
 func (t *table[T]) remove(number uint32) error {

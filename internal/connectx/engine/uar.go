@@ -36,6 +36,8 @@ type register struct {
 	ring     [halfSize]byte // the start of the WQE, as the ring had it
 	size     int            // of the whole WQE
 	record   *record.Record
+	// late is whether the doorbell was ignored, as its copy will be.
+	late bool
 }
 
 func (r *register) copied() bool { return r.written > doorbellSize }
@@ -105,10 +107,23 @@ func (d *Device) writeWord(number uint32, u *uar, offset int, word []byte) {
 		d.faultf("UAR %#x: the halves of a BlueFlame register must alternate, but %#x was used twice running", number, offset)
 	}
 	*r = register{half: half, sameHalf: sameHalf, written: doorbellSize}
+	if r.late = d.tornDown(ctrlQP.Uint32(word)); r.late {
+		return
+	}
 	if r.qp = d.checkDoorbell(r, number, word); r.qp != nil {
 		r.record = r.qp.recordDoorbell(number, offset, word)
 		r.qp.runSends()
 	}
+}
+
+// tornDown reports whether a QP is in reset or destroyed. No program can help
+// ringing for one: when a device is removed, the kernel takes the QPs first and
+// the UAR mappings last (uverbs_destroy_ufile_hw).
+func (d *Device) tornDown(number uint32) bool {
+	if q := d.qps.objects[number]; q != nil {
+		return q.state == StateReset && q.Transport != Frames
+	}
+	return d.qps.destroyed(number)
 }
 
 func (d *Device) checkCopyEnded(r *register) {
@@ -151,6 +166,9 @@ func (d *Device) checkDoorbell(r *register, uar uint32, word []byte) *qp {
 }
 
 func (d *Device) continueCopy(r *register, half, at int, word []byte) {
+	if r.late {
+		return
+	}
 	q := r.qp
 	if q == nil {
 		d.faultf("BlueFlame write at byte %d follows no doorbell", at)

@@ -123,6 +123,44 @@ func TestPlainDoorbellsShareOneAddress(t *testing.T) {
 	}
 }
 
+func TestDoorbellsDuringTeardown(t *testing.T) {
+	r := newRig(t)
+	r.a.post(r.a.build(opNop))
+	r.a.expect(0)
+	r.number(0, r.ModifyQP(r.a.qpn, ToReset, 0, QPAttr{}))
+	for range ringBlocks {
+		r.WriteUAR(r.uar, 0x900, r.a.write())
+	}
+	r.number(0, r.DestroyQP(r.a.qpn))
+	r.WriteUAR(r.uar, 0x800, r.a.write())
+	r.a.expectNothing()
+	r.number(0, r.DestroyCQ(r.a.cqn))
+	r.a.arm(r.uar, 0, 1)
+	if len(r.faults) > 0 {
+		t.Fatalf("faults: %q", r.faults)
+	}
+
+	r.b.qpn++
+	r.b.post(r.b.build(opNop))
+	r.expectFault("names no send queue")
+	r.b.cqn++
+	r.b.arm(r.uar, 0, 0)
+	r.expectFault("names no CQ")
+}
+
+func TestTranslationOfWholeBlocks(t *testing.T) {
+	for octowords, want := range map[byte]syndrome{4: success, 1: localOperation} {
+		r := newRig(t)
+		window := r.number(r.CreateMKey(MKey{PD: testPD, QP: AnyQP, Free: true, Modifiable: true, Capacity: 64}))
+		control := make([]byte, 48)
+		control[0], control[5] = 0x80, octowords // inline
+		w := r.a.build(opUMR, control, make([]byte, 64), r.a.data(8), make([]byte, 48))
+		be.PutUint32(w[12:], window)
+		r.a.post(w)
+		r.a.expect(byte(want))
+	}
+}
+
 // probe posts a NOP that is signalled only in its BlueFlame copy.
 func (e *end) probe() {
 	w := e.build(opNop)

@@ -55,6 +55,10 @@ func (q *qp) loadTranslation(m *MKey, w wqe) syndrome {
 	if size == 0 {
 		return success
 	}
+	// Every driver counts whole blocks, so nothing says that an adapter takes less.
+	if size%blockSize != 0 {
+		return localOperation
+	}
 	var offset uint64
 	if umrHasOffset.Bool(w) {
 		offset = (umrOffsetHigh.Get(w)<<umrOffsetLow.Width | umrOffsetLow.Get(w)) * segmentSize
