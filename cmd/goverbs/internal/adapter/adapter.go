@@ -1,0 +1,140 @@
+// Package adapter opens the device, port and address that a command's flags ask for.
+package adapter
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// MaxMessage is the longest message that a command accepts, as on ConnectX.
+const MaxMessage = 1 << 30
+
+const anyGID = -1
+
+// Options choose an adapter.
+type Options struct {
+	device         string
+	port, gidIndex int
+}
+
+// Declare adds the flags. The programs that we imitate name the last differently.
+func (o *Options) Declare(flags *cli.Flags, gidNames string) {
+	o.gidIndex = anyGID
+	flags.String(&o.device, "d,ib-dev", "RDMA `device` (default: the first with an active port)")
+	flags.Int(&o.port, "i,ib-port", 1, math.MaxUint8, "`port` of the device (default: the first active one)")
+	flags.Int(&o.gidIndex, gidNames, anyGID, math.MaxUint8, "`index` of the local GID (default: the best for the peer)")
+}
+
+// DeclareMTU adds the flag for a path's MTU.
+func DeclareMTU(flags *cli.Flags, mtu *uverbs.MTU, byDefault string) {
+	flags.Func("m,mtu", "path MTU in `bytes` (default"+byDefault+")", func(text string) error {
+		n, _ := strconv.Atoi(text)
+		if *mtu = uverbs.MTU(n); !slices.Contains([]int{256, 512, 1024, 2048, 4096}, n) {
+			return errors.New("want 256, 512, 1024, 2048 or 4096")
+		}
+		return nil
+	})
+}
+
+// Adapter is an open device with a protection domain and an active port.
+type Adapter struct {
+	*uverbs.Device
+	PD   *uverbs.PD
+	Port uverbs.Port
+	// Chosen is the GID that the user asked for, or zero.
+	Chosen uverbs.GIDEntry
+	gids   []uverbs.GIDEntry
+}
+
+// Open opens the adapter. Closing it closes everything made from it.
+func (o Options) Open() (*Adapter, error) {
+	dev, err := uverbs.Open(o.device)
+	if err != nil {
+		return nil, err
+	}
+	a := &Adapter{Device: dev}
+	if err := a.prepare(o); err != nil {
+		_ = dev.Close() // The first error says more.
+		return nil, err
+	}
+	return a, nil
+}
+
+func (a *Adapter) prepare(o Options) (err error) {
+	if a.Port, err = a.activePort(o.port); err != nil {
+		return err
+	}
+	if a.gids, err = a.GIDs(a.Port.Number); err != nil {
+		return err
+	}
+	if o.gidIndex != anyGID {
+		i := slices.IndexFunc(a.gids, func(e uverbs.GIDEntry) bool { return e.Index == o.gidIndex })
+		if i < 0 {
+			return fmt.Errorf("port %d of %s has no GID at index %d; it has %v", a.Port.Number, a.Name(), o.gidIndex, a.gids)
+		}
+		a.Chosen = a.gids[i]
+	}
+	a.PD, err = a.NewPD()
+	return err
+}
+
+func (a *Adapter) activePort(wanted int) (port uverbs.Port, err error) {
+	first, last := 1, a.Info().Ports
+	if wanted != 0 {
+		first, last = wanted, wanted
+	}
+	for number := first; number <= last; number++ {
+		if port, err = a.Device.Port(number); err != nil || port.State == uverbs.PortActive {
+			return port, err
+		}
+	}
+	return port, fmt.Errorf("port %d of %s is not active: its state is %v", port.Number, a.Name(), port.State)
+}
+
+// Source returns the GID to use: the user's choice, or else local, our end of the
+// TCP connection, if the port has that address, or else the best for the peer's
+// GID, which is zero while unknown.
+func (a *Adapter) Source(local netip.Addr, peer uverbs.GID) (uverbs.GIDEntry, error) {
+	if !a.Chosen.GID.IsZero() {
+		return a.Chosen, nil
+	}
+	ours := uverbs.GIDFromAddr(local)
+	if peer.IsZero() && slices.ContainsFunc(a.gids, func(e uverbs.GIDEntry) bool { return e.GID == ours }) {
+		peer = ours // No entry is closer to an address than its own.
+	}
+	return a.SourceGID(a.Port.Number, peer)
+}
+
+// Await returns at least one completion, all of them successes. It sleeps if
+// events is set, and otherwise spins.
+func Await(ctx context.Context, cq *uverbs.CQ, wcs []uverbs.Completion, events bool) ([]uverbs.Completion, error) {
+	var n int
+	for n == 0 {
+		var err error
+		if events {
+			n, err = cq.Wait(ctx, wcs)
+		} else {
+			n, err = cq.Poll(wcs)
+		}
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	for i := range wcs[:n] {
+		if wcs[i].Status != uverbs.StatusSuccess {
+			return nil, wcs[i].Err()
+		}
+	}
+	return wcs[:n], nil
+}

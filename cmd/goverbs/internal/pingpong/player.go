@@ -1,0 +1,222 @@
+package pingpong
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync/atomic"
+	"time"
+
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/peer"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// qkey is that of ibv_ud_pingpong.
+const qkey = 0x11111111
+
+// player is one end of the exchange.
+type player struct {
+	*options
+	dev  *adapter.Adapter
+	cq   *uverbs.CQ
+	qp   *uverbs.QP
+	send uverbs.SendWR
+	recv uverbs.RecvWR
+	// inbox is the part of recv that follows a datagram's header.
+	inbox []byte
+
+	exchanges atomic.Int64
+}
+
+func newPlayer(a *adapter.Adapter, o *options) (p *player, err error) {
+	p = &player{options: o, dev: a}
+	config := uverbs.QPConfig{Type: o.transport, Port: a.Port.Number, Source: a.Chosen, SendDepth: 1, RecvDepth: o.depth, SingleOwner: true}
+	header := 0
+	if o.transport == uverbs.UD {
+		if o.size > int(a.Port.MTU) {
+			return nil, fmt.Errorf("a datagram of %d bytes exceeds the port's MTU of %d", o.size, a.Port.MTU)
+		}
+		header, config.QKey = uverbs.GRHLen, qkey
+	}
+	if p.cq, err = a.NewCQ(uverbs.CQConfig{Depth: o.depth + 1, Spin: -1, SingleOwner: true}); err != nil {
+		return nil, err
+	}
+	config.SendCQ = p.cq
+	if p.qp, err = a.PD.NewQP(config); err != nil {
+		return nil, err
+	}
+
+	if p.recv.Local, err = p.alloc(header + o.size); err != nil {
+		return nil, err
+	}
+	// Sending from the inbox returns the client's marks, for it to check.
+	outbox := p.recv.Local.Slice(header, header+o.size)
+	p.inbox = outbox.Bytes()
+	if o.check {
+		fill(p.inbox, poison)
+		if outbox, err = p.alloc(o.size); err != nil {
+			return nil, err
+		}
+		markPages(outbox.Bytes())
+	}
+	p.send = uverbs.SendWR{Op: uverbs.OpSend, Local: outbox}
+	if o.size <= p.qp.Config().MaxInline {
+		p.send = uverbs.SendWR{Op: uverbs.OpSend, Inline: outbox.Bytes()}
+	}
+	for range o.depth {
+		if _, err := p.qp.PostRecv(p.recv); err != nil {
+			return nil, err
+		}
+	}
+	return p, nil
+}
+
+func (p *player) alloc(size int) (uverbs.Slice, error) {
+	mr, err := p.dev.PD.Alloc(max(size, 1), uverbs.LocalWrite)
+	if err != nil {
+		return uverbs.Slice{}, err
+	}
+	fill(mr.Bytes(), filler)
+	return mr.Slice(0, size), nil
+}
+
+// meet swaps addresses with the peer, and connects to it.
+func (p *player) meet(ctx context.Context, console cli.Console) error {
+	conn, err := p.peer.Meet(ctx, console)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	if err := conn.SetDeadline(time.Now().Add(p.peer.Timeout)); err != nil {
+		return err
+	}
+	if p.peer.IsClient() {
+		return p.greet(conn, console.Out)
+	}
+	return p.answer(conn, console.Out)
+}
+
+func (p *player) greet(conn net.Conn, out io.Writer) error {
+	local, source, err := p.address(conn, uverbs.GID{})
+	if err != nil {
+		return err
+	}
+	if err := writeAddress(conn, local); err != nil {
+		return err
+	}
+	remote, err := readAddress(conn)
+	if err != nil {
+		return err
+	}
+	if err := p.connect(out, local, remote, source); err != nil {
+		return err
+	}
+	_, err = io.WriteString(conn, confirmation)
+	return err
+}
+
+func (p *player) answer(conn net.Conn, out io.Writer) error {
+	remote, err := readAddress(conn)
+	if err != nil {
+		return err
+	}
+	local, source, err := p.address(conn, remote.GID)
+	if err != nil {
+		return err
+	}
+	if err := p.connect(out, local, remote, source); err != nil {
+		return err
+	}
+	if err := writeAddress(conn, local); err != nil {
+		return err
+	}
+	return readConfirmation(conn)
+}
+
+// address returns what to tell the peer. On InfiniBand that has a GID only if
+// someone wants one, since it makes the peer send a global route header.
+func (p *player) address(conn net.Conn, remote uverbs.GID) (local uverbs.Endpoint, source uverbs.GIDEntry, err error) {
+	if local, err = p.qp.Endpoint(); err != nil {
+		return local, source, err
+	}
+	port := p.dev.Port
+	if port.LinkLayer == uverbs.Ethernet || port.GRHRequired || !p.dev.Chosen.GID.IsZero() || !remote.IsZero() {
+		source, err = p.dev.Source(peer.LocalAddr(conn), remote)
+	}
+	local.GID = source.GID
+	return local, source, err
+}
+
+func (p *player) connect(out io.Writer, local, remote uverbs.Endpoint, source uverbs.GIDEntry) (err error) {
+	fmt.Fprintf(out, "  local address:  %s\n  remote address: %s\n", describe(local), describe(remote))
+	global := !remote.GID.IsZero()
+	if !global && (p.dev.Port.LinkLayer == uverbs.Ethernet || p.dev.Port.GRHRequired) {
+		return errors.New("the peer sent no GID, which this port needs: give the peer -g")
+	}
+	if p.transport != uverbs.UD {
+		return p.qp.ConnectWithOptions(remote, uverbs.ConnectOptions{
+			Source: source, Global: global, ServiceLevel: uint8(p.level), MTU: p.mtu, Access: uverbs.NoAccess,
+		})
+	}
+	p.send.To = uverbs.Destination{QP: remote.QP, QKey: qkey}
+	p.send.To.AH, err = p.dev.PD.NewAH(uverbs.Path{
+		GID: remote.GID, LID: remote.LID, Port: p.dev.Port.Number, Source: source, Global: global, ServiceLevel: uint8(p.level),
+	})
+	if err != nil {
+		return err
+	}
+	return p.qp.Activate()
+}
+
+// play makes the exchanges. A client sends first, and a server answers.
+func (p *player) play(ctx context.Context) error {
+	ctx, stop := peer.Watch(ctx, p.peer.Timeout, &p.exchanges)
+	defer stop()
+	lead := 0
+	if p.peer.IsClient() {
+		lead = 1
+	}
+	var wcs [2]uverbs.Completion
+	for posted, sent, received := 0, 0, 0; sent < p.iters || received < p.iters; {
+		if posted == sent && posted < p.iters && posted-lead < received {
+			if _, err := p.qp.PostSend(p.send); err != nil {
+				return err
+			}
+			posted++
+		}
+		done, err := adapter.Await(ctx, p.cq, wcs[:], p.events)
+		if err != nil {
+			return err
+		}
+		for _, wc := range done {
+			if wc.Op != uverbs.OpRecv {
+				sent++
+				continue
+			}
+			if err := p.take(wc); err != nil {
+				return err
+			}
+			received++
+			p.exchanges.Add(1)
+		}
+	}
+	return nil
+}
+
+// take checks a message if asked to, and replaces its receive.
+func (p *player) take(wc uverbs.Completion) error {
+	if p.check {
+		header := p.recv.Local.Len() - len(p.inbox)
+		if err := verify(p.inbox[:wc.Len-header], p.size); err != nil {
+			return err
+		}
+		fill(p.inbox, poison)
+	}
+	_, err := p.qp.PostRecv(p.recv)
+	return err
+}

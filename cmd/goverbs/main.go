@@ -1,0 +1,26 @@
+// Goverbs tests and measures RDMA devices. It is one static binary that needs
+// no libibverbs. Run "goverbs --help" for its commands.
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/pingpong"
+	_ "github.com/goverbs/goverbs/provider/all"
+)
+
+var commands = []cli.Command{
+	pingpong.Command,
+}
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	// A second signal kills the program, should cleaning up hang.
+	context.AfterFunc(ctx, stop)
+	console := cli.Console{Out: os.Stdout, Err: os.Stderr, Terminal: cli.IsTerminal(os.Stderr)}
+	os.Exit(cli.Run(ctx, console, commands, os.Args[1:]))
+}
