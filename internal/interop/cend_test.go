@@ -37,6 +37,7 @@ type cEnd struct {
 	*peer
 	t         *testing.T
 	transport uverbs.QPType
+	laterPSNs []uverbs.PSN
 	self      uverbs.Endpoint
 	region    uverbs.Remote
 }
@@ -61,9 +62,9 @@ func (p *peer) newEnd(t *testing.T, c config) *cEnd {
 	// Only what C programs commonly exchange.
 	e.self = uverbs.Endpoint{
 		QP: uverbs.QPN(e.number(words[0])), LID: uverbs.LID(e.number(words[1])), GID: rdmatest.Must(uverbs.ParseGID(words[2]))(t),
-		PSN: c.psn, QKey: qp.QKey,
+		PSN: c.psns[0], QKey: qp.QKey,
 	}
-	e.transport = qp.Type
+	e.transport, e.laterPSNs = qp.Type, c.psns[1:]
 	t.Cleanup(func() {
 		e.put("destroy")
 		e.answer()
@@ -134,7 +135,11 @@ func (e *cEnd) endpoint() uverbs.Endpoint { return e.self }
 func (e *cEnd) remote() uverbs.Remote     { return e.region }
 func (e *cEnd) resizeCQ(depth int)        { e.put("resize_cq", uint64(depth)) }
 func (e *cEnd) limitSRQ(limit int)        { e.put("limit_srq", uint64(limit)) }
-func (e *cEnd) restart()                  { e.put("fail_qp reset_qp") }
+
+func (e *cEnd) restart() {
+	e.put("fail_qp reset_qp")
+	e.self.PSN, e.laterPSNs = e.laterPSNs[0], e.laterPSNs[1:]
+}
 
 func (e *cEnd) connect(peer uverbs.Endpoint, via route) {
 	global := via.global || e.ethernet || peer.GRHRequired

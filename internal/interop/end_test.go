@@ -37,13 +37,14 @@ type config struct {
 	qp  uverbs.QPConfig
 	cq  uverbs.CQConfig
 	srq bool
-	// iova is the region's address, if not its place in memory.
+	// iova is the region's address; zero leaves it to chance.
 	iova    uint64
 	relaxed bool
 	// flush and atomicWrite prepare for operations that few devices have.
 	flush, atomicWrite bool
-	// psn is libibverbs' first sequence number. This library picks its own.
-	psn uverbs.PSN
+	// psns are libibverbs' first sequence numbers, one for each connection. This
+	// library picks its own.
+	psns []uverbs.PSN
 }
 
 // route is the part of a path that does not depend on the destination.

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
@@ -60,6 +61,8 @@ func (e *goEnd) connect(peer uverbs.Endpoint, via route) {
 	if e.QP.Config().Type != uverbs.UD {
 		rdmatest.Check(e.t, e.QP.ConnectWithOptions(peer, uverbs.ConnectOptions{
 			Global: via.global, TrafficClass: via.trafficClass, FlowLabel: via.flowLabel, HopLimit: via.hopLimit, ServiceLevel: via.serviceLevel,
+			// As in the C peer.
+			AckTimeout: 67 * time.Millisecond, Retries: 7, RNRTimer: 640 * time.Microsecond, RNRRetries: 7,
 		}))
 		return
 	}

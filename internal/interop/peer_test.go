@@ -109,8 +109,8 @@ func plain(transport uverbs.QPType) config {
 			Type: transport, SendDepth: 4, RecvDepth: 4, SendSGEs: 3, RecvSGEs: 3, MaxInline: maxInline,
 			Windows: transport != uverbs.UD, QKey: qkey, Port: 1,
 		},
-		cq:  uverbs.CQConfig{Depth: 16},
-		psn: 0xfffff0, // soon wraps
+		cq:   uverbs.CQConfig{Depth: 16},
+		psns: []uverbs.PSN{0xfffff0}, // soon wraps
 	}
 }
 

@@ -8,6 +8,8 @@
  */
 #include "model_common.h"
 
+#include <sys/mman.h>
+
 enum {
 	MAX_BATCH = 64,
 	MAX_SGES = 32,
@@ -15,7 +17,7 @@ enum {
 	ACCESS_FLUSH_GLOBAL = 1 << 8, /* the kernel's; libibverbs 44 only passes it on */
 };
 
-static uint64_t base; /* the address by which requests name the region */
+static uint64_t base; /* the region's address */
 static struct ibv_ah *ah;
 static uint32_t peer_qpn, peer_qkey;
 static struct ibv_mw *windows[IBV_MW_TYPE_2 + 1];
@@ -132,12 +134,14 @@ static void create_mr(void)
 {
 	size_t size = number();
 	int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND | knobs.qp_access_flags;
+	/* An IOVA would not do: libmlx5 copies small results to a request's address. */
+	void *place = (void *)number();
 
-	CHECK(a.buf = aligned_alloc(4096, size));
-	memset(a.buf, 0, size);
-	base = number() ?: (uintptr_t)a.buf;
+	a.buf = mmap(place, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (place ? MAP_FIXED_NOREPLACE : 0), -1, 0);
+	CHECK(a.buf != MAP_FAILED);
+	base = (uintptr_t)a.buf;
 	access |= number() ? IBV_ACCESS_RELAXED_ORDERING : 0;
-	CHECK(a.mr = ibv_reg_mr_iova2(pd, a.buf, size, base, access));
+	CHECK(a.mr = ibv_reg_mr(pd, a.buf, size, access));
 	printf("= %lx %x\n", base, a.mr->rkey);
 }
 
@@ -366,8 +370,9 @@ static void destroy(void)
 	CHECK(!a.srq || !ibv_destroy_srq(a.srq));
 	EQUAL(ibv_destroy_cq(a.cq), 0);
 	EQUAL(ibv_destroy_comp_channel(a.channel), 0);
+	size_t size = a.mr->length;
 	EQUAL(ibv_dereg_mr(a.mr), 0);
-	free(a.buf);
+	EQUAL(munmap(a.buf, size), 0);
 	a = (struct end){};
 	ah = NULL;
 	knobs.qp_access_flags = device.atomic_cap ? REMOTE : REMOTE & ~IBV_ACCESS_REMOTE_ATOMIC;
