@@ -104,7 +104,7 @@ func TestRequestFailure(t *testing.T) {
 		l.b.Recv(t, uverbs.RecvWR{ID: 1, Local: l.b.MR.Slice(0, 99)}, uverbs.RecvWR{ID: 2})
 		ours, theirs := uverbs.StatusRemoteInvalidRequest, uverbs.StatusLocalLength
 		if isRXE(dev) {
-			// Its send_data_in waits for ENOSPC, but copy_data reports EMSGSIZE.
+			// Its send_data_in waits for ENOSPC, but copy_data reports EINVAL.
 			ours, theirs = uverbs.StatusRemoteOperation, uverbs.StatusLocalOperation
 		}
 		l.expectFailure(t, message, ours)

@@ -48,7 +48,7 @@ func TestRefusedSend(t *testing.T) {
 			{"wide QP number", datagram, 0, uverbs.SendWR{Op: uverbs.OpSend, To: uverbs.Destination{AH: l.to.AH, QP: 1 << 24}}, syscall.EINVAL, "24 bits"},
 			{"beyond the remote", connected, 0, uverbs.SendWR{Op: uverbs.OpWrite, Local: word, Remote: l.b.MR.Slice(0, 7).Remote()}, uverbs.ErrOutOfRange, "Remote"},
 			{"remote grants nothing", connected, 0, uverbs.SendWR{Op: uverbs.OpWrite, Local: word, Remote: readOnly.Remote()}, uverbs.ErrAccess, "Remote"},
-			{"invalidate without Windows", connected, uverbs.FeatureWindowType2, uverbs.SendWR{Op: uverbs.OpLocalInvalidate}, syscall.EINVAL, "Windows"},
+			{"invalidate without Windows", reliable, uverbs.FeatureWindowType2, uverbs.SendWR{Op: uverbs.OpLocalInvalidate}, syscall.EINVAL, "Windows"},
 			{"inline read", reliable, 0, uverbs.SendWR{Op: uverbs.OpRead, Inline: []byte{1}, Remote: remote}, syscall.EINVAL, "Inline"},
 			{"read into read-only", reliable, 0, uverbs.SendWR{Op: uverbs.OpRead, Local: readOnly.Slice(0, 8), Remote: remote}, uverbs.ErrAccess, "LocalWrite"},
 			{"misaligned atomic", reliable, uverbs.FeatureAtomics, uverbs.SendWR{Op: uverbs.OpFetchAdd, Local: word, Remote: l.b.MR.Slice(4, 12).Remote()}, syscall.EINVAL, "aligned"},
@@ -148,17 +148,15 @@ func TestQueueFull(t *testing.T) {
 	}
 }
 
-// A queue of nothing but unsignalled requests goes on for as long as its CQ is polled.
+// A queue of nothing but unsignalled requests goes on for ever, whether its owner
+// polls or waits for room.
 func TestOnlyUnsignaled(t *testing.T) {
-	const count = 100
+	const count = 40
 	dev := rdmatest.Open(t)
 	for _, depth := range []int{1, 6} {
-		t.Run(strconv.Itoa(depth), func(t *testing.T) {
-			l := newLink(t, dev, uverbs.QPConfig{SendDepth: depth})
-			data, want := l.fill()
-			copy(want, data[:count])
-			for i := range count {
-				wr := uverbs.SendWR{Op: uverbs.OpWrite, Flags: uverbs.Unsignaled, Local: l.a.MR.Slice(i, i+1), Remote: l.b.MR.Slice(i, i+1).Remote()}
+		l := newLink(t, dev, uverbs.QPConfig{SendDepth: depth})
+		for name, post := range map[string]func(*testing.T, uverbs.SendWR){
+			"Poll": func(t *testing.T, wr uverbs.SendWR) {
 				eventually(t, "room", func() bool {
 					expectNothing(t, l.a.CQ)
 					_, err := l.a.QP.PostSend(wr)
@@ -167,10 +165,34 @@ func TestOnlyUnsignaled(t *testing.T) {
 					}
 					return err == nil
 				})
-			}
-			rdmatest.Check(t, l.a.QP.Drain(rdmatest.Context(t)))
-			expectNothing(t, l.a.CQ)
-			sameBytes(t, "written memory", l.b.MR.Bytes()[:playground], want)
-		})
+			},
+			"WaitRoom": func(t *testing.T, wr uverbs.SendWR) {
+				rdmatest.Check(t, l.a.QP.WaitRoom(rdmatest.Context(t)))
+				l.a.Send(t, wr)
+			},
+		} {
+			t.Run(name+"/"+strconv.Itoa(depth), func(t *testing.T) {
+				data, want := l.fill()
+				copy(want, data[:count])
+				for i := range count {
+					post(t, uverbs.SendWR{Op: uverbs.OpWrite, Flags: uverbs.Unsignaled, Local: l.a.MR.Slice(i, i+1), Remote: l.b.MR.Slice(i, i+1).Remote()})
+				}
+				rdmatest.Check(t, l.a.QP.Drain(rdmatest.Context(t)))
+				expectNothing(t, l.a.CQ)
+				sameBytes(t, "written memory", l.b.MR.Bytes()[:playground], want)
+			})
+		}
 	}
+}
+
+// WaitRoom needs one request to end, not all of them, and leaves its completion.
+func TestWaitRoom(t *testing.T) {
+	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{SendDepth: 2})
+	l.a.Send(t, uverbs.SendWR{ID: 1, Op: uverbs.OpSend}, uverbs.SendWR{ID: 2, Op: uverbs.OpSend})
+	result := asleep(rdmatest.Context(t), t, l.a.QP.WaitRoom)
+	l.b.Recv(t, uverbs.RecvWR{})
+	rdmatest.Check(t, <-result)
+	l.a.Send(t, uverbs.SendWR{ID: 3, Op: uverbs.OpSend})
+	expect(t, l.a, done(1, uverbs.OpSend, 0))
+	expectNothing(t, l.a.CQ)
 }

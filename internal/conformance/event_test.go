@@ -1,0 +1,97 @@
+package conformance
+
+import (
+	"context"
+	"os"
+	"slices"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+func TestResponderEvents(t *testing.T) {
+	dev := rdmatest.Open(t)
+	if isRXE(dev) {
+		t.Skip("rxe's responder raises none of these events")
+	}
+	l := newLink(t, dev, uverbs.QPConfig{})
+	write := uverbs.SendWR{Op: uverbs.OpWrite, Local: l.a.MR.Slice(0, 8), Remote: l.b.MR.Remote()}
+	badKey := write
+	badKey.Remote.Key ^= 1
+	for _, c := range []struct {
+		event  uverbs.EventType
+		access uverbs.Access
+		wr     uverbs.SendWR
+	}{{uverbs.EventQPAccessError, 0, badKey}, {uverbs.EventQPRequestError, uverbs.NoAccess, write}} {
+		t.Run(c.event.String(), func(t *testing.T) {
+			l.reconnect(t, uverbs.ConnectOptions{Access: c.access})
+			l.b.Recv(t, uverbs.RecvWR{ID: 1})
+			l.a.Send(t, c.wr)
+			expectEvent(t, dev, uverbs.Event{Type: c.event, QP: l.b.QP})
+			expect(t, l.b, flushed(1, uverbs.OpRecv))
+			equal(t, "the state", stateOf(t, l.b.QP), uverbs.StateError)
+		})
+	}
+
+	t.Run(uverbs.EventEstablished.String(), func(t *testing.T) {
+		ours, theirs := steps(t, l.a, l.b, 1), steps(t, l.b, l.a, 1)
+		walk(t, l.a.QP, ours)
+		enter(t, l.b.QP, theirs, uverbs.StateRTR)
+		l.ping(t)
+		expectEvent(t, dev, uverbs.Event{Type: uverbs.EventEstablished, QP: l.b.QP})
+	})
+}
+
+func TestSendQueueDrained(t *testing.T) {
+	dev := rdmatest.Open(t, uverbs.FeatureStateSQD)
+	l := newLink(t, dev, uverbs.QPConfig{})
+	l.ping(t)
+	rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD, NotifyDrained: true}))
+	expectEvent(t, dev, uverbs.Event{Type: uverbs.EventSendQueueDrained, QP: l.a.QP})
+	rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{Retries: new(3)}))
+	attr := rdmatest.Must(l.a.QP.Query())(t)
+	if attr.State != uverbs.StateSQD || attr.Draining || attr.Retries != 3 {
+		t.Fatalf("the drained QP has %+v", attr)
+	}
+	(&link{a: l.b, b: l.a}).ping(t)
+	rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateRTS}))
+	l.ping(t)
+}
+
+// overrun returns a side whose CQ has been given more completions than it holds.
+func overrun(t *testing.T, dev *uverbs.Device) *rdmatest.Side {
+	t.Helper()
+	cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))(t)
+	s := loopback(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{}), uverbs.QPConfig{SendCQ: cq})
+	s.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpWrite}}, cq.Depth()+2)...)
+	return s
+}
+
+func TestOverrun(t *testing.T) {
+	dev := rdmatest.Open(t)
+	cq := overrun(t, dev).CQ
+	expectEvent(t, dev, uverbs.Event{Type: uverbs.EventCQError, CQ: cq})
+	wcs := make([]uverbs.Completion, 64)
+	expectError(t, errorOf(cq.Poll(wcs)), uverbs.ErrOverrun)
+	expectError(t, errorOf(cq.Wait(rdmatest.Context(t), wcs)), uverbs.ErrOverrun)
+}
+
+func TestEventsOfClosedObjects(t *testing.T) {
+	dev := rdmatest.Open(t)
+	gone := overrun(t, dev)
+	eventually(t, "the overrun", func() bool { return errorOf(gone.CQ.Poll(nil)) != nil })
+	rdmatest.Check(t, gone.QP.Close())
+	rdmatest.Check(t, gone.CQ.Close())
+
+	result := asleep(rdmatest.Context(t), t, func(ctx context.Context) error {
+		for {
+			event, err := dev.NextEvent(ctx)
+			if err != nil || event.Port == 0 {
+				return err
+			}
+		}
+	})
+	rdmatest.Check(t, dev.Close())
+	expectError(t, <-result, os.ErrClosed)
+}
