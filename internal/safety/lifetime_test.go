@@ -248,13 +248,14 @@ var litter []byte
 
 func TestDroppingEveryReferenceReleasesNothing(t *testing.T) {
 	b := rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{})
-	forgotten := func() weak.Pointer[uverbs.Device] {
+	forgotten, memory := func() (weak.Pointer[uverbs.Device], weak.Pointer[byte]) {
 		dev := must(uverbs.Open(b.PD.Device().Name()))(t)
 		a := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
 		rdmatest.Connect(t, a.QP, b.QP, patient)
-		mr := must(a.PD.Register(pattern(rdmatest.RegionSize, 3), 0))(t)
+		message := pattern(rdmatest.RegionSize, 3)
+		mr := must(a.PD.Register(message, 0))(t)
 		a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Local: mr.Slice(0, mr.Len())})
-		return weak.Make(dev)
+		return weak.Make(dev), weak.Make(&message[0])
 	}()
 	collect(rdmatest.RegionSize)
 	dev := forgotten.Value()
@@ -262,6 +263,9 @@ func TestDroppingEveryReferenceReleasesNothing(t *testing.T) {
 		t.Fatal("an open device was collected")
 	}
 	defer dev.Close()
+	if memory.Value() == nil {
+		t.Error("the memory of an outstanding send was collected")
+	}
 	wantBytes(t, "message", receive(t, b), pattern(rdmatest.RegionSize, 3))
 }
 
