@@ -53,7 +53,7 @@ type Register struct {
 // and then writes word to the register in one access. The device sees earlier
 // writes before the record, and the record before the register. The write has
 // left the CPU when Ring returns.
-func (r Register) Ring(record *uint32, value uint32, word uint64) {
+func (r *Register) Ring(record *uint32, value uint32, word uint64) {
 	ring(record, value, r.address, word)
 }
 
@@ -63,9 +63,17 @@ type Block [8]uint64
 // Burst is like Ring, but writes count blocks of the ring buffer blocks to the
 // register, each word once and in ascending order. It starts at index first, and
 // wraps at the end. It panics unless the blocks exist and fit the register.
-func (r Register) Burst(record *uint32, value uint32, blocks []Block, first, count int) {
+func (r *Register) Burst(record *uint32, value uint32, blocks []Block, first, count int) {
 	if uint(count-1) >= uint(r.size)/uint(unsafe.Sizeof(Block{})) {
 		panic("mmio: burst does not fit the register")
 	}
 	burst(record, value, r.address, &blocks[first], &blocks[0], &blocks[len(blocks)-1], count)
+}
+
+// BurstOne is Burst for a single block, in fewer instructions.
+func (r *Register) BurstOne(record *uint32, value uint32, block *Block) {
+	if r.size < int(unsafe.Sizeof(*block)) {
+		panic("mmio: burst does not fit the register")
+	}
+	burstOne(record, value, r.address, block)
 }

@@ -19,6 +19,9 @@ TEXT ·ring(SB), NOSPLIT, $0-32
 	MOVQ offset(SI), AX; \
 	MOVQ AX, offset(DI)
 
+#define COPY_BLOCK \
+	COPY(0); COPY(8); COPY(16); COPY(24); COPY(32); COPY(40); COPY(48); COPY(56)
+
 // func burst(record *uint32, value uint32, register *uint64, from, first, last *Block, count int)
 TEXT ·burst(SB), NOSPLIT, $0-56
 	MOVQ record+0(FP), AX
@@ -30,14 +33,7 @@ TEXT ·burst(SB), NOSPLIT, $0-56
 	SFENCE
 
 block:
-	COPY(0)
-	COPY(8)
-	COPY(16)
-	COPY(24)
-	COPY(32)
-	COPY(40)
-	COPY(48)
-	COPY(56)
+	COPY_BLOCK
 	DECQ    CX
 	JNZ     more
 	SFENCE
@@ -49,6 +45,18 @@ more:
 	LEAQ    64(SI), SI
 	CMOVQEQ first+32(FP), SI
 	JMP     block
+
+// func burstOne(record *uint32, value uint32, register *uint64, block *Block)
+TEXT ·burstOne(SB), NOSPLIT, $0-32
+	MOVQ record+0(FP), AX
+	MOVL value+8(FP), BX
+	MOVQ register+16(FP), DI
+	MOVQ block+24(FP), SI
+	MOVL BX, (AX)
+	SFENCE
+	COPY_BLOCK
+	SFENCE
+	RET
 
 // func LoadFence()
 TEXT ·LoadFence(SB), NOSPLIT, $0-0

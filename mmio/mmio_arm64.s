@@ -24,6 +24,9 @@ TEXT ·ring(SB), NOSPLIT, $0-32
 	LDP offset(R3), (R7, R8); \
 	STP (R7, R8), offset(R2)
 
+#define COPY_BLOCK \
+	COPY(0); COPY(16); COPY(32); COPY(48)
+
 // func burst(record *uint32, value uint32, register *uint64, from, first, last *Block, count int)
 TEXT ·burst(SB), NOSPLIT, $0-56
 	MOVD  record+0(FP), R0
@@ -38,10 +41,7 @@ TEXT ·burst(SB), NOSPLIT, $0-56
 	DSB   ST
 
 block:
-	COPY(0)
-	COPY(16)
-	COPY(32)
-	COPY(48)
+	COPY_BLOCK
 	ADD  $64, R2
 	CMP  R3, R5
 	ADD  $64, R3
@@ -49,6 +49,19 @@ block:
 	SUB  $1, R6
 	CBNZ R6, block
 	DSB  ST
+	RET
+
+// func burstOne(record *uint32, value uint32, register *uint64, block *Block)
+TEXT ·burstOne(SB), NOSPLIT, $0-32
+	MOVD  record+0(FP), R0
+	MOVWU value+8(FP), R1
+	MOVD  register+16(FP), R2
+	MOVD  block+24(FP), R3
+	DMB   OSHST
+	MOVW  R1, (R0)
+	DSB   ST
+	COPY_BLOCK
+	DSB   ST
 	RET
 
 // func Publish(record *uint32, value uint32)

@@ -10,6 +10,7 @@ const unsupported = "mmio: unsupported architecture"
 
 func ring(*uint32, uint32, *uint64, uint64)                       { panic(unsupported) }
 func burst(*uint32, uint32, *uint64, *Block, *Block, *Block, int) { panic(unsupported) }
+func burstOne(*uint32, uint32, *uint64, *Block)                   { panic(unsupported) }
 
 // LoadFence panics on this architecture.
 func LoadFence() { panic(unsupported) }

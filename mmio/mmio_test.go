@@ -71,6 +71,15 @@ func TestBurstWrapsAndStops(t *testing.T) {
 	}
 }
 
+func TestBurstOne(t *testing.T) {
+	register, read := fileRegister(t, 64)
+	var record uint32
+	register.BurstOne(&record, 9, &Block{1, 2, 3, 4, 5, 6, 7, 8})
+	if got := read()[:9]; record != 9 || !slices.Equal(got, []uint64{1, 2, 3, 4, 5, 6, 7, 8, 0}) {
+		t.Fatalf("record %d, register %v", record, got)
+	}
+}
+
 func TestBurstRefusesWhatDoesNotFit(t *testing.T) {
 	register, _ := fileRegister(t, 128)
 	for _, count := range []int{0, 3} {

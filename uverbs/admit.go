@@ -46,8 +46,9 @@ const wordSize = 8
 
 // allowOperations works out which operations the QP can post with a read depth.
 func (qp *QP) allowOperations(readDepth int) {
-	qp.send.mu.Lock()
-	defer qp.send.mu.Unlock()
+	s := &qp.send
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	for op, rule := range operations {
 		why := accepted
 		switch {
@@ -55,62 +56,65 @@ func (qp *QP) allowOperations(readDepth int) {
 			why = refusedOpcode
 		case qp.config.Type > rule.weakest:
 			why = refusedTransport
-		case !qp.res.dev.Supports(rule.feature):
+		case !qp.res.dev.Supports(rule.feature),
+			Opcode(op) == OpLocalInvalidate && qp.config.Type == UC && !qp.res.dev.caps.InvalidateOnUC:
 			why = refusedFeature
 		case Opcode(op) == OpLocalInvalidate && !qp.config.Windows:
 			why = refusedNoWindows
 		case rule.answered && readDepth == 0:
 			why = refusedNoReads
 		}
-		qp.send.refused[op], qp.send.shortcuts[op] = why, 0
-		if why == accepted && !qp.send.datagram && rule.shape == shapeSource {
-			qp.send.shortcuts[op] = shortcut(rule.remote) | shortcutSource
-		} else if why == accepted && rule.shape == shapeSink {
-			qp.send.shortcuts[op] = shortcut(rule.remote)
+		s.refused[op], s.shortcuts[op] = why, shortcut{}
+		switch quick := (shortcut{maxLength: s.maxLength.Load(), remote: rule.remote}); {
+		case why != accepted, s.datagram, Opcode(op) == OpSendInvalidate:
+		case rule.shape == shapeSink:
+			s.shortcuts[op] = quick
+		case rule.shape == shapeSource:
+			quick.maxInline, quick.excused = s.maxInline, uint32(permitWrite)
+			s.shortcuts[op] = quick
 		}
 	}
 }
 
-// shortcut is the rule for an operation that needs no more than one slice or inline
-// bytes, and perhaps a Remote: the access that this must grant, and whether the
-// local bytes are only read. Zero means that there is no shortcut.
-type shortcut uint8
+// shortcut is the rule for an operation whose local side is one slice or inline
+// bytes. The zero shortcut admits nothing.
+type shortcut struct {
+	maxLength, maxInline uint32
+	// excused is permitWrite if the slice is only read.
+	excused uint32
+	remote  Access
+}
 
-const shortcutSource = shortcut(permitWrite)
-
-// admitOrdinary is admit for the requests that most programs post all day, in a
-// loop that makes no calls. It returns how many it accepted, and stops at one that
-// is unusual or wrong; a test holds the two to the same verdicts.
-func (s *sendQueue) admitOrdinary(request uint32, wrs []SendWR) int {
+// admitOrdinary is admit for the batches that most programs post all day, in a
+// loop that makes no calls. It reports false if a request is unusual or wrong; a
+// test holds the two to the same verdicts.
+func (s *sendQueue) admitOrdinary(wrs []SendWR) bool {
 	for i := range wrs {
 		wr := &wrs[i]
-		rule, length := s.shortcuts[wr.Op], wr.Local.length
-		if rule == 0 || len(wr.SGL) != 0 {
-			return i
+		if wr.Op >= Opcode(driver.Opcodes) || len(wr.SGL) != 0 {
+			return false
 		}
-		var first tag
+		rule, length, first := &s.shortcuts[wr.Op], wr.Local.length, tag(0)
 		if len(wr.Inline) == 0 {
-			if length-1 >= uint64(s.maxLength.Load()) {
-				return i
-			}
 			mr := wr.Local.mr
-			if permit(mr.permit.Load())|permit(rule&shortcutSource) != s.permit|permitWrite {
-				return i
+			if length-1 >= uint64(rule.maxLength) || permit(mr.permit.Load()|uint64(rule.excused)) != s.permit {
+				return false
 			}
 			first = mr.tag
-		} else {
-			if length != 0 || rule&shortcutSource == 0 || len(wr.Inline) > int(s.maxInline) {
-				return i
-			}
+		} else if length == 0 && uint64(len(wr.Inline)) <= uint64(rule.maxInline) {
 			length = uint64(len(wr.Inline))
+		} else {
+			return false
 		}
-		if rights := Access(rule &^ shortcutSource); rights != 0 && wr.Remote.allows(length, rights) != accepted {
-			return i
+		if rule.remote != 0 && (length-1 > wr.Remote.Len-1 || wr.Remote.Access&rule.remote == 0 && wr.Remote.Access != 0) {
+			return false
 		}
-		rec := &s.records[s.slot(request+uint32(i))]
-		rec.id, rec.length, rec.first, rec.op, rec.flags, rec.more = wr.ID, uint32(length), first, wr.Op, wr.Flags, 0
+		request := s.head + uint32(i)
+		rec := &s.records[s.slot(request)]
+		rec.id, rec.length, rec.next, rec.first = wr.ID, uint32(length), request+1, first
+		rec.op, rec.flags, rec.more = wr.Op, wr.Flags, 0
 	}
-	return len(wrs)
+	return true
 }
 
 // admit checks a request and writes its record.
@@ -122,7 +126,7 @@ func (s *sendQueue) admit(request uint32, wr *SendWR) reason {
 		return why
 	}
 	rule, slot := &operations[wr.Op], s.slot(request)
-	s.records[slot] = record{id: wr.ID, op: wr.Op, flags: wr.Flags}
+	s.records[slot] = record{id: wr.ID, next: request + 1, op: wr.Op, flags: wr.Flags}
 
 	length, why := s.admitLocal(slot, wr, rule.shape)
 	if why != accepted {

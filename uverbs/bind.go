@@ -50,13 +50,9 @@ func (qp *QP) Bind(wr BindWR) (Remote, error) {
 		change.region.res.hold(mw.res.name)
 	}
 
-	s.records[s.slot(s.head)] = record{id: wr.ID, op: OpBind, flags: wr.Flags, first: mw.res.tag()}
+	s.records[s.slot(s.head)] = record{id: wr.ID, next: s.head + 1, op: OpBind, flags: wr.Flags, first: mw.res.tag()}
 	s.watchWindow(s.head, change)
-	silent := uint32(0)
-	if wr.Flags&Unsignaled != 0 {
-		silent = s.silent + 1
-	}
-	if s.advance(1, silent) {
+	if s.advance([]SendWR{{Flags: wr.Flags}}) {
 		bind.Flags &^= driver.Unsignaled
 	}
 	race.ToDevice()

@@ -31,7 +31,7 @@ type ConnectOptions struct {
 
 	// ReadDepth is by default the most that both ends can handle. More is refused.
 	ReadDepth int
-	// AckTimeout is 67 ms by default and Retries 7, so that a dead peer is
+	// AckTimeout is 67 ms by default and Retries 6, so that a dead peer is
 	// noticed in about half a second.
 	AckTimeout time.Duration
 	Retries    int
@@ -45,6 +45,8 @@ const (
 	defaultAckTimeout     = ackTimeoutUnit << 14
 	defaultRNRTimer       = 640 * time.Microsecond
 	defaultResponderDepth = 16
+	// defaultRetries is one short of the most, which rxe takes to mean for ever.
+	defaultRetries = maxRetries - 1
 )
 
 func (d *Device) responderDepth() int { return min(d.attr.MaxResponderDepth, defaultResponderDepth) }
@@ -168,7 +170,7 @@ func (qp *QP) planConnection(peer Endpoint, o ConnectOptions) (rtr, rts QPChange
 	}
 	rtr.ResponderDepth, rtr.RNRTimer = new(d.responderDepth()), new(cmp.Or(o.RNRTimer, defaultRNRTimer))
 	rts.ReadDepth, rts.AckTimeout = new(cmp.Or(o.ReadDepth, readDepth)), new(cmp.Or(o.AckTimeout, defaultAckTimeout))
-	rts.Retries, rts.RNRRetries = new(retries(o.Retries)), new(retries(o.RNRRetries))
+	rts.Retries, rts.RNRRetries = new(retries(o.Retries, defaultRetries)), new(retries(o.RNRRetries, maxRetries))
 	return rtr, rts, nil
 }
 
@@ -186,9 +188,9 @@ func (qp *QP) planPath(peer Endpoint, o ConnectOptions) (Path, error) {
 	return path, nil
 }
 
-func retries(option int) int {
+func retries(option, byDefault int) int {
 	if option == NoRetries {
 		return 0
 	}
-	return cmp.Or(option, maxRetries)
+	return cmp.Or(option, byDefault)
 }

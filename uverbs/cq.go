@@ -130,7 +130,10 @@ func (cq *CQ) create() error {
 		request.Flags = abi.IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION
 	}
 	created := false
-	cq.provider, err = d.provider.NewCQ(driver.CQConfig{Depth: config.Depth, Wide: config.WideEntries, Clock: driver.Clock(config.Clock)},
+	ring := driver.CQConfig{
+		Depth: config.Depth, Wide: config.WideEntries, Clock: driver.Clock(config.Clock), Ethernet: d.ports[0].LinkLayer == Ethernet,
+	}
+	cq.provider, err = d.provider.NewCQ(ring,
 		func(data kernel.DriverData) (kernel.Handle, error) {
 			handle, depth, err := d.kernel.CreateCQ(request, data)
 			cq.res.handle, created = handle, err == nil

@@ -67,6 +67,7 @@ func open(f found, options Options) (*Device, error) {
 	d := &Device{info: f.DeviceInfo, channels: map[int]*kernel.Channel{}, closed: make(chan struct{})}
 	d.ledger.init()
 	d.events.init()
+	d.qps.init()
 	if err := d.start(f, options); err != nil {
 		err = d.fail("open", err)
 		_ = d.Close()

@@ -120,8 +120,8 @@ func (qp *QP) postNop() error {
 	if s.limit = s.tail + s.depth; s.head == s.limit {
 		return nil
 	}
-	s.records[s.slot(s.head)] = record{op: opNop, flags: Unsignaled}
-	s.advance(1, 0)
+	s.records[s.slot(s.head)] = record{next: s.head + 1, op: opNop, flags: Unsignaled}
+	s.head, s.silent = s.head+1, 0
 	race.ToDevice()
 	return qp.provider.PostSend(nopRequest, true)
 }

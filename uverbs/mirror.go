@@ -19,18 +19,15 @@ func providerCompletions(wcs []Completion) []driver.Completion { return lend[dri
 // compiler cannot see through an interface.
 //
 // This is sound because providers keep no pointer to or from their arguments,
-// which their tests check with the compiler's own escape analysis. The result is
-// a real pointer again, so the runtime adjusts it if the stack moves.
-func lend[To, From any](s []From) []To {
-	return unsafe.Slice((*To)(hide(unsafe.Pointer(unsafe.SliceData(s)))), len(s))
-}
-
-// hide returns p by way of an integer. With no stack check in between, the stack
-// cannot move while the address is not a pointer.
+// which their tests check with the compiler's own escape analysis. Nothing can
+// move the stack while the address is an integer, and the result is a real pointer
+// again, which the runtime adjusts.
 //
-//go:nosplit
 //go:nocheckptr
-func hide(p unsafe.Pointer) unsafe.Pointer {
-	address := uintptr(p)
-	return *(*unsafe.Pointer)(unsafe.Pointer(&address))
+func lend[To, From any](s []From) []To {
+	header := struct {
+		address  uintptr
+		len, cap int
+	}{uintptr(unsafe.Pointer(unsafe.SliceData(s))), len(s), len(s)}
+	return *(*[]To)(unsafe.Pointer(&header))
 }

@@ -110,8 +110,8 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 	if encoded.maxLength != 0 {
 		qp.send.maxLength.Store(encoded.maxLength)
 	}
-	if change.ReadDepth != nil {
-		qp.allowOperations(*change.ReadDepth)
+	if encoded.maxLength != 0 || change.ReadDepth != nil {
+		qp.allowOperations(valueOf(change.ReadDepth))
 	}
 	if m.to == StateReset {
 		qp.forgetRequests()

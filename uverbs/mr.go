@@ -115,7 +115,8 @@ func (s Slice) Bytes() []byte {
 }
 
 // Remote describes the slice for a peer. The key is the whole region's, so this
-// does not confine the peer to the slice; a window does.
+// does not confine the peer to the slice. A window does, except on rxe, which
+// checks only the region's bounds.
 func (s Slice) Remote() Remote {
 	if s.length == 0 {
 		return Remote{Addr: s.addr, Access: NoAccess}

@@ -11,14 +11,82 @@ import (
 // zero. It may use all of wcs as scratch space. The error is about the CQ itself;
 // a failed request is a completion whose [Completion.Err] is not nil.
 func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
-	cq.lock()
-	if cq.attention.Load() == 0 {
-		n = cq.take(wcs)
-	} else {
-		n, err = cq.pollAttentively(wcs)
+	if cq.locked {
+		cq.mu.Lock()
 	}
-	cq.unlock()
+	if cq.attention.Load() != 0 {
+		n, err = cq.pollAttentively(wcs)
+	} else if found := cq.provider.Poll(providerCompletions(wcs)); found != 0 {
+		race.FromDevice()
+		if n = cq.retireOrdinary(wcs[:found]); n < found {
+			n = cq.retireRest(wcs, n, found)
+		}
+	}
+	if cq.locked {
+		cq.mu.Unlock()
+	}
 	return n, err
+}
+
+// retireOrdinary is retire for the completions that most programs see all day, in
+// a loop that makes no calls. It stops at one that is a failure, hidden, watched or
+// from an SRQ, and returns how many came before that.
+func (cq *CQ) retireOrdinary(wcs []Completion) int {
+	for i := 0; i < len(wcs); {
+		index, _ := driver.SplitTicket(wcs[i].ID)
+		qp := cq.qps.view().at(index)
+		if qp == nil || wcs[i].Status != StatusSuccess {
+			return i
+		}
+		if wc := &wcs[i]; wc.Op != OpSend {
+			q := &qp.recv
+			if q.depth == 0 || wc.Flags&HasInvalidated != 0 || len(q.watches) != 0 {
+				return i
+			}
+			wc.ID, wc.QP = q.records[q.slot(q.tail)].id, qp.number
+			q.tail++
+			i++
+			continue
+		}
+		s := &qp.send
+		if len(s.watches) != 0 {
+			return i
+		}
+		// Sends of one QP tend to complete together.
+		for wc := &wcs[i]; ; {
+			_, position := driver.SplitTicket(wc.ID)
+			rec := &s.records[s.slot(qp.requestAt(position))]
+			if rec.flags&Unsignaled != 0 {
+				return i
+			}
+			wc.ID, wc.Op, wc.Len, wc.QP = rec.id, rec.op, int(rec.length), qp.number
+			s.tail = rec.next
+			if i++; uint(i) >= uint(len(wcs)) {
+				return i
+			}
+			wc = &wcs[i]
+			if next, _ := driver.SplitTicket(wc.ID); next != index || wc.Status != StatusSuccess || wc.Op != OpSend {
+				break
+			}
+		}
+	}
+	return len(wcs)
+}
+
+// retireRest retires wcs[n:found], and fills the room that hidden ones leave.
+func (cq *CQ) retireRest(wcs []Completion, n, found int) int {
+	if n += cq.retire(wcs[n:found]); found == len(wcs) && n < found {
+		n += cq.take(wcs[n:])
+	}
+	return n
+}
+
+// requestAt returns the low bits of the number of the send at a provider's position.
+func (qp *QP) requestAt(position uint32) uint32 {
+	if requests := qp.requests; len(requests) != 0 {
+		return uint32(requests[uint(position)&uint(len(requests)-1)])
+	}
+	return position
 }
 
 func (cq *CQ) pollAttentively(wcs []Completion) (int, error) {
@@ -96,11 +164,8 @@ func (cq *CQ) retire(wcs []Completion) int {
 // retireSend retires a request, and the silent ones before it.
 func (qp *QP) retireSend(wc *Completion, position uint32) (deliver bool) {
 	s := &qp.send
-	if qp.requests != nil {
-		position = uint32(qp.requests[position&uint32(len(qp.requests)-1)])
-	}
-	s.tail += s.slot(position-s.tail) + 1
-	rec := &s.records[s.slot(position)]
+	rec := &s.records[s.slot(qp.requestAt(position))]
+	s.tail = rec.next
 	wc.ID, wc.Op, wc.Len = rec.id, rec.op, int(rec.length)
 	if len(s.watches) != 0 {
 		s.settleRetired(wc.Status)
@@ -123,11 +188,6 @@ func (qp *QP) retireRecv(wc *Completion, position uint32) (deliver bool) {
 		if q.tail++; len(q.watches) != 0 {
 			q.settleRetired(wc.Status)
 		}
-	}
-	if qp.minRecv == 0 {
-		// Devices differ in what they say of the sender on a connection.
-		wc.Flags &^= HasGRH
-		wc.SourceQP, wc.SourceLID, wc.ServiceLevel, wc.PathBits = 0, 0, 0, 0
 	}
 	if wc.Status != StatusSuccess {
 		qp.noteFailure(wc)

@@ -19,12 +19,8 @@ type qpTable struct {
 // qpView is the table at one size. Growing replaces it.
 type qpView []atomic.Pointer[QP]
 
-func (t *qpTable) view() qpView {
-	if view := t.current.Load(); view != nil {
-		return *view
-	}
-	return nil
-}
+func (t *qpTable) init()        { t.current.Store(new(qpView)) }
+func (t *qpTable) view() qpView { return *t.current.Load() }
 
 func (v qpView) at(index driver.QPIndex) *QP {
 	if uint(index) >= uint(len(v)) {

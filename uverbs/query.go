@@ -27,8 +27,8 @@ type QPAttr struct {
 	// not exceed the peer's ResponderDepth.
 	ReadDepth, ResponderDepth int
 	// AckTimeout is the wait for an acknowledgement before a packet is sent again,
-	// up to Retries times, which is at most 7. It is rounded up to 4.096 µs times
-	// a power of two, or is [Forever].
+	// up to Retries times. It is rounded up to 4.096 µs times a power of two, or
+	// is [Forever]. Retries is at most 7, which rxe takes to mean for ever.
 	AckTimeout time.Duration
 	Retries    int
 	// RNRTimer is how long the peer is told to wait when its message finds no

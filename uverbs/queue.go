@@ -11,6 +11,8 @@ import (
 type record struct {
 	id     uint64
 	length uint32
+	// next is the number of the send after this one.
+	next uint32
 	// first is the tag of an object that the request uses, or zero. It has more
 	// others in the queue's overflow table.
 	first tag
@@ -40,10 +42,12 @@ type workQueue struct {
 	gate   atomic.Uint32
 	// head is the next request's number. It may reach limit without a look at tail.
 	head, limit uint32
-	permit      permit
-	records     []record
-	maxInline   uint32
-	maxLength   atomic.Uint32
+	mask        uint32
+	// permit is that of a writable region of the queue's PD.
+	permit    permit
+	records   []record
+	maxInline uint32
+	maxLength atomic.Uint32
 
 	depth, maxSGEs uint32
 	// overflow has maxSGEs tags for each record.
@@ -72,10 +76,10 @@ type watch struct {
 }
 
 func (q *workQueue) init(kind string, owner *resource, pd *PD, depth, slots, sges int) {
-	q.kind, q.owner, q.permit = kind, owner, pd.permit()
+	q.kind, q.owner, q.permit = kind, owner, pd.permit()|permitWrite
 	q.depth, q.limit, q.maxSGEs = uint32(depth), uint32(depth), uint32(sges)
 	q.maxLength.Store(maxRecvLength)
-	q.records = make([]record, slots)
+	q.records, q.mask = make([]record, slots), uint32(slots-1)
 	q.overflow = make([]tag, slots*sges)
 	for why := range reasons {
 		q.refusals[why] = refusal{q, why}
@@ -94,7 +98,7 @@ func (q *workQueue) unlock() {
 	}
 }
 
-func (q *workQueue) slot(request uint32) uint32 { return request & uint32(len(q.records)-1) }
+func (q *workQueue) slot(request uint32) uint32 { return request & q.mask }
 
 func (q *workQueue) whyShut() reason {
 	switch gate := q.gate.Load(); {
@@ -133,7 +137,7 @@ func (q *workQueue) allows(has uint64, need permit) reason {
 	switch p := permit(has); {
 	case p == 0:
 		return refusedUsedAfterClose
-	case p&^permitWrite != q.permit:
+	case p|permitWrite != q.permit:
 		return refusedForeign
 	case p&need != need:
 		return refusedReadOnly

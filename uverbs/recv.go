@@ -14,45 +14,53 @@ import (
 // before connecting, so that the peer's first message finds one.
 func (qp *QP) PostRecv(wrs ...RecvWR) (n int, err error) {
 	q := &qp.recv
-	q.lock()
-	why := accepted
-	if !q.fits(len(wrs)) {
-		n, why = q.fit(len(wrs))
-		wrs = wrs[:n]
+	if q.locked {
+		q.mu.Lock()
 	}
-	// As for sends, a loop without calls takes the usual receive: one slice.
-	for n = 0; n < len(wrs); n++ {
-		wr := &wrs[n]
-		if length := wr.Local.length; len(wr.SGL) != 0 || length <= qp.minRecv || length > maxRecvLength ||
-			permit(wr.Local.mr.permit.Load()) != q.permit|permitWrite {
-			n, why = qp.admitRecvs(wrs, n, why)
-			break
-		}
-		rec := &q.records[q.slot(q.head+uint32(n))]
-		rec.id, rec.first, rec.more = wr.ID, wr.Local.mr.tag, 0
+	n = len(wrs)
+	ordinary := q.fits(n) && q.admitOrdinaryRecvs(wrs, qp.minRecv)
+	if !ordinary {
+		n, err = qp.admitAnyRecvs(wrs)
 	}
 	if n > 0 {
 		q.head += uint32(n)
 		race.ToDevice()
-		qp.provider.PostRecv(providerRecvs(wrs[:n]))
+		qp.provider.PostRecv(providerRecvs(wrs[:n]), ordinary)
 		if qp.failed.Load() {
 			qp.provider.FlushReceives()
 		}
 	}
-	q.unlock()
-	return n, q.refuse(why)
+	if q.locked {
+		q.mu.Unlock()
+	}
+	return n, err
 }
 
 const maxRecvLength = math.MaxInt32
 
-// admitRecvs is to receives what admitRest is to sends.
-func (qp *QP) admitRecvs(wrs []RecvWR, n int, why reason) (int, reason) {
-	for q := &qp.recv; n < len(wrs); n++ {
-		if refused := q.admitRecv(q.slot(q.head+uint32(n)), &wrs[n], qp.minRecv); refused != accepted {
-			return n, refused
+// admitOrdinaryRecvs is to receives of one slice what admitOrdinary is to sends.
+func (q *workQueue) admitOrdinaryRecvs(wrs []RecvWR, minLength uint64) bool {
+	for i := range wrs {
+		wr := &wrs[i]
+		length, mr := wr.Local.length, wr.Local.mr
+		if len(wr.SGL) != 0 || length <= minLength || length > maxRecvLength || permit(mr.permit.Load()) != q.permit {
+			return false
+		}
+		rec := &q.records[q.slot(q.head+uint32(i))]
+		rec.id, rec.first, rec.more = wr.ID, mr.tag, 0
+	}
+	return true
+}
+
+func (qp *QP) admitAnyRecvs(wrs []RecvWR) (int, error) {
+	q := &qp.recv
+	n, why := q.fit(len(wrs))
+	for i := range wrs[:n] {
+		if refused := q.admitRecv(q.slot(q.head+uint32(i)), &wrs[i], qp.minRecv); refused != accepted {
+			return i, q.refuse(refused)
 		}
 	}
-	return n, why
+	return n, q.refuse(why)
 }
 
 // admitRecv checks a receive and writes its record.

@@ -58,7 +58,7 @@ func (pd *PD) AllocWithOptions(size int, access Access, options AllocOptions) (*
 }
 
 func (mr *MR) allocate(size int, options AllocOptions) (err error) {
-	if err := checkRange("size", size, maxAlloc); err != nil {
+	if err := firstError(checkRange("size", size, maxAlloc), checkMemory(size)); err != nil {
 		return err
 	}
 	switch options.Memory {
@@ -68,12 +68,10 @@ func (mr *MR) allocate(size int, options AllocOptions) (err error) {
 		if options.ZeroBased {
 			alignment = os.Getpagesize()
 		}
-		mr.memory, err = alignedBytes(size, alignment)
-		return err
+		mr.memory = alignedBytes(size, alignment)
+		return nil
 	case OffHeap:
-		if err = checkMemory(size); err == nil {
-			mr.mapping, err = sys.MapAnonymous(size, sys.Shared)
-		}
+		mr.mapping, err = sys.MapAnonymous(size, sys.Shared)
 	case HugePages:
 		mr.mapping, err = sys.MapAnonymous((size+sys.HugePageSize-1)&^(sys.HugePageSize-1), sys.SharedHuge)
 		if errors.Is(err, syscall.ENOMEM) {
@@ -97,13 +95,10 @@ func checkMemory(size int) error {
 	return nil
 }
 
-func alignedBytes(size, alignment int) ([]byte, error) {
-	if err := checkMemory(size); err != nil {
-		return nil, err
-	}
+func alignedBytes(size, alignment int) []byte {
 	memory := make([]byte, size+alignment-1)
 	skip := int(-abi.Address(memory) & uint64(alignment-1))
-	return memory[skip:][:size:size], nil
+	return memory[skip:][:size:size]
 }
 
 // Register registers memory that the caller provides: any slice of the Go heap,

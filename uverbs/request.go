@@ -30,7 +30,7 @@ const (
 	// OpFlush completes when earlier writes to Remote are visible at the peer. RC.
 	OpFlush = Opcode(driver.OpFlush)
 	// OpLocalInvalidate unbinds our own type 2 window whose key is Invalidate.
-	// It needs [QPConfig.Windows]. RC, UC.
+	// It needs [QPConfig.Windows]. RC, and UC except on rxe.
 	OpLocalInvalidate = Opcode(driver.OpLocalInvalidate)
 )
 

@@ -15,7 +15,7 @@ type sendQueue struct {
 	refused     [driver.Opcodes]reason
 	maxReadSGEs uint32
 	datagram    bool
-	shortcuts   [256]shortcut
+	shortcuts   [driver.Opcodes]shortcut
 	workQueue
 }
 
@@ -28,63 +28,65 @@ type sendQueue struct {
 // to the device until then.
 func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 	s := &qp.send
-	s.lock()
-	why := accepted
-	if !s.fits(len(wrs)) {
-		n, why = s.fit(len(wrs))
-		wrs = wrs[:n]
+	if s.locked {
+		s.mu.Lock()
 	}
-	if n = s.admitOrdinary(s.head, wrs); n < len(wrs) {
-		n, why = s.admitRest(wrs, n, why)
+	if n = len(wrs); n > 0 && s.fits(n) && s.admitOrdinary(wrs) {
+		signalLast := false
+		if wrs[n-1].Flags&Unsignaled == 0 {
+			s.head, s.silent = s.head+uint32(n), 0
+		} else {
+			signalLast = s.advance(wrs)
+		}
+		race.ToDevice()
+		if qp.provider.PostOrdinary(providerSends(wrs), signalLast) != nil {
+			err = s.refuse(s.whyNoDoorbell())
+		}
+	} else {
+		n, err = qp.postAnySend(wrs)
+	}
+	if s.locked {
+		s.mu.Unlock()
+	}
+	return n, err
+}
+
+func (qp *QP) postAnySend(wrs []SendWR) (int, error) {
+	s := &qp.send
+	n, why := s.fit(len(wrs))
+	for i := range wrs[:n] {
+		if refused := s.admit(s.head+uint32(i), &wrs[i]); refused != accepted {
+			n, why = i, refused
+			break
+		}
 	}
 	if n > 0 {
-		wrs = wrs[:n]
-		silent := uint32(0)
-		if wrs[n-1].Flags&Unsignaled != 0 {
-			silent = s.silentAfter(wrs)
-		}
-		signalLast := s.advance(uint32(n), silent)
+		signalLast := s.advance(wrs[:n])
 		race.ToDevice()
-		if qp.provider.PostSend(providerSends(wrs), signalLast) != nil && why == accepted {
+		if qp.provider.PostSend(providerSends(wrs[:n]), signalLast) != nil && why == accepted {
 			why = s.whyNoDoorbell()
 		}
 	}
-	s.unlock()
 	return n, s.refuse(why)
 }
 
-// admitRest goes on from wrs[n]. It returns how many are accepted in all, and the
-// reason for stopping there, which is why if it reached the end.
-func (s *sendQueue) admitRest(wrs []SendWR, n int, why reason) (int, reason) {
-	for ; n < len(wrs); n += s.admitOrdinary(s.head+uint32(n), wrs[n:]) {
-		if refused := s.admit(s.head+uint32(n), &wrs[n]); refused != accepted {
-			return n, refused
-		}
-		n++
+// advance counts posted requests, and reports whether the last must get a
+// completion although it is Unsignaled. Keeping runs without one to half the queue
+// means that a full queue always awaits a completion.
+func (s *sendQueue) advance(wrs []SendWR) (signalLast bool) {
+	s.head += uint32(len(wrs))
+	i := len(wrs)
+	for i > 0 && wrs[i-1].Flags&Unsignaled != 0 {
+		i--
 	}
-	return n, why
-}
-
-// silentAfter returns how many requests in a row will have no completion once wrs are posted.
-func (s *sendQueue) silentAfter(wrs []SendWR) uint32 {
-	for i := len(wrs) - 1; i >= 0; i-- {
-		if wrs[i].Flags&Unsignaled == 0 {
-			return uint32(len(wrs) - 1 - i)
-		}
+	if i > 0 {
+		s.silent = 0
 	}
-	return s.silent + uint32(len(wrs))
-}
-
-// advance counts n posted requests, after which the last silent have no
-// completion, and reports whether the very last must get one after all. Keeping
-// such runs to half the queue means that a full queue always awaits a completion.
-func (s *sendQueue) advance(n, silent uint32) (signalLast bool) {
-	s.head += n
-	if signalLast = silent > s.depth/2; signalLast {
-		silent = 0
+	if s.silent += uint32(len(wrs) - i); s.silent <= s.depth/2 {
+		return false
 	}
-	s.silent = silent
-	return signalLast
+	s.silent = 0
+	return true
 }
 
 func (s *sendQueue) whyNoDoorbell() reason {

@@ -65,6 +65,7 @@ type Capabilities struct {
 	// LastReceiveEvent says that a failed QP flushes what it took from its SRQ,
 	// and then raises the event.
 	LastReceiveEvent bool
+	InvalidateOnUC   bool
 	DMABuf           bool
 }
 
@@ -96,7 +97,9 @@ const (
 type CQConfig struct {
 	Depth int
 	Wide  bool
-	Clock Clock
+	// Ethernet says that the device's ports are RoCE.
+	Ethernet bool
+	Clock    Clock
 }
 
 // CQ is a ring of completions.
@@ -120,7 +123,7 @@ var ErrRingLost = errors.New("the completion queue was lost while being resized"
 type QPIndex uint32
 
 // MaxQPIndex is the largest QPIndex.
-const MaxQPIndex = 1<<24 - 2
+const MaxQPIndex = 1<<23 - 2
 
 // QPN is a queue pair number.
 type QPN uint32
@@ -158,8 +161,12 @@ type QP interface {
 	// request completes visibly whatever its flags. Even after an error, the
 	// batch counts as posted.
 	PostSend(wrs []SendWR, signalLast bool) error
+	// PostOrdinary is PostSend for a connected QP's sends, writes and reads that
+	// invalidate nothing, and each have either inline bytes or a Local that is not empty.
+	PostOrdinary(wrs []SendWR, signalLast bool) error
 	PostBind(bind Bind) error
-	PostRecv(wrs []RecvWR)
+	// PostRecv is told whether each request has just a Local that is not empty.
+	PostRecv(wrs []RecvWR, ordinary bool)
 	// FlushReceives is called when the QP is known to be in the error state and
 	// may have receives that the device has not looked at.
 	FlushReceives()

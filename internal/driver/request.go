@@ -138,7 +138,8 @@ const (
 
 // Completion is a decoded completion entry. A provider sets ID to a [Ticket],
 // leaves QP alone, and gives Op as OpRecv or OpRecvWrite for a receive, even a
-// failed one, and as OpSend for anything else. Len matters only for receives.
+// failed one, and as OpSend for anything else. Len matters only for receives,
+// and only datagrams say anything of their sender.
 type Completion struct {
 	ID           uint64
 	Status       Status

@@ -20,8 +20,8 @@ const (
 // Backing is the kind of memory behind an anonymous mapping.
 type Backing int
 
-// Backings of an anonymous mapping. Shared pages survive MADV_DONTNEED, which
-// would detach private ones from a device that has them pinned.
+// Backings of an anonymous mapping. Shared pages survive any madvise, which
+// could detach private ones from a device that has them pinned.
 const (
 	Private Backing = iota
 	Shared

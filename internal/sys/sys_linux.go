@@ -78,12 +78,35 @@ func Map(fd FD, offset uint64, length int, protection Protection) ([]byte, error
 
 // MapAnonymous maps length bytes of zeroed memory.
 func MapAnonymous(length int, backing Backing) ([]byte, error) {
-	flags := [...]int{
-		Private:    unix.MAP_PRIVATE,
-		Shared:     unix.MAP_SHARED,
-		SharedHuge: unix.MAP_SHARED | unix.MAP_HUGETLB | hugePageShift<<unix.MAP_HUGE_SHIFT,
-	}[backing]
-	return mmap(-1, 0, length, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANONYMOUS|flags)
+	const readWrite = unix.PROT_READ | unix.PROT_WRITE
+	if backing == Private {
+		return mmap(-1, 0, length, readWrite, unix.MAP_ANONYMOUS|unix.MAP_PRIVATE)
+	}
+	flags := unix.MFD_CLOEXEC | unix.MFD_ALLOW_SEALING
+	if backing == SharedHuge {
+		flags |= unix.MFD_HUGETLB | hugePageShift<<unix.MFD_HUGE_SHIFT
+	}
+	if err := Injected("memfd_create"); err != nil {
+		return nil, err
+	}
+	fd, err := unix.MemfdCreate("goverbs", flags)
+	if err != nil {
+		return nil, os.NewSyscallError("memfd_create", err)
+	}
+	defer unix.Close(fd)
+	if err := unix.Ftruncate(fd, int64(length)); err != nil {
+		return nil, os.NewSyscallError("ftruncate", err)
+	}
+	memory, err := mmap(FD(fd), 0, length, readWrite, unix.MAP_SHARED)
+	if err != nil {
+		return nil, err
+	}
+	// The seal leaves this mapping writable, and makes MADV_REMOVE fail.
+	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_FUTURE_WRITE|unix.F_SEAL_SHRINK); err != nil {
+		Unmap(memory)
+		return nil, os.NewSyscallError("fcntl", err)
+	}
+	return memory, nil
 }
 
 func mmap(fd FD, offset uint64, length, prot, flags int) ([]byte, error) {

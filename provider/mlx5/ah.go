@@ -84,7 +84,9 @@ var laterRates = map[uint8]uint8{11: 11, 12: 13, 13: 15, 15: 9, 16: 15, 19: 9, 2
 // setDestination writes the address vector for one request.
 func setDestination(segments *[addressSegments]segment, to *driver.Destination) {
 	const extendedBit = 1 << 31
-	*segments = *abi.View[[addressSegments]segment](abi.Bytes(to.AH))
-	binary.BigEndian.PutUint32(segments[0][:], to.QKey)
-	binary.BigEndian.PutUint32(segments[0][8:], extendedBit|to.QP)
+	for i := range segments {
+		segments[i] = segment(to.AH[2*i:])
+	}
+	segments[0][0] = be64(join(to.QKey, 0))
+	segments[0][1] |= be64(join(extendedBit|to.QP, 0))
 }

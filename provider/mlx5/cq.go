@@ -37,10 +37,13 @@ func (r *cqRing) ready(index uint32) (*cqe, trailer, bool) {
 }
 
 type cq struct {
-	ring       cqRing
-	consumed   uint32
+	ring     cqRing
+	consumed uint32
+	// ordinary says that the CQ has none of wide entries, fences and timestamps.
+	ordinary   bool
 	fenced     bool
 	timestamps bool
+	ethernet   bool
 	memory     queueMemory
 	number     uint32
 	arm        mmio.Register
@@ -56,7 +59,8 @@ func (d *device) NewCQ(config driver.CQConfig, create func(kernel.DriverData) (k
 	if err != nil {
 		return nil, err
 	}
-	c := &cq{arm: arm, fenced: d.conservative, timestamps: config.Clock != driver.NoClock}
+	c := &cq{arm: arm, ethernet: config.Ethernet, fenced: d.conservative, timestamps: config.Clock != driver.NoClock}
+	c.ordinary = !config.Wide && !c.fenced && !c.timestamps
 	if config.Wide {
 		c.ring.wide = 1
 	}
@@ -85,8 +89,42 @@ func (d *device) NewCQ(config driver.CQConfig, create func(kernel.DriverData) (k
 	return c, nil
 }
 
+// Poll decodes successful sends and a connection's plain receives in a loop that
+// makes no calls, up to the end of the ring, and leaves all else to pollAny.
 func (c *cq) Poll(wcs []driver.Completion) int {
+	if !c.ordinary {
+		return c.pollAny(wcs, 0)
+	}
+	first, owner := uint(c.consumed)&uint(len(c.ring.entries)-1), c.consumed>>(c.ring.logSize&31)&1
 	n := 0
+	for ; n < len(wcs); n++ {
+		if first+uint(n) >= uint(len(c.ring.entries)) {
+			return c.pollAny(wcs, n)
+		}
+		e, wc := &c.ring.entries[first+uint(n)], &wcs[n]
+		t := e.trailer()
+		mmio.Acquire()
+		if t.is(kindSend, owner) {
+			*wc = driver.Completion{}
+			wc.Op = driver.OpSend
+		} else if t.is(kindRecv, owner) && !e.isDatagram() {
+			*wc = driver.Completion{}
+			wc.Op, wc.Len = driver.OpRecv, int(binary.BigEndian.Uint32(e.length[:]))
+		} else if t.owner() != owner || t.kind() == kindInvalid {
+			break
+		} else {
+			return c.pollAny(wcs, n)
+		}
+		wc.ID = e.ticket(t)
+	}
+	if n != 0 {
+		c.consume(uint32(n))
+	}
+	return n
+}
+
+// pollAny goes on after n entries that are decoded but not yet consumed.
+func (c *cq) pollAny(wcs []driver.Completion, n int) int {
 	for ; n < len(wcs); n++ {
 		e, t, ready := c.ring.ready(c.consumed + uint32(n))
 		if !ready {
@@ -103,7 +141,7 @@ func (c *cq) Poll(wcs []driver.Completion) int {
 			wc.Timestamp = binary.BigEndian.Uint64(e.timestamp[:])
 		}
 		if t.kind() != kindSend {
-			e.decode(wc, t)
+			e.decode(wc, t, c.ethernet)
 		}
 	}
 	if n != 0 {
@@ -124,9 +162,7 @@ func (c *cq) Arm(events uint32, solicitedOnly bool) error {
 	if solicitedOnly {
 		request |= solicitedBit
 	}
-	var word [wordSize]byte
-	binary.BigEndian.PutUint64(word[:], join(request, c.number))
-	c.arm.Ring(&c.memory.record[recordArm], be32(request), binary.NativeEndian.Uint64(word[:]))
+	c.arm.Ring(&c.memory.record[recordArm], be32(request), be64(join(request, c.number)))
 	return nil
 }
 

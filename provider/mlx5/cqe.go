@@ -66,12 +66,28 @@ func (s source) qpn() uint32         { return uint32(s & low24Bits) }
 func (s source) serviceLevel() uint8 { return uint8(s >> 24 & 0xf) }
 func (s source) hasGRH() bool        { return s>>28&3 != 0 }
 
-func (e *cqe) ticket(t trailer) uint64 {
-	return driver.Ticket(driver.QPIndex(binary.BigEndian.Uint32(e.index[:])&low24Bits), t.position())
+// A QP's user index, which its completions repeat, is the index that uverbs gave
+// it, under a bit for whether it takes datagrams.
+const datagramBit = driver.MaxQPIndex + 2
+
+func newUserIndex(index driver.QPIndex, transport driver.QPType) uint32 {
+	if transport == driver.UD {
+		index |= datagramBit
+	}
+	return uint32(index)
 }
 
+func (e *cqe) isDatagram() bool { return binary.BigEndian.Uint32(e.index[:])&datagramBit != 0 }
+
+func (e *cqe) ticket(t trailer) uint64 {
+	return driver.Ticket(driver.QPIndex(binary.BigEndian.Uint32(e.index[:])&(datagramBit-1)), t.position())
+}
+
+// is reports whether the entry is of a kind, and from the lap that has owner.
+func (t trailer) is(kind cqeKind, owner uint32) bool { return uint32(t)&0xf1 == uint32(kind)<<4|owner }
+
 // decode fills wc, which is not of a successful send, from a ready entry.
-func (e *cqe) decode(wc *driver.Completion, t trailer) {
+func (e *cqe) decode(wc *driver.Completion, t trailer, ethernet bool) {
 	operand := binary.BigEndian.Uint32(e.operand[:])
 	switch wc.Op = driver.OpRecv; t.kind() {
 	case kindRecv:
@@ -93,10 +109,14 @@ func (e *cqe) decode(wc *driver.Completion, t trailer) {
 		wc.ID = driver.Ticket(driver.MaxQPIndex+1, 0)
 		return
 	}
+	if wc.Len = int(binary.BigEndian.Uint32(e.length[:])); !e.isDatagram() {
+		return
+	}
 	from := source(binary.BigEndian.Uint32(e.source[:]))
-	wc.Len = int(binary.BigEndian.Uint32(e.length[:]))
-	wc.SourceQP, wc.ServiceLevel = from.qpn(), from.serviceLevel()
-	wc.SourceLID, wc.PathBits = binary.BigEndian.Uint16(e.slid[:]), e.pathBits&0x7f
+	// On RoCE, the fields for InfiniBand's addressing hold other things.
+	if wc.SourceQP = from.qpn(); !ethernet {
+		wc.ServiceLevel, wc.SourceLID, wc.PathBits = from.serviceLevel(), binary.BigEndian.Uint16(e.slid[:]), e.pathBits&0x7f
+	}
 	if from.hasGRH() {
 		wc.Flags |= driver.HasGRH
 	}

@@ -1,23 +1,33 @@
 package mlx5
 
 import (
-	"encoding/binary"
 	"math/bits"
 	"os"
 	"slices"
 	"sync"
+
+	"golang.org/x/sys/cpu"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
-// be32 converts between this CPU's byte order and the adapter's.
+// be32 and be64 convert between this CPU's byte order and the adapter's. Storing
+// through encoding/binary would do, but the compiler splits such a store into
+// bytes when it can see how the value was put together.
 func be32(v uint32) uint32 {
-	if binary.NativeEndian.Uint16([]byte{1, 0}) == 1 {
-		return bits.ReverseBytes32(v)
+	if cpu.IsBigEndian {
+		return v
 	}
-	return v
+	return bits.ReverseBytes32(v)
+}
+
+func be64(v uint64) uint64 {
+	if cpu.IsBigEndian {
+		return v
+	}
+	return bits.ReverseBytes64(v)
 }
 
 // record is a doorbell record: two big-endian counters that the adapter reads.

@@ -68,7 +68,7 @@ func (d *device) has(feature uint32) bool { return d.limits.CompMask&feature != 
 
 func (d *device) Capabilities() driver.Capabilities {
 	return driver.Capabilities{
-		Nop: true, WideCQEs: true, DMABuf: true, LastReceiveEvent: true,
+		Nop: true, WideCQEs: true, DMABuf: true, InvalidateOnUC: true, LastReceiveEvent: true,
 		MaxInline:        d.maxInline(driver.RC),
 		FreeRunningClock: d.clock.info != nil,
 		RealTimeClock:    d.has(abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS),

@@ -40,7 +40,7 @@ func testQP(t testing.TB, transport driver.QPType) *qp {
 
 func testCQ(wide uint32) *cq {
 	memory := make([]byte, 4*cqeSize<<wide)
-	return &cq{ring: newCQRing(memory, wide), memory: queueMemory{ring: memory, record: new(record)}, timestamps: true}
+	return &cq{ring: newCQRing(memory, wide), memory: queueMemory{ring: memory, record: new(record)}, ordinary: wide == 0}
 }
 
 // Package uverbs hides its arguments from escape analysis. Called directly, the
@@ -52,7 +52,8 @@ func TestArgumentsDoNotEscape(t *testing.T) {
 		sgl := []driver.Slice{{Len: 1, Region: &driver.Region{}}}
 		to := driver.Destination{AH: &driver.Address{}}
 		_ = q.PostSend([]driver.SendWR{{Op: driver.OpSend, SGL: sgl, To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
-		q.PostRecv([]driver.RecvWR{{SGL: sgl}})
+		q.PostRecv([]driver.RecvWR{{SGL: sgl}}, false)
+		_ = q.PostOrdinary([]driver.SendWR{{Op: driver.OpSend, Local: sgl[0], To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
 		shared.PostRecv([]driver.RecvWR{{SGL: sgl}}, slots)
 		completions.Poll(make([]driver.Completion, 2))
 	}); allocations != 0 {

@@ -93,7 +93,7 @@ func (d *device) NewQP(config driver.QPConfig, create func(kernel.DriverData) (k
 	bell := d.uars.forQP()
 	request := abi.Mlx5CreateQP{
 		SQWQECount: uint32(g.sendBlocks), RQWQECount: uint32(g.recvEntries),
-		Flags: abi.MLX5_QP_FLAG_UAR_PAGE_INDEX, BfregIndex: bell.uar, Uidx: uint32(config.Index),
+		Flags: abi.MLX5_QP_FLAG_UAR_PAGE_INDEX, BfregIndex: bell.uar, Uidx: newUserIndex(config.Index, config.Type),
 	}
 	request.BufAddr, request.DBAddr = memory.addresses()
 	if g.recvEntries != 0 {
@@ -118,12 +118,34 @@ func (d *device) NewQP(config driver.QPConfig, create func(kernel.DriverData) (k
 	return q, driver.QPInfo{Requests: q.send.requests}, nil
 }
 
-func (q *qp) PostRecv(wrs []driver.RecvWR) {
+func (q *qp) PostRecv(wrs []driver.RecvWR, ordinary bool) {
 	r := &q.recv
-	for i := range wrs {
-		encodeRecv(r.segments[r.posted*r.stride&uint32(len(r.segments)-1):][:r.stride], &wrs[i])
-		r.posted++
+	if !ordinary {
+		r.postAny(wrs)
+		return
 	}
+	segments, stride := r.segments, uint(r.stride)
+	at := uint(r.posted) * stride
+	for i := range wrs {
+		at &= uint(len(segments) - 1)
+		segments[at].setSlice(&wrs[i].Local)
+		if stride > 1 {
+			segments[at+1].setEnd()
+		}
+		at += stride
+	}
+	r.publish(len(wrs))
+}
+
+func (r *recvRing) postAny(wrs []driver.RecvWR) {
+	for i := range wrs {
+		encodeRecv(r.segments[(r.posted+uint32(i))*r.stride&uint32(len(r.segments)-1):][:r.stride], &wrs[i])
+	}
+	r.publish(len(wrs))
+}
+
+func (r *recvRing) publish(n int) {
+	r.posted += uint32(n)
 	mmio.Publish(r.record, counter(r.posted))
 }
 

@@ -1,6 +1,8 @@
 package mlx5
 
 import (
+	"encoding/binary"
+
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/race"
@@ -23,10 +25,12 @@ type sendRing struct {
 	requests []uint16
 	record   *uint32
 	bell     *doorbell
+	forms    [ordinaryOpcodes]form
 }
 
 func newSendRing(memory []byte, record *uint32, bell *doorbell, number driver.QPN, transport driver.QPType) sendRing {
 	return sendRing{
+		forms:    newForms(uint32(number)),
 		segments: abi.ViewAll[segment](memory), blocks: abi.ViewAll[mmio.Block](memory), bytes: memory,
 		qpn: uint32(number), datagram: transport == driver.UD, record: record, bell: bell,
 	}
@@ -45,7 +49,10 @@ var opcodes = [driver.Opcodes]opcode{
 }
 
 func (q *qp) PostSend(wrs []driver.SendWR, signalLast bool) error {
-	r := &q.send
+	return q.send.post(wrs, signalLast, len(wrs) == 1)
+}
+
+func (r *sendRing) post(wrs []driver.SendWR, signalLast, lone bool) error {
 	var last, segments uint32
 	for i := range wrs {
 		wr := &wrs[i]
@@ -58,7 +65,7 @@ func (q *qp) PostSend(wrs []driver.SendWR, signalLast bool) error {
 		segments = r.encodeData(segments, wr)
 		last = r.finish(wr.Op, flags, segments, operand)
 	}
-	r.ring(last, segments, len(wrs) == 1)
+	r.ring(last, segments, lone)
 	return nil
 }
 
@@ -100,7 +107,7 @@ func (r *sendRing) encodeHeader(wr *driver.SendWR) (segments, operand uint32) {
 // encodeData appends a request's inline bytes or slices to an entry of n segments.
 func (r *sendRing) encodeData(n uint32, wr *driver.SendWR) uint32 {
 	if len(wr.Inline) != 0 {
-		r.at(n).setInlineLength(len(wr.Inline))
+		binary.NativeEndian.PutUint32(abi.Bytes(r.at(n)), inlineHeader(len(wr.Inline)))
 		offset := (r.position*blockSize+n*segmentSize)&uint32(len(r.bytes)-1) + inlineHeaderSize
 		if copied := copy(r.bytes[offset:], wr.Inline); copied < len(wr.Inline) {
 			copy(r.bytes, wr.Inline[copied:])
@@ -122,18 +129,12 @@ func (r *sendRing) encodeData(n uint32, wr *driver.SendWR) uint32 {
 
 // finish writes the control segment, steps past the entry, and returns its block.
 func (r *sendRing) finish(op driver.Opcode, flags driver.SendFlags, segments, operand uint32) uint32 {
-	c := control{position: uint16(r.position), opcode: opcodes[op], qpn: r.qpn, segments: segments, flags: r.fence, operand: operand}
-	if flags&driver.Fence != 0 {
-		c.flags = controlFence
+	control := controlFlagsFor[flags%8]
+	if control&controlFence == 0 {
+		control |= r.fence
 	}
-	if flags&driver.Unsignaled == 0 {
-		c.flags |= controlSignaled
-	}
-	if flags&driver.Solicited != 0 {
-		c.flags |= controlSolicited
-	}
-	r.at(0).setControl(c)
-	if r.fence = 0; c.opcode == opUMR {
+	r.at(0).setControl(controlHead(opcodes[op], r.qpn, segments)|controlPosition(r.position), control, operand)
+	if r.fence = 0; opcodes[op] == opUMR {
 		r.fence = controlSmallFence
 	}
 	block := r.position & uint32(len(r.blocks)-1)
@@ -157,7 +158,7 @@ func (r *sendRing) ring(block, segments uint32, lone bool) {
 	if bell.shared {
 		bell.mu.Lock()
 	}
-	half := bell.halves[bell.turn&1]
+	half := &bell.halves[bell.turn&1]
 	bell.turn ^= 1
 	if blocks := blocksFor(segments); lone && segments > 1 && blocks <= bell.burstBlocks {
 		half.Burst(r.record, count, r.blocks, int(block), int(blocks))

@@ -4,7 +4,6 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
-	"github.com/goverbs/goverbs/mmio"
 )
 
 // srq is a linked list of entries. The adapter follows the links, and counts
@@ -40,8 +39,7 @@ func (s *srq) PostRecv(wrs []driver.RecvWR, slots driver.FreeSlots) {
 		entry[0].setNext(slots.At(i + 1))
 		encodeRecv(entry[1:], &wrs[i])
 	}
-	s.posted += uint32(len(wrs))
-	mmio.Publish(s.record, counter(s.posted))
+	s.publish(len(wrs))
 }
 
 func (*srq) SetLimit(modify driver.Command) error { return modify(kernel.DriverData{}) }

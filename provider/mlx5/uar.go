@@ -33,8 +33,9 @@ const (
 // doorbell is a register through which QPs announce sends.
 type doorbell struct {
 	// mu makes QPs take turns on a shared register.
-	mu     sync.Mutex
-	shared bool
+	mu sync.Mutex
+	// own says that this is a BlueFlame register of one QP, and shared of several.
+	own, shared bool
 	// halves are written alternately. A plain doorbell has only the first.
 	halves [2]mmio.Register
 	turn   uint8
@@ -62,7 +63,7 @@ type uars struct {
 func (u *uars) init(context *kernel.Context, limits *abi.Mlx5AllocUcontextResp, conservative bool) {
 	u.kernel, u.perPage = context, max(int(limits.NumUarsPerPage), 1)
 	// The kernel reports no size if write combining does not work.
-	if !conservative && limits.BfRegSize <= (uarSize-registersOffset)/registersPerUAR {
+	if !conservative && limits.BfRegSize >= 2*blockSize && limits.BfRegSize <= (uarSize-registersOffset)/registersPerUAR {
 		u.registerSize = int(limits.BfRegSize)
 	}
 }
@@ -137,7 +138,8 @@ func (u *uars) addRegisters(mapping *mmio.Mapping, firstUAR uint32) {
 		uar := i / registersPerUAR
 		offset := uar*uarSize + registersOffset + i%registersPerUAR*u.registerSize
 		u.blueFlame = append(u.blueFlame, &doorbell{
-			shared: len(u.blueFlame) >= ownRegisters, uar: firstUAR + uint32(uar), burstBlocks: uint32(half / blockSize),
+			own: len(u.blueFlame) < ownRegisters, shared: len(u.blueFlame) >= ownRegisters,
+			uar: firstUAR + uint32(uar), burstBlocks: uint32(half / blockSize),
 			halves: [2]mmio.Register{mapping.Register(offset, half), mapping.Register(offset+half, half)},
 		})
 	}

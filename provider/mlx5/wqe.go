@@ -1,10 +1,6 @@
 package mlx5
 
-import (
-	"encoding/binary"
-
-	"github.com/goverbs/goverbs/internal/driver"
-)
+import "github.com/goverbs/goverbs/internal/driver"
 
 // A work queue entry is a run of big-endian segments, and on a send ring starts
 // at a block. The authority is the kernel's include/linux/mlx5/qp.h.
@@ -14,12 +10,9 @@ const (
 	segmentsPerBlock = blockSize / segmentSize
 )
 
-type segment [segmentSize]byte
+type segment [2]uint64
 
-func (s *segment) set(first, second uint64) {
-	binary.BigEndian.PutUint64(s[:8], first)
-	binary.BigEndian.PutUint64(s[8:], second)
-}
+func (s *segment) set(first, second uint64) { s[0], s[1] = be64(first), be64(second) }
 
 // join makes one big-endian word of two.
 func join(first, second uint32) uint64 { return uint64(first)<<32 | uint64(second) }
@@ -48,20 +41,27 @@ const (
 	controlFence      controlFlags = 0x80
 )
 
-// control is the first segment of every send entry.
-type control struct {
-	// position counts blocks.
-	position uint16
-	opcode   opcode
-	qpn      uint32
-	segments uint32
-	flags    controlFlags
-	// operand is the immediate value, or the key to change.
-	operand uint32
+// controlFlagsFor converts the three flags of a request that the adapter has.
+var controlFlagsFor = [8]controlFlags{
+	0:                                    controlSignaled,
+	driver.Solicited:                     controlSignaled | controlSolicited,
+	driver.Fence:                         controlSignaled | controlFence,
+	driver.Solicited | driver.Fence:      controlSignaled | controlSolicited | controlFence,
+	driver.Unsignaled:                    0,
+	driver.Unsignaled | driver.Solicited: controlSolicited,
+	driver.Unsignaled | driver.Fence:     controlFence,
+	driver.Unsignaled | driver.Solicited | driver.Fence: controlSolicited | controlFence,
 }
 
-func (s *segment) setControl(c control) {
-	s.set(join(uint32(c.position)<<8|uint32(c.opcode), c.qpn<<8|c.segments), join(uint32(c.flags), c.operand))
+// The control segment comes first in every send entry. Its first word has the
+// entry's position in blocks, the opcode, the QP and the number of segments; its
+// second has the flags, and the immediate value or the key to change.
+
+func controlHead(op opcode, qpn, segments uint32) uint64 { return join(uint32(op), qpn<<8|segments) }
+func controlPosition(position uint32) uint64             { return uint64(uint16(position)) << 40 }
+
+func (s *segment) setControl(head uint64, flags controlFlags, operand uint32) {
+	s.set(head, join(uint32(flags), operand))
 }
 
 func (s *segment) setRemote(r *driver.Remote) { s.set(r.Addr, join(r.Key, 0)) }
@@ -90,9 +90,7 @@ const (
 	inlineBit        = 1 << 31
 )
 
-func (s *segment) setInlineLength(length int) {
-	binary.BigEndian.PutUint32(s[:], inlineBit|uint32(length))
-}
+func inlineHeader(length int) uint32 { return be32(inlineBit | uint32(length)) }
 
 func inlineSegments(length int) int {
 	return (inlineHeaderSize + length + segmentSize - 1) / segmentSize

@@ -76,7 +76,8 @@ func decode(wc *driver.Completion, entry *abi.WC) {
 		wc.Op = driver.OpRecvWrite
 	}
 	wc.Len, wc.SourceQP = int(entry.ByteLen), entry.SrcQP
-	if entry.WCFlags&wcGRH != 0 {
+	// The kernel flags a header on connections too, where it has no sender.
+	if entry.WCFlags&wcGRH != 0 && entry.SrcQP != 0 {
 		wc.Flags = driver.HasGRH
 	}
 	if entry.WCFlags&wcImm != 0 {

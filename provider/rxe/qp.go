@@ -44,7 +44,7 @@ func (d *device) NewQP(config driver.QPConfig, create func(kernel.DriverData) (k
 	return q, driver.QPInfo{}, nil
 }
 
-func (q *qp) PostRecv(wrs []driver.RecvWR) {
+func (q *qp) PostRecv(wrs []driver.RecvWR, _ bool) {
 	for i := range wrs {
 		encodeRecv(q.recv.next(), &wrs[i], driver.Ticket(q.index, 0))
 	}

@@ -42,7 +42,8 @@ func TestArgumentsDoNotEscape(t *testing.T) {
 		sgl := []driver.Slice{{Len: 1, Region: &driver.Region{}}}
 		to := driver.Destination{AH: &driver.Address{}}
 		_ = q.PostSend([]driver.SendWR{{Op: driver.OpSend, SGL: sgl, To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
-		q.PostRecv([]driver.RecvWR{{SGL: sgl}})
+		q.PostRecv([]driver.RecvWR{{SGL: sgl}}, false)
+		_ = q.PostOrdinary([]driver.SendWR{{Op: driver.OpSend, Local: sgl[0], To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
 		shared.PostRecv([]driver.RecvWR{{SGL: sgl}}, slots)
 		completions.Poll(make([]driver.Completion, 2))
 	}); allocations != 0 {

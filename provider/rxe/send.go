@@ -54,6 +54,10 @@ func (q *qp) PostSend(wrs []driver.SendWR, signalLast bool) error {
 	return q.ring()
 }
 
+func (q *qp) PostOrdinary(wrs []driver.SendWR, signalLast bool) error {
+	return q.PostSend(wrs, signalLast)
+}
+
 func (q *qp) PostBind(bind driver.Bind) error {
 	wqe, _ := q.begin(driver.OpBind, bind.Flags)
 	*wqe.WR.MW() = abi.RxeSendWRMW{

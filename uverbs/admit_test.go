@@ -1,0 +1,69 @@
+package uverbs
+
+import (
+	"math/rand/v2"
+	"testing"
+)
+
+// bareQP is a connected QP with no device behind it, and regions of every kind:
+// writable, read-only, closed and of another PD.
+func bareQP(transport QPType, readDepth int) (*QP, []*MR) {
+	d := &Device{attr: DeviceAttr{Features: FeatureAtomics, MaxReadSGEs: 2}}
+	pd, other := &PD{}, &PD{}
+	pd.res.init(d, pd, "PD")
+	other.res.init(d, other, "PD")
+	qp := &QP{config: QPConfig{Type: transport}}
+	qp.res.init(d, qp, "QP")
+	qp.send.init("send", &qp.res, pd, 4, 4, 2)
+	qp.recv.init("receive", &qp.res, pd, 4, 4, 2)
+	qp.send.maxInline, qp.send.maxReadSGEs, qp.send.datagram = 8, 2, transport == UD
+	qp.send.maxLength.Store(64)
+	qp.allowOperations(readDepth)
+	var regions []*MR
+	for i, allowed := range []permit{pd.permit() | permitWrite, pd.permit(), 0, other.permit() | permitWrite} {
+		mr := &MR{tag: tag(i + 1)}
+		mr.permit.Store(uint64(allowed))
+		regions = append(regions, mr)
+	}
+	return qp, regions
+}
+
+func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
+
+func TestShortcutsAgreeWithTheFullChecks(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	sends, receives := 0, 0
+	for range 200 {
+		qp, regions := bareQP(pick(random, RC, RC, UC, UD), random.IntN(2))
+		s, r := &qp.send, &qp.recv
+		slice := func() Slice {
+			return Slice{length: pick[uint64](random, 0, 0, 1, 8, 39, 40, 64, 65, 1<<31-1, 1<<31), mr: pick(random, regions...)}
+		}
+		for range 500 {
+			s.head, r.head = random.Uint32(), random.Uint32()
+			wr := SendWR{
+				ID: random.Uint64(), Op: pick(random, Opcode(random.IntN(8)), Opcode(random.Uint32())), Flags: SendFlags(random.IntN(8)),
+				Local: slice(), SGL: pick(random, nil, nil, []Slice{slice()}), Inline: make([]byte, pick(random, 0, 0, 1, 8, 9)),
+				Remote: Remote{Len: pick[uint64](random, 0, 7, 8, 64), Access: pick(random, 0, NoAccess, RemoteRead, RemoteWrite)},
+			}
+			if s.admitOrdinary([]SendWR{wr}) {
+				sends++
+				quick := s.records[s.slot(s.head)]
+				if why := s.admit(s.head, &wr); why != accepted || s.records[s.slot(s.head)] != quick {
+					t.Fatalf("%+v took the shortcut as %+v, but is %+v, %v", wr, quick, s.records[s.slot(s.head)], s.refuse(why))
+				}
+			}
+			recv, minLength := RecvWR{ID: wr.ID, Local: wr.Local, SGL: wr.SGL}, pick[uint64](random, 0, GRHLen)
+			if r.admitOrdinaryRecvs([]RecvWR{recv}, minLength) {
+				receives++
+				quick := r.records[r.slot(r.head)]
+				if why := r.admitRecv(r.slot(r.head), &recv, minLength); why != accepted || r.records[r.slot(r.head)] != quick {
+					t.Fatalf("%+v took the shortcut as %+v, but is %+v, %v", recv, quick, r.records[r.slot(r.head)], r.refuse(why))
+				}
+			}
+		}
+	}
+	if sends < 1000 || receives < 1000 {
+		t.Fatalf("only %d sends and %d receives took a shortcut", sends, receives)
+	}
+}
