@@ -142,33 +142,40 @@ func TestKilledPeer(t *testing.T) {
 	exchange(t, a, b, 1)
 }
 
+// spare names a Soft-RoCE device and its interface, which a test may ruin.
+const spare = "spare"
+
+func openSpare(t *testing.T) *uverbs.Device {
+	run(t, "ip", "link", "add", spare, "up", "type", "dummy")
+	t.Cleanup(func() {
+		run(t, "ip", "link", "delete", spare)
+		eventually(t, "the device to follow its interface", func() bool { return !exists("/sys/class/infiniband/" + spare) })
+	})
+	run(t, "ip", "address", "add", "198.51.100.1/24", "dev", spare)
+	run(t, "rdma", "link", "add", spare, "type", "rxe", "netdev", spare)
+	awaitActive(t, spare)
+	dev := must(uverbs.Open(spare))(t)
+	t.Cleanup(func() { check(t, dev.Close()) })
+	return dev
+}
+
+func exists(path string) bool { return errorOf(os.Stat(path)) == nil }
+
 // switchedDevice returns a device whose link the test controls. An interface
 // that goes down loses addresses, so for rxe it is a new one.
 func switchedDevice(t *testing.T) (dev *uverbs.Device, setLink func(up bool)) {
 	testenv.Guest(t)
-	dev = rdmatest.Open(t)
-	if !isRxe(dev) {
-		model := must(remote.Open(dev.Name()))(t)
-		t.Cleanup(func() {
-			check(t, model.SetLink(1, true))
-			awaitActive(t, dev.Name())
-		})
-		return dev, func(up bool) { check(t, model.SetLink(1, up)) }
+	if dev = rdmatest.Open(t); isRxe(dev) {
+		return openSpare(t), func(up bool) {
+			run(t, "ip", "link", "set", spare, map[bool]string{true: "up", false: "down"}[up])
+		}
 	}
-	const name = "switched"
-	run(t, "ip", "link", "add", name, "type", "dummy")
-	t.Cleanup(func() { run(t, "ip", "link", "delete", name) })
-	run(t, "ip", "address", "add", "198.51.100.1/24", "dev", name)
-	setLink = func(up bool) {
-		run(t, "ip", "link", "set", name, map[bool]string{true: "up", false: "down"}[up])
-	}
-	setLink(true)
-	run(t, "rdma", "link", "add", name, "type", "rxe", "netdev", name)
-	t.Cleanup(func() { run(t, "rdma", "link", "delete", name) })
-	awaitActive(t, name)
-	dev = must(uverbs.Open(name))(t)
-	t.Cleanup(func() { check(t, dev.Close()) })
-	return dev, setLink
+	model := must(remote.Open(dev.Name()))(t)
+	t.Cleanup(func() {
+		check(t, model.SetLink(1, true))
+		awaitActive(t, dev.Name())
+	})
+	return dev, func(up bool) { check(t, model.SetLink(1, up)) }
 }
 
 // awaitActive waits until a device's first port is up.

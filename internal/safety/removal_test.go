@@ -5,6 +5,7 @@ package safety_test
 import (
 	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -53,7 +54,9 @@ func TestDeviceRemoval(t *testing.T) {
 	owned, peer := newPair(t, dev, uverbs.QPConfig{SingleOwner: true})
 	idle := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
 	srq, l := must(idle.PD.NewSRQ(uverbs.SRQConfig{}))(t), newLoan(t, stalled.PD)
-	stalled.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Local: l.all()})
+	stalled.Recv(t, uverbs.RecvWR{Local: l.all()})
+	// With a region, which the kernel may destroy first, the send could end by failing.
+	stalled.Send(t, uverbs.SendWR{Op: uverbs.OpSend})
 	waited := inBackground(t, func() error { return waitOne(t.Context(), idle.CQ) })
 	drained := inBackground(t, func() error { return stalled.QP.Drain(t.Context()) })
 	awaitSleepers(t, 1, "(*CQ).Wait")
@@ -77,4 +80,19 @@ func TestDeviceRemoval(t *testing.T) {
 	check(t, stalled.CQ.Close())
 	check(t, dev.Close())
 	wantCensus(t, before)
+}
+
+// The kernel waits for the last descriptor and mapping of a Soft-RoCE device.
+func TestCloseLetsSoftRoCEBeDeleted(t *testing.T) {
+	if testenv.Guest(t); !isRxe(rdmatest.Open(t)) {
+		t.Skip("needs rxe")
+	}
+	dev := openSpare(t)
+	a, b := newPair(t, dev, uverbs.QPConfig{})
+	exchange(t, a, b, 1)
+	deleted := inBackground(t, exec.CommandContext(t.Context(), testenv.Program(t, "rdma"), "link", "delete", spare).Run)
+	eventually(t, "the deletion to begin", func() bool { return !exists(dev.Info().Path) })
+	must(a.QP.Query())(t)
+	check(t, dev.Close())
+	check(t, deleted())
 }
