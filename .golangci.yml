@@ -35,6 +35,9 @@ linters:
   exclusions:
     generated: strict
     rules:
+      # The plural of QP is not queries per second.
+      - linters: [revive]
+        text: 'should be \w*QPS'
       - linters: [errcheck]
         source: '(defer |Cleanup\().*\.(Close|RemoveAll)\('
 

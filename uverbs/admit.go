@@ -95,15 +95,16 @@ func (s *sendQueue) admitOrdinary(wrs []SendWR) bool {
 			return false
 		}
 		rule, length, first := &s.shortcuts[wr.Op], wr.Local.length, tag(0)
-		if len(wr.Inline) == 0 {
+		switch {
+		case len(wr.Inline) == 0:
 			mr := wr.Local.mr
 			if length-1 >= uint64(rule.maxLength) || permit(mr.permit.Load()|uint64(rule.excused)) != s.permit {
 				return false
 			}
 			first = mr.tag
-		} else if length == 0 && uint64(len(wr.Inline)) <= uint64(rule.maxInline) {
+		case length == 0 && uint64(len(wr.Inline)) <= uint64(rule.maxInline):
 			length = uint64(len(wr.Inline))
-		} else {
+		default:
 			return false
 		}
 		if rule.remote != 0 && (length-1 > wr.Remote.Len-1 || wr.Remote.Access&rule.remote == 0 && wr.Remote.Access != 0) {

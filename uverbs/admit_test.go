@@ -67,3 +67,18 @@ func TestShortcutsAgreeWithTheFullChecks(t *testing.T) {
 		t.Fatalf("only %d sends and %d receives took a shortcut", sends, receives)
 	}
 }
+
+// PostSend hides its requests from escape analysis. Called directly, what it hands
+// them to would move these to the heap if it kept a pointer to or from them.
+func TestRequestsDoNotEscape(t *testing.T) {
+	qp, regions := bareQP(RC, 1)
+	if allocations := testing.AllocsPerRun(10, func() {
+		batch := []SendWR{{SGL: []Slice{{mr: regions[0]}}, Inline: []byte{1}}}
+		qp.send.admitOrdinary(batch)
+		if n, _ := qp.postAnySend(batch); n != 0 {
+			t.Fatal("a request with no Op was posted")
+		}
+	}); allocations != 0 {
+		t.Fatalf("%v allocations", allocations)
+	}
+}

@@ -36,7 +36,7 @@ const (
 var statusTexts = []string{
 	StatusSuccess:              "success",
 	StatusLocalLength:          "local length error (the message does not fit its receive)",
-	StatusLocalOperation:       "local QP operation error",
+	StatusLocalOperation:       "local QP operation error (on rxe, also a message that does not fit its receive)",
 	StatusLocalProtection:      "local protection error",
 	StatusFlushed:              "flushed (the QP is in the error state; QP.Err has the cause)",
 	StatusBind:                 "memory window bind error",
@@ -44,7 +44,7 @@ var statusTexts = []string{
 	StatusLocalAccess:          "local access error (the peer wrote where it may not)",
 	StatusRemoteInvalidRequest: "remote invalid request (the peer's QP does not allow it, or its receive is too short)",
 	StatusRemoteAccess:         "remote access error (wrong key, range or rights)",
-	StatusRemoteOperation:      "remote operation error",
+	StatusRemoteOperation:      "remote operation error (on rxe, also a receive that is too short)",
 	StatusRetryExceeded:        "retries exceeded (the peer is gone, unreachable, or not connected to this QP)",
 	StatusRNRRetryExceeded:     "receiver-not-ready retries exceeded (the peer has posted no receive)",
 	StatusRemoteAborted:        "remote aborted",

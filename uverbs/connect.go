@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// NoRetries, in [ConnectOptions], asks for none where zero means the default.
+// NoRetries asks for none in [ConnectOptions], where zero means the default.
 const NoRetries = -1
 
 // ConnectOptions adjust a connection. Zero fields mean the defaults. [Path] and

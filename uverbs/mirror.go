@@ -18,8 +18,8 @@ func providerCompletions(wcs []Completion) []driver.Completion { return lend[dri
 // Otherwise everything passed to a provider would move to the heap, since the
 // compiler cannot see through an interface.
 //
-// This is sound because providers keep no pointer to or from their arguments,
-// which their tests check with the compiler's own escape analysis. Nothing can
+// This is sound because nothing keeps a pointer to or from a request or a
+// completion, which tests check with the compiler's own escape analysis. Nothing can
 // move the stack while the address is an integer, and the result is a real pointer
 // again, which the runtime adjusts.
 //

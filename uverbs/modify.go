@@ -93,6 +93,11 @@ func (qp *QP) modify(change QPChange) error {
 		qp.moved(m, change, &encoded)
 	}
 	qp.openGates()
+	if err == nil && m == (move{StateSQD, StateRTS}) {
+		qp.send.mu.Lock()
+		err = qp.provider.Resume()
+		qp.send.mu.Unlock()
+	}
 	if m.to == StateReset {
 		qp.send.cq.waiters.wake()
 		d.releaseWaiting()

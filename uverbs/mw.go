@@ -24,6 +24,8 @@ const (
 
 // MW is a memory window: a key for part of a region, which can be granted and
 // revoked at the speed of a post. It is safe for concurrent use.
+//
+// rxe does not enforce a window's bounds: its key reaches the whole region.
 type MW struct {
 	kind   WindowType
 	permit atomic.Uint64

@@ -43,7 +43,7 @@ func (cq *CQ) retireOrdinary(wcs []Completion) int {
 			if q.depth == 0 || wc.Flags&HasInvalidated != 0 || len(q.watches) != 0 {
 				return i
 			}
-			wc.ID, wc.QP = q.records[q.slot(q.tail)].id, qp.number
+			wc.ID, wc.QP = q.records[q.slot(q.tail)].id, q.qp
 			q.tail++
 			i++
 			continue
@@ -55,11 +55,11 @@ func (cq *CQ) retireOrdinary(wcs []Completion) int {
 		// Sends of one QP tend to complete together.
 		for wc := &wcs[i]; ; {
 			_, position := driver.SplitTicket(wc.ID)
-			rec := &s.records[s.slot(qp.requestAt(position))]
+			rec := &s.records[s.slot(s.requestAt(position))]
 			if rec.flags&Unsignaled != 0 {
 				return i
 			}
-			wc.ID, wc.Op, wc.Len, wc.QP = rec.id, rec.op, int(rec.length), qp.number
+			wc.ID, wc.Op, wc.Len, wc.QP = rec.id, rec.op, int(rec.length), s.qp
 			s.tail = rec.next
 			if i++; uint(i) >= uint(len(wcs)) {
 				return i
@@ -82,8 +82,8 @@ func (cq *CQ) retireRest(wcs []Completion, n, found int) int {
 }
 
 // requestAt returns the low bits of the number of the send at a provider's position.
-func (qp *QP) requestAt(position uint32) uint32 {
-	if requests := qp.requests; len(requests) != 0 {
+func (s *sendQueue) requestAt(position uint32) uint32 {
+	if requests := s.requests; len(requests) != 0 {
 		return uint32(requests[uint(position)&uint(len(requests)-1)])
 	}
 	return position
@@ -164,7 +164,7 @@ func (cq *CQ) retire(wcs []Completion) int {
 // retireSend retires a request, and the silent ones before it.
 func (qp *QP) retireSend(wc *Completion, position uint32) (deliver bool) {
 	s := &qp.send
-	rec := &s.records[s.slot(qp.requestAt(position))]
+	rec := &s.records[s.slot(s.requestAt(position))]
 	s.tail = rec.next
 	wc.ID, wc.Op, wc.Len = rec.id, rec.op, int(rec.length)
 	if len(s.watches) != 0 {

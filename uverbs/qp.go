@@ -75,8 +75,6 @@ type QPConfig struct {
 // QP is a queue pair. It is safe for concurrent use, unless created with SingleOwner.
 type QP struct {
 	provider driver.QP
-	// requests is the provider's [driver.QPInfo.Requests].
-	requests []uint16
 	number   QPN
 	// failed says that the QP is known to be in the error state.
 	failed atomic.Bool
@@ -207,7 +205,7 @@ func (qp *QP) createRings() error {
 	if err != nil && created {
 		_ = qp.destroy()
 	}
-	qp.provider, qp.requests = provider, info.Requests
+	qp.provider, qp.send.requests = provider, info.Requests
 	return err
 }
 
@@ -216,7 +214,7 @@ func (qp *QP) startQueues() {
 	qp.res.name = fmt.Sprintf("QP %d", qp.number)
 	s.init("send", &qp.res, qp.pd, c.SendDepth, driver.CeilPow2(c.SendDepth), c.SendSGEs)
 	r.init("receive", &qp.res, qp.pd, c.RecvDepth, driver.CeilPow2(c.RecvDepth), c.RecvSGEs)
-	s.cq, r.cq = c.SendCQ, c.RecvCQ
+	s.cq, r.cq, s.qp, r.qp = c.SendCQ, c.RecvCQ, qp.number, qp.number
 	s.locked, r.locked = !c.SingleOwner, !c.SingleOwner
 	s.maxInline, s.maxReadSGEs = uint32(c.MaxInline), uint32(d.attr.MaxReadSGEs)
 	s.gate.Store(gateState)

@@ -17,6 +17,7 @@ type QPAttr struct {
 	QKey            QKey
 	// Access is what the QP lets its peer do; each region must allow it too.
 	Access Access
+	// Path has no ServiceLevel on RoCE, where the kernel does not report it.
 	Path   Path
 	MTU    MTU
 	PeerQP QPN

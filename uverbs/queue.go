@@ -36,34 +36,40 @@ const (
 // Locks are taken in this order: a QP's queue, a CQ, a shared queue, a window,
 // the ledger.
 type workQueue struct {
+	// Three groups of fields lie on different cache lines: those that the poster
+	// writes, those that nobody does, and those that the poller writes.
+
 	// mu guards posting, unless the queue has a single owner.
 	mu     sync.Mutex
 	locked bool
 	gate   atomic.Uint32
 	// head is the next request's number. It may reach limit without a look at tail.
 	head, limit uint32
-	mask        uint32
 	// permit is that of a writable region of the queue's PD.
-	permit    permit
-	records   []record
-	maxInline uint32
-	maxLength atomic.Uint32
+	permit   permit
+	refusals [reasons]refusal
 
+	records []record
+	// requests is a send queue's [driver.QPInfo.Requests].
+	requests       []uint16
+	mask           uint32
+	qp             QPN
 	depth, maxSGEs uint32
+	maxInline      uint32
+	maxLength      atomic.Uint32
 	// overflow has maxSGEs tags for each record.
 	overflow []tag
 	kind     string
 	owner    *resource
 	// cq is nil for a shared queue.
-	cq       *CQ
-	refusals [reasons]refusal
+	cq *CQ
 
-	// The rest belongs to the poller, and is guarded by the CQ's lock, or by mu
-	// in a shared queue. The fields above keep it off the poster's cache line.
+	// The rest is guarded by the CQ's lock, or by mu in a shared queue.
 
 	// tail is the number of the oldest request that has not retired.
 	tail    uint32
 	watches []watch
+	_       [64]byte
 }
 
 // watch is something to do when a request retires.

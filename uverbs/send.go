@@ -27,23 +27,25 @@ type sendQueue struct {
 // succeeds, or the QP is reset or closed first. The memory of its slices belongs
 // to the device until then.
 func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
-	s := &qp.send
+	// The compiler takes an atomic load through a request for a write to it, and
+	// would then copy the string in Inline: []byte(s).
+	s, batch := &qp.send, lend[SendWR](wrs)
 	if s.locked {
 		s.mu.Lock()
 	}
-	if n = len(wrs); n > 0 && s.fits(n) && s.admitOrdinary(wrs) {
+	if n = len(batch); n > 0 && s.fits(n) && s.admitOrdinary(batch) {
 		signalLast := false
-		if wrs[n-1].Flags&Unsignaled == 0 {
+		if batch[n-1].Flags&Unsignaled == 0 {
 			s.head, s.silent = s.head+uint32(n), 0
 		} else {
-			signalLast = s.advance(wrs)
+			signalLast = s.advance(batch)
 		}
 		race.ToDevice()
-		if qp.provider.PostOrdinary(providerSends(wrs), signalLast) != nil {
+		if qp.provider.PostOrdinary(providerSends(batch), signalLast) != nil {
 			err = s.refuse(s.whyNoDoorbell())
 		}
 	} else {
-		n, err = qp.postAnySend(wrs)
+		n, err = qp.postAnySend(batch)
 	}
 	if s.locked {
 		s.mu.Unlock()

@@ -7,11 +7,11 @@ import (
 
 func TestRNRTimer(t *testing.T) {
 	// Microseconds by code, as ibv_modify_qp's users know them and sw/rxe/rxe_comp.c lists them.
-	for code, micros := range []time.Duration{
+	for code, micros := range []int{
 		655360, 10, 20, 30, 40, 60, 80, 120, 160, 240, 320, 480, 640, 960, 1280, 1920,
 		2560, 3840, 5120, 7680, 10240, 15360, 20480, 30720, 40960, 61440, 81920, 122880, 163840, 245760, 327680, 491520,
 	} {
-		want := micros * time.Microsecond
+		want := time.Duration(micros) * time.Microsecond
 		if got := decodeRNRTimer(uint8(code)); got != want {
 			t.Errorf("code %d is %v, want %v", code, got, want)
 		}

@@ -173,6 +173,8 @@ type QP interface {
 	// Unfinished returns how many posted sends the device still works on. A failed
 	// one whose completion may not have been written yet counts too.
 	Unfinished() uint32
+	// Resume follows the move from the drained state back to sending.
+	Resume() error
 	// Reset follows the kernel's move to the reset state.
 	Reset()
 	// Close frees the rings, after the kernel's object is gone.

@@ -97,6 +97,7 @@ func (c *cq) Poll(wcs []driver.Completion) int {
 	}
 	first, owner := uint(c.consumed)&uint(len(c.ring.entries)-1), c.consumed>>(c.ring.logSize&31)&1
 	n := 0
+entries:
 	for ; n < len(wcs); n++ {
 		if first+uint(n) >= uint(len(c.ring.entries)) {
 			return c.pollAny(wcs, n)
@@ -104,15 +105,16 @@ func (c *cq) Poll(wcs []driver.Completion) int {
 		e, wc := &c.ring.entries[first+uint(n)], &wcs[n]
 		t := e.trailer()
 		mmio.Acquire()
-		if t.is(kindSend, owner) {
+		switch {
+		case t.is(kindSend, owner):
 			*wc = driver.Completion{}
 			wc.Op = driver.OpSend
-		} else if t.is(kindRecv, owner) && !e.isDatagram() {
+		case t.is(kindRecv, owner) && !e.isDatagram():
 			*wc = driver.Completion{}
 			wc.Op, wc.Len = driver.OpRecv, int(binary.BigEndian.Uint32(e.length[:]))
-		} else if t.owner() != owner || t.kind() == kindInvalid {
-			break
-		} else {
+		case t.owner() != owner || t.kind() == kindInvalid:
+			break entries
+		default:
 			return c.pollAny(wcs, n)
 		}
 		wc.ID = e.ticket(t)

@@ -93,7 +93,7 @@ func (q *qp) PostOrdinary(wrs []driver.SendWR, signalLast bool) error {
 			copy8(to, from)
 			copy8(to[n-8:], from[n-8:])
 		default:
-			for j, b := range from {
+			for j, b := range from { //nolint:staticcheck // copy would be a call
 				to[j] = b
 			}
 		}

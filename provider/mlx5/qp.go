@@ -158,6 +158,8 @@ func (*qp) FlushReceives() {}
 // Unfinished is never called: the adapter has a no-op to ask with.
 func (*qp) Unfinished() uint32 { return 0 }
 
+func (*qp) Resume() error { return nil }
+
 func (q *qp) Reset() {
 	q.send.position, q.send.posted, q.send.fence, q.recv.posted = 0, 0, 0, 0
 	*q.memory.record = record{}

@@ -66,6 +66,9 @@ func (q *qp) Unfinished() uint32 {
 	return n
 }
 
+// Resume rings the doorbell, since the kernel does not look at the ring by itself.
+func (q *qp) Resume() error { return q.doorbell.Run() }
+
 // Reset leaves the rings' indexes alone, as the kernel does. The kernel rewinds
 // its sender before it drops the outstanding entries, and would send their zeroed
 // slots on the next connection; a second reset rewinds it past them.
