@@ -16,11 +16,11 @@ TEXT ·ring(SB), NOSPLIT, $0-32
 	RET
 
 #define COPY(offset) \
-	MOVQ offset(SI), AX; \
-	MOVQ AX, offset(DI)
+	MOVOU offset(SI), X0; \
+	MOVOU X0, offset(DI)
 
 #define COPY_BLOCK \
-	COPY(0); COPY(8); COPY(16); COPY(24); COPY(32); COPY(40); COPY(48); COPY(56)
+	COPY(0); COPY(16); COPY(32); COPY(48)
 
 // func burst(record *uint32, value uint32, register *uint64, from, first, last *Block, count int)
 TEXT ·burst(SB), NOSPLIT, $0-56
