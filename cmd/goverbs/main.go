@@ -9,12 +9,16 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/perf"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/pingpong"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/selftest"
 	_ "github.com/goverbs/goverbs/provider/all"
 )
 
 var commands = []cli.Command{
 	pingpong.Command,
+	perf.Command,
+	selftest.Command,
 }
 
 func main() {

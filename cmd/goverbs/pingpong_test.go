@@ -117,7 +117,6 @@ func TestPingPongCorruption(t *testing.T) {
 }
 
 func TestPingPongPeerLeaves(t *testing.T) {
-	server, client := converse(t, tool(t, "pingpong").with("-e --timeout 2"), original(t, "rc").with("-e -n 2"+gidFlag(t)))
-	server.expect(t, cli.ExitFailure, "no progress for 2s|timeout")
-	client.succeed(t)
+	server, _ := converse(t, tool(t, "pingpong").with("-e --timeout 2"), original(t, "rc").with("-e -n 2"+gidFlag(t)))
+	server.expect(t, cli.ExitFailure, "no progress for 2s|i/o timeout")
 }

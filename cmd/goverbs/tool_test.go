@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -22,9 +23,21 @@ const loopback = "127.0.0.1"
 // process is a running program. Its output may be read once it has ended.
 type process struct {
 	cmd            *exec.Cmd
-	stdout, stderr bytes.Buffer
+	stdout, stderr output
 	ended          chan struct{}
 }
+
+type output struct {
+	text    bytes.Buffer
+	written atomic.Bool
+}
+
+func (o *output) Write(b []byte) (int, error) {
+	o.written.Store(true)
+	return o.text.Write(b)
+}
+
+func (o *output) String() string { return o.text.String() }
 
 // program is a command line to which arguments can be added.
 type program []string
@@ -96,7 +109,7 @@ func (r *process) until(t *testing.T, condition func() bool) {
 func (r *process) expect(t *testing.T, status int, errors string) string {
 	t.Helper()
 	<-r.ended
-	if r.cmd.ProcessState.ExitCode() != status || !regexp.MustCompile(errors).Match(r.stderr.Bytes()) {
+	if r.cmd.ProcessState.ExitCode() != status || !regexp.MustCompile(errors).MatchString(r.stderr.String()) {
 		t.Fatalf("%v: %v, want status %d and errors like %q\n%s%s", r.cmd, r.cmd.ProcessState, status, errors, &r.stdout, &r.stderr)
 	}
 	return r.stdout.String()

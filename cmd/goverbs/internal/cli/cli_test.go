@@ -1,0 +1,60 @@
+package cli
+
+import (
+	"slices"
+	"strings"
+	"testing"
+	"time"
+)
+
+func TestNumbers(t *testing.T) {
+	for text, want := range map[string]int{"12": 12, "0x1b": 27, "010": 8, "4k": 4096, "4KB": 4096, "2MiB": 2 << 20, "1G": 1 << 30} {
+		if got, err := parseInt(text, 1, 1<<30); got != want || err != nil {
+			t.Errorf("%q: %d, %v; want %d", text, got, err, want)
+		}
+	}
+	for _, text := range []string{"", "K", "0", "-1", "1.5", "2G", "4x", "2147483647G", "18446744073709551617"} {
+		if got, err := parseInt(text, 1, 1<<30); err == nil {
+			t.Errorf("%q is accepted as %d", text, got)
+		}
+	}
+}
+
+func TestFlagSpellings(t *testing.T) {
+	for _, args := range []string{"-s 7 -e -D 90 host", "--size=7 host --events --duration 1m30s", "host -size 7 -e -D=1.5m"} {
+		var size int
+		var events bool
+		var duration time.Duration
+		flags := NewFlags()
+		flags.Int(&size, "s,size", 0, 9, "")
+		flags.Bool(&events, "e,events", "")
+		flags.Duration(&duration, "D,duration", "")
+		rest, err := flags.Parse(strings.Fields(args))
+		if err != nil || size != 7 || !events || duration != 90*time.Second || !slices.Equal(rest, []string{"host"}) {
+			t.Errorf("%s: %d %t %v %q, %v", args, size, events, duration, rest, err)
+		}
+	}
+}
+
+func TestText(t *testing.T) {
+	for text, want := range map[string]string{
+		`mlx5_0 "é" it's`: `mlx5_0 "é" it's`,
+		"\x1b[2J\r\n\x7f": `\x1b[2J\r\n\x7f`,
+		"\u009b\u202e":    `\u009b\u202e`,
+		"\x9b":            "\ufffd",
+	} {
+		if got := Text(text); got != want {
+			t.Errorf("%q: %q, want %q", text, got, want)
+		}
+	}
+}
+
+func TestProgressOnlyOnATerminal(t *testing.T) {
+	for _, terminal := range []bool{false, true} {
+		var screen strings.Builder
+		Console{Err: &screen, Terminal: terminal}.Progress(func() string { return "busy" })()
+		if got := screen.String(); terminal != strings.HasSuffix(got, "busy\r\x1b[K") || !terminal && got != "" {
+			t.Errorf("terminal %t: %q", terminal, got)
+		}
+	}
+}

@@ -1,0 +1,65 @@
+package perf
+
+import (
+	"fmt"
+
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+)
+
+// printer shows results as perftest's table, row by row, or as JSON at the end.
+type printer struct {
+	console        cli.Console
+	gigabits, json bool
+	report         struct {
+		Test      test     `json:"test"`
+		Operation string   `json:"operation"`
+		Device    string   `json:"device"`
+		QPs       int      `json:"qps"`
+		Results   []result `json:"results"`
+	}
+}
+
+func (p *printer) unit() (name string, bytesPerSecond float64) {
+	if p.gigabits {
+		return "Gb/sec", 1e9 / 8
+	}
+	return "MiB/sec", 1 << 20
+}
+
+func (p *printer) printf(format string, args ...any) {
+	if !p.json {
+		fmt.Fprintf(p.console.Out, format, args...)
+	}
+}
+
+func (p *printer) begin(device string, plan *plan) {
+	op, _ := plan.operation()
+	r := &p.report
+	r.Test, r.Operation, r.Device, r.QPs = plan.Test, op.String(), cli.Text(device), plan.QPs
+	p.printf("Test: %s  Operation: %s  Device: %s  QPs: %d\n%10s %12s", r.Test, r.Operation, r.Device, r.QPs, "#bytes", "#iterations")
+	if plan.Test.latency() {
+		p.printf(" %12s %12s %16s %12s %14s %12s %12s\n",
+			"t_min[usec]", "t_max[usec]", "t_typical[usec]", "t_avg[usec]", "t_stdev[usec]", "99%[usec]", "99.9%[usec]")
+		return
+	}
+	unit, _ := p.unit()
+	p.printf(" %18s %21s %15s\n", "BW peak["+unit+"]", "BW average["+unit+"]", "MsgRate[Mpps]")
+}
+
+func (p *printer) add(r result) {
+	p.report.Results = append(p.report.Results, r)
+	p.printf("%10d %12d", r.Bytes, r.Iterations)
+	if l := r.Latency; l != nil {
+		p.printf(" %12.2f %12.2f %16.2f %12.2f %14.2f %12.2f %12.2f\n", l.Min, l.Max, l.Median, l.Mean, l.Stdev, l.P99, l.P999)
+		return
+	}
+	_, unit := p.unit()
+	p.printf(" %18.2f %21.2f %15.6f\n", r.Bandwidth.Peak/unit, r.Bandwidth.Average/unit, r.Bandwidth.Messages/1e6)
+}
+
+func (p *printer) end() error {
+	if !p.json {
+		return nil
+	}
+	return p.console.JSON(p.report)
+}

@@ -1,0 +1,139 @@
+package selftest
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"runtime/debug"
+	"strings"
+
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// machine is what someone who reads a report needs to know about one end.
+type machine struct {
+	Adapter  string `json:"adapter"`
+	Firmware string `json:"firmware"`
+	Port     string `json:"port"`
+	Atomics  bool   `json:"atomics"`
+	CPU      string `json:"cpu"`
+	Cores    int    `json:"cores"`
+	Kernel   string `json:"kernel"`
+	Build    string `json:"build"`
+}
+
+// readText returns "unknown" for a file that this system does not have.
+func readText(path string) string {
+	text, _ := os.ReadFile(path)
+	return cmp.Or(strings.TrimSpace(string(text)), "unknown")
+}
+
+func describe(a *adapter.Adapter) machine {
+	attr, port := a.Attr(), a.Port
+	m := machine{
+		Adapter: fmt.Sprintf("%s, driver %v, vendor %#x, part %d, board %s", a.Name(), a.Info().Driver, attr.VendorID, attr.PartID,
+			readText(filepath.Join("/sys/class/infiniband", a.Name(), "board_id"))),
+		Firmware: cmp.Or(attr.Firmware, "unknown"),
+		Port:     fmt.Sprintf("%d, %v, MTU %d", port.Number, port.LinkLayer, port.MTU),
+		Atomics:  a.Supports(uverbs.FeatureAtomics),
+		CPU:      cpuModel(readText("/proc/cpuinfo")) + ", " + runtime.GOARCH,
+		Cores:    runtime.GOMAXPROCS(0),
+		Kernel:   readText("/proc/sys/kernel/osrelease"),
+		Build:    runtime.Version(),
+	}
+	if info, ok := debug.ReadBuildInfo(); ok {
+		m.Build = "goverbs " + info.Main.Version + ", " + m.Build
+	}
+	if mode := os.Getenv("GOVERBS_CONSERVATIVE"); mode != "" {
+		m.Build += ", GOVERBS_CONSERVATIVE=" + mode
+	}
+	return m.printable()
+}
+
+// cpuModel finds the first processor's name. On arm64 that is two numbers.
+func cpuModel(cpuinfo string) string {
+	first, _, _ := strings.Cut(cpuinfo, "\n\n")
+	var parts []string
+	for _, field := range regexp.MustCompile(`(?m)^(?:model name|cpu|CPU implementer|CPU part)\s*: (.*)`).FindAllStringSubmatch(first, -1) {
+		parts = append(parts, field[1])
+	}
+	return cmp.Or(strings.Join(parts, " "), "unknown")
+}
+
+func (m machine) printable() machine {
+	for _, text := range []*string{&m.Adapter, &m.Firmware, &m.Port, &m.CPU, &m.Kernel, &m.Build} {
+		*text = cli.Text(*text)
+	}
+	return m
+}
+
+func (m machine) print(w io.Writer, title string) {
+	fmt.Fprintf(w, "%s\n  adapter   %s\n  firmware  %s\n  port      %s\n  atomics   %t\n  CPU       %s\n  cores     %d\n  kernel    %s\n  build     %s\n",
+		title, m.Adapter, m.Firmware, m.Port, m.Atomics, m.CPU, m.Cores, m.Kernel, m.Build)
+}
+
+// totals is the work of this process: of one end, or on one host of both.
+type totals struct {
+	Operations int64 `json:"operations"`
+	Bytes      int64 `json:"bytes"`
+}
+
+func sum(ends []*end) (t totals) {
+	for _, e := range ends {
+		t.Operations += e.operations.Load()
+		t.Bytes += e.bytes.Load()
+	}
+	return t
+}
+
+type report struct {
+	Local    machine  `json:"local"`
+	Peer     *machine `json:"peer,omitempty"`
+	QPs      int      `json:"qps"`
+	CQs      int      `json:"cqs"`
+	Seed     int      `json:"seed"`
+	Lossless bool     `json:"lossless"`
+	Seconds  float64  `json:"seconds"`
+	Verified totals   `json:"verified"`
+	Passed   bool     `json:"passed"`
+	Error    string   `json:"error,omitempty"`
+}
+
+func newReport(ends []*end, err error) report {
+	e := ends[0]
+	r := report{
+		Local: describe(e.dev), Seed: e.plan.Seed, Lossless: e.plan.Lossless,
+		Seconds: e.elapsed.Seconds(), Verified: sum(ends), Passed: err == nil,
+	}
+	if len(ends) == 1 {
+		r.Peer = e.peer
+	}
+	for _, e := range ends {
+		r.QPs += len(e.lanes)
+		r.CQs += len(e.cqs)
+	}
+	if err != nil {
+		r.Error = cli.Text(err.Error())
+	}
+	return r
+}
+
+func (r report) print(w io.Writer) {
+	r.Local.print(w, "This host")
+	if r.Peer != nil {
+		r.Peer.print(w, "Peer")
+	}
+	fmt.Fprintf(w, "Test\n  queues    %d QPs on %d CQs\n  seed      %d\n  lossless  %t\n  verified  %d bytes of %d operations in %.1f s\n",
+		r.QPs, r.CQs, r.Seed, r.Lossless, r.Verified.Bytes, r.Verified.Operations, r.Seconds)
+	if r.Passed {
+		fmt.Fprintln(w, "PASS")
+	} else {
+		fmt.Fprintln(w, "FAIL:", r.Error)
+	}
+}
