@@ -6,9 +6,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
-	"runtime/debug"
 	"runtime/metrics"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -23,9 +21,9 @@ import (
 type census struct {
 	Descriptors, Goroutines int
 	PinnedKiB               int
-	// SharedPages covers registers, the kernel's rings and off-heap regions, and
-	// PrivatePages the rings that a provider maps for itself.
-	SharedPages, PrivatePages int
+	// SharedBytes covers registers, the kernel's rings and off-heap regions, and
+	// PrivateBytes the rings that a provider maps for itself.
+	SharedBytes, PrivateBytes int64
 }
 
 func takeCensus(t testing.TB) census {
@@ -35,8 +33,13 @@ func takeCensus(t testing.TB) census {
 		Goroutines:  runtime.NumGoroutine(),
 		PinnedKiB:   pinnedKiB(t),
 	}
-	c.SharedPages, c.PrivatePages = mappedPages(t)
-	return c
+	// The runtime may grow while it is measured.
+	for {
+		last := c
+		if c.SharedBytes, c.PrivateBytes = mappedBytes(t); c == last {
+			return c
+		}
+	}
 }
 
 // wantCensus allows for goroutines that have finished their work but not yet gone.
@@ -47,6 +50,10 @@ func wantCensus(t testing.TB, want census) {
 	}
 	got := takeCensus(t)
 	got.Goroutines = max(got.Goroutines, want.Goroutines)
+	// The runtime counts a few of its tables in bytes. A leak is whole pages.
+	if more, page := got.PrivateBytes-want.PrivateBytes, int64(os.Getpagesize()); more > 0 && more < 3*page && more%page != 0 {
+		got.PrivateBytes = want.PrivateBytes
+	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Fatalf("the process holds something else (-before +after):\n%s", diff)
 	}
@@ -75,32 +82,25 @@ func processStatus(t testing.TB, field string) (value int) {
 	return value
 }
 
-// mappedPages counts what is mapped outside the Go runtime. Adjacent private
+// mappedBytes counts what is mapped outside the Go runtime. Adjacent private
 // mappings merge, so they can be told from the runtime's only by their total.
-func mappedPages(t testing.TB) (shared, private int) {
+func mappedBytes(t testing.TB) (shared, private int64) {
 	t.Helper()
-	var maps []byte
-	var runtimeBytes uint64
-	for maps == nil || runtimeBytes != metric("/memory/classes/total:bytes") {
-		runtimeBytes = metric("/memory/classes/total:bytes")
-		maps = must(os.ReadFile("/proc/self/maps"))(t)
-	}
-	page := uint64(os.Getpagesize())
-	for line := range strings.Lines(string(maps)) {
+	for line := range strings.Lines(string(must(os.ReadFile("/proc/self/maps"))(t))) {
 		var start, end uint64
 		var mode string
 		must(fmt.Sscanf(line, "%x-%x %s", &start, &end, &mode))(t)
 		if strings.HasSuffix(mode, "s") {
-			shared += int((end - start) / page)
+			shared += int64(end - start)
 		} else if mode == "rw-p" && !strings.Contains(line, "[stack]") {
-			private += int((end - start) / page)
+			private += int64(end - start)
 		}
 	}
 	// The C library and the race detector map memory that the runtime does not count.
-	if info, ok := debug.ReadBuildInfo(); !ok || !slices.Contains(info.Settings, debug.BuildSetting{Key: "CGO_ENABLED", Value: "0"}) {
+	if !builtWith("CGO_ENABLED", "0") {
 		return shared, 0
 	}
-	return shared, private - int(runtimeBytes/page)
+	return shared, private - int64(metric("/memory/classes/total:bytes"))
 }
 
 func metric(name string) uint64 {

@@ -78,6 +78,7 @@ func warmUp(t *testing.T) uverbs.Path {
 // Each cycle makes and closes one object. The kinds take turns, and the device
 // stays open, so that closing it cannot hide a leak.
 func TestCreateCloseCycles(t *testing.T) {
+	long(t)
 	self := warmUp(t)
 	idle, idleKernel := takeCensus(t), kernelObjects(t)
 	f := newFixture(t, self)
@@ -153,6 +154,7 @@ func failNth(n int, fault error, call func()) (failed sys.Call) {
 }
 
 func TestFaultAtEverySystemCallOfEveryConstructor(t *testing.T) {
+	long(t)
 	const fault = syscall.ENOBUFS
 	self := warmUp(t)
 	for _, c := range constructors {

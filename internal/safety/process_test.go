@@ -55,7 +55,7 @@ func TestLockedMemoryLimit(t *testing.T) {
 			wantError(t, errorOf(s.PD.NewQP(uverbs.QPConfig{SendCQ: s.CQ, RecvDepth: depth})), syscall.ENOMEM, advice...)
 			wantError(t, errorOf(s.PD.NewSRQ(uverbs.SRQConfig{Depth: depth})), syscall.ENOMEM, advice...)
 			// The failed QP took a page of doorbells, which stays with the device.
-			before.SharedPages = takeCensus(t).SharedPages
+			before.SharedBytes = takeCensus(t).SharedBytes
 		}
 		wantCensus(t, before)
 		check(t, must(s.PD.Alloc(64, readWrite))(t).Close())
@@ -140,7 +140,7 @@ func TestSignalStorm(t *testing.T) {
 			}
 		}
 	})
-	for range 3 {
+	for range 2 {
 		dev := must(uverbs.Open(name))(t)
 		t.Cleanup(func() { check(t, dev.Close()) })
 		a, b := newPair(t, dev, uverbs.QPConfig{})

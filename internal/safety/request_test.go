@@ -46,10 +46,13 @@ func TestSilentSendsNeverFillTheQueueForGood(t *testing.T) {
 }
 
 func TestMillionSilentSendsInBoundedMemory(t *testing.T) {
-	const count, depth = 1_000_000, 1024
+	long(t)
+	const rounds, each, depth = 10, 100_000, 1024
 	a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{Type: uverbs.UC, SendDepth: depth})
 	before := liveHeap()
-	postSilently(t, a, count, depth/4)
+	for range rounds {
+		postSilently(t, a, each, depth/4)
+	}
 	check(t, a.QP.Drain(rdmatest.Context(t)))
 	wantNoCompletion(t, a.CQ)
 	// The library sees a completion for every few hundred, and must not keep even those.

@@ -10,6 +10,8 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"runtime/debug"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -47,11 +49,13 @@ func wantError(t testing.TB, err, target error, words ...string) {
 	}
 }
 
-// eventually waits for a condition that nothing announces.
+// eventually waits for a condition that nothing announces. Cleanups use it too, so
+// it cannot go by the test's context.
 func eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
-	for ctx := rdmatest.Context(t); !holds(); time.Sleep(time.Millisecond) {
-		if ctx.Err() != nil {
+	const patience = 2 * time.Minute
+	for start := time.Now(); !holds(); time.Sleep(time.Millisecond) {
+		if time.Since(start) > patience {
 			t.Fatalf("gave up waiting for %s", what)
 		}
 	}
@@ -189,3 +193,16 @@ func isolated(t *testing.T, test func()) {
 
 // yield lets the kernel's workers have the CPU, of which a guest may have only one.
 func yield() { time.Sleep(50 * time.Microsecond) }
+
+func builtWith(key, value string) bool {
+	info, ok := debug.ReadBuildInfo()
+	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: key, Value: value})
+}
+
+// long marks a test that repeats one goroutine's work for many seconds.
+func long(t *testing.T) {
+	t.Helper()
+	if builtWith("-race", "true") && *soak == 0 {
+		t.Skip("long and sequential, so with -race it needs -soak")
+	}
+}
