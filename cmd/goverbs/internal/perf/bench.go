@@ -105,10 +105,10 @@ func (b *bench) await(ctx context.Context) ([]uverbs.Completion, error) {
 
 // respond does a server's part. Most tests need none.
 func (b *bench) respond(ctx context.Context) error {
-	switch {
-	case b.Test == "send_bw":
+	switch b.Test {
+	case "send_bw":
 		return b.absorb(ctx)
-	case b.Test == "send_lat" || b.Test == "write_lat":
+	case "send_lat", "write_lat":
 		return b.echo(ctx)
 	}
 	return nil

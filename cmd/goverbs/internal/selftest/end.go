@@ -75,8 +75,10 @@ func (e *end) agree(ctx context.Context, c *peer.Channel, p plan) (cores int, er
 
 func (e *end) connect(ctx context.Context, c *peer.Channel, cores int, timeout time.Duration) error {
 	const fewestCQs = 2
-	for range min(e.plan.QPs, max(fewestCQs, cores/pollersPerCQ)) {
-		cq, err := e.dev.NewCQ(uverbs.CQConfig{Depth: e.plan.QPs * (sendDepth + recvDepth)})
+	cqs := min(e.plan.QPs, max(fewestCQs, cores/pollersPerCQ))
+	for range cqs {
+		// Queues are dealt to CQs singly or in pairs, so one may get two above the average.
+		cq, err := e.dev.NewCQ(uverbs.CQConfig{Depth: (e.plan.QPs/cqs + 2) * (sendDepth + recvDepth)})
 		if err != nil {
 			return err
 		}
