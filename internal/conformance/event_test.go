@@ -49,11 +49,13 @@ func TestSendQueueDrained(t *testing.T) {
 	l.ping(t)
 	rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD, NotifyDrained: true}))
 	expectEvent(t, dev, uverbs.Event{Type: uverbs.EventSendQueueDrained, QP: l.a.QP})
-	rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{Retries: new(3)}))
-	attr := rdmatest.Must(l.a.QP.Query())(t)
-	if attr.State != uverbs.StateSQD || attr.Draining || attr.Retries != 3 {
+	if attr := rdmatest.Must(l.a.QP.Query())(t); attr.State != uverbs.StateSQD || attr.Draining {
 		t.Fatalf("the drained QP has %+v", attr)
 	}
+	// On rxe any change within this state starts the draining anew.
+	rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{Retries: new(3)}))
+	equal(t, "Retries", rdmatest.Must(l.a.QP.Query())(t).Retries, 3)
+	awaitDrained(t, l.a.QP)
 	(&link{a: l.b, b: l.a}).ping(t)
 	rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateRTS}))
 	l.ping(t)

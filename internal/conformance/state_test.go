@@ -130,8 +130,13 @@ func enter(t *testing.T, qp *uverbs.QP, list []step, state uverbs.QPState) {
 	}
 	walk(t, qp, list)
 	if state == uverbs.StateSQD {
-		eventually(t, "the send queue to drain", func() bool { return !rdmatest.Must(qp.Query())(t).Draining })
+		awaitDrained(t, qp)
 	}
+}
+
+func awaitDrained(t *testing.T, qp *uverbs.QP) {
+	t.Helper()
+	eventually(t, "the send queue to drain", func() bool { return !rdmatest.Must(qp.Query())(t).Draining })
 }
 
 func TestEveryMove(t *testing.T) {
@@ -157,6 +162,7 @@ func TestEveryMove(t *testing.T) {
 						want = from
 					}
 					equal(t, "the state after a move to "+to.String(), stateOf(t, s.QP), want)
+					awaitDrained(t, s.QP)
 				}
 			})
 		}
