@@ -2,6 +2,7 @@ package uverbs
 
 // Err returns the first failure polled for the QP since it was created or reset,
 // or nil. It is the cause of the [StatusFlushed] completions that follow it.
+// With two CQs, a flush may be polled from one before its cause is from the other.
 func (qp *QP) Err() error {
 	qp.failureMu.Lock()
 	defer qp.failureMu.Unlock()

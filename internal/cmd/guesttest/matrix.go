@@ -13,23 +13,50 @@ type row struct {
 	run      string   // as for go test -run
 }
 
-var model = []string{"./internal/connectx"}
+const (
+	conformance = "./internal/conformance/..."
+	interop     = "./internal/interop"
+	safety      = "./internal/safety"
+	model       = "./internal/connectx"
+	tool        = "./cmd/goverbs/..."
+)
 
+func in(packages ...string) []string { return packages }
+
+// modelProfile is what of the model's own tests a variant of it needs.
 const modelProfile = "Profile|PingPong"
 
+// The longest rows come first, so that the two guests finish together.
 var matrix = []row{
-	{kernel: "6.1", device: "rxe"},
+	{kernel: "6.12", device: "mlx5", packages: in(conformance, interop, safety, tool)},
+	{kernel: "6.1", device: "mlx5", packages: in(conformance, interop, safety, tool)},
 	{kernel: "6.12", device: "rxe"},
+	{kernel: "6.1", device: "rxe"},
+	{kernel: "6.12", device: "mlx5-ib", packages: in(conformance, interop, safety, tool)},
+	{kernel: "6.12", device: "rxe", cpus: 2, race: true, packages: in(safety)},
+	{kernel: "6.12", device: "mlx5", cpus: 2, race: true, packages: in(safety)},
+
+	// The conformance suite on other adapters, and on none.
+	{kernel: "6.12", device: "mlx5", cpus: 2, packages: in(conformance)},
+	{kernel: "6.12", device: "mlx5", env: []string{"GOVERBS_CONSERVATIVE=1"}, packages: in(conformance)},
+	{kernel: "6.12", device: "mlx5-realtime", packages: in(conformance)},
+	{kernel: "6.1", device: "mlx5-2port", packages: in(conformance)},
+	{kernel: "6.12", device: "mlx5-grh", packages: in(conformance)},
+	{kernel: "6.12", device: "mlx5-nowc", packages: in(conformance)},
+	{kernel: "6.12", device: "mlx5-fewuars", packages: in(conformance)},
+	{kernel: "6.12", device: "mlx5-uar4k", packages: in(conformance)},
+	{kernel: "6.1", device: "mlx5-noatomic", packages: in(conformance)},
+	{kernel: "6.12", device: "none", packages: in(conformance), run: "NoDevice"},
 
 	// Outside software on the ConnectX model.
-	{kernel: "6.1", device: "mlx5", packages: model},
-	{kernel: "6.12", device: "mlx5,mlx5", cpus: 2, packages: model},
-	{kernel: "6.12", device: "mlx5-realtime", packages: model, run: "Profile|Pyverbs|WallClock"},
-	{kernel: "6.12", device: "mlx5-ib", packages: model},
-	{kernel: "6.1", device: "mlx5-2port", packages: model, run: "Profile|Libmlx5|PingPong|Perftest|Rebind"},
-	{kernel: "6.12", device: "mlx5-grh", packages: model, run: modelProfile},
-	{kernel: "6.12", device: "mlx5-nowc", packages: model, run: modelProfile},
-	{kernel: "6.12", device: "mlx5-fewuars", packages: model, run: modelProfile},
-	{kernel: "6.12", device: "mlx5-uar4k", packages: model, run: modelProfile},
-	{kernel: "6.1", device: "mlx5-noatomic", packages: model, run: modelProfile},
+	{kernel: "6.1", device: "mlx5", packages: in(model)},
+	{kernel: "6.12", device: "mlx5,mlx5", cpus: 2, packages: in(model)},
+	{kernel: "6.12", device: "mlx5-realtime", packages: in(model), run: "Profile|Pyverbs|WallClock"},
+	{kernel: "6.12", device: "mlx5-ib", packages: in(model)},
+	{kernel: "6.1", device: "mlx5-2port", packages: in(model), run: "Profile|Libmlx5|PingPong|Perftest|Rebind"},
+	{kernel: "6.12", device: "mlx5-grh", packages: in(model), run: modelProfile},
+	{kernel: "6.12", device: "mlx5-nowc", packages: in(model), run: modelProfile},
+	{kernel: "6.12", device: "mlx5-fewuars", packages: in(model), run: modelProfile},
+	{kernel: "6.12", device: "mlx5-uar4k", packages: in(model), run: modelProfile},
+	{kernel: "6.1", device: "mlx5-noatomic", packages: in(model), run: modelProfile},
 }
