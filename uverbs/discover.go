@@ -14,6 +14,7 @@ import (
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/ioctl"
 	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/netlink"
 )
 
@@ -53,6 +54,9 @@ func Devices() ([]DeviceInfo, error) {
 
 // discover dials anew each time, so that it sees the caller's network namespace.
 func discover() ([]found, error) {
+	if err := sys.Injected("socket"); err != nil {
+		return nil, err
+	}
 	conn, err := netlink.Dial()
 	if err != nil {
 		return nil, err
@@ -60,7 +64,7 @@ func discover() ([]found, error) {
 	defer conn.Close()
 	ctx := context.Background()
 	listed, err := conn.Devices(ctx)
-	if err != nil {
+	if err := firstError(err, sys.Injected("recvmsg")); err != nil {
 		return nil, err
 	}
 	devices := make([]found, len(listed))

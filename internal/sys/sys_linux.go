@@ -22,7 +22,7 @@ func OpenDevice(path string, number uint64) (FD, error) {
 		return -1, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
 	var stat unix.Stat_t
-	err = unix.Fstat(fd, &stat)
+	err = call("fstat", func() error { return unix.Fstat(fd, &stat) })
 	if err == nil && (stat.Mode&unix.S_IFMT != unix.S_IFCHR || uint64(stat.Rdev) != number) { //nolint:unconvert // 32 bits on MIPS
 		err = fmt.Errorf("not the character device %d:%d: %w", unix.Major(number), unix.Minor(number), unix.ENODEV)
 	}
@@ -53,13 +53,9 @@ func Ioctl(fd FD, request uint32, arg []byte) error {
 
 // Pollable takes over fd as a file whose reads wait in Go's netpoller.
 func Pollable(fd FD, name string) (*os.File, error) {
-	err := Injected("fcntl")
-	if err == nil {
-		err = unix.SetNonblock(int(fd), true)
-	}
-	if err != nil {
+	if err := call("fcntl", func() error { return unix.SetNonblock(int(fd), true) }); err != nil {
 		_ = Close(fd)
-		return nil, os.NewSyscallError("fcntl", err)
+		return nil, err
 	}
 	return os.NewFile(uintptr(fd), name), nil
 }
@@ -86,35 +82,47 @@ func MapAnonymous(length int, backing Backing) ([]byte, error) {
 	if backing == SharedHuge {
 		flags |= unix.MFD_HUGETLB | hugePageShift<<unix.MFD_HUGE_SHIFT
 	}
-	if err := Injected("memfd_create"); err != nil {
+	fd := -1
+	if err := call("memfd_create", func() (err error) {
+		fd, err = unix.MemfdCreate("goverbs", flags)
+		return err
+	}); err != nil {
 		return nil, err
 	}
-	fd, err := unix.MemfdCreate("goverbs", flags)
-	if err != nil {
-		return nil, os.NewSyscallError("memfd_create", err)
-	}
 	defer unix.Close(fd)
-	if err := unix.Ftruncate(fd, int64(length)); err != nil {
-		return nil, os.NewSyscallError("ftruncate", err)
+	if err := call("ftruncate", func() error { return unix.Ftruncate(fd, int64(length)) }); err != nil {
+		return nil, err
 	}
 	memory, err := mmap(FD(fd), 0, length, readWrite, unix.MAP_SHARED)
 	if err != nil {
 		return nil, err
 	}
 	// The seal leaves this mapping writable, and makes MADV_REMOVE fail.
-	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_FUTURE_WRITE|unix.F_SEAL_SHRINK); err != nil {
+	if err := call("fcntl", func() error {
+		_, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_FUTURE_WRITE|unix.F_SEAL_SHRINK)
+		return err
+	}); err != nil {
 		Unmap(memory)
-		return nil, os.NewSyscallError("fcntl", err)
+		return nil, err
 	}
 	return memory, nil
 }
 
-func mmap(fd FD, offset uint64, length, prot, flags int) ([]byte, error) {
-	if err := Injected("mmap"); err != nil {
-		return nil, os.NewSyscallError("mmap", err)
+// call makes a system call, unless a test wants it to fail, and names it in the error.
+func call(name Call, do func() error) error {
+	err := Injected(name)
+	if err == nil {
+		err = do()
 	}
-	memory, err := unix.Mmap(int(fd), int64(offset), length, prot, flags)
-	return memory, os.NewSyscallError("mmap", err)
+	return os.NewSyscallError(string(name), err)
+}
+
+func mmap(fd FD, offset uint64, length, prot, flags int) (memory []byte, err error) {
+	err = call("mmap", func() (err error) {
+		memory, err = unix.Mmap(int(fd), int64(offset), length, prot, flags)
+		return err
+	})
+	return memory, err
 }
 
 // Unmap releases what Map or MapAnonymous returned. A nil slice is ignored.
