@@ -149,7 +149,7 @@ func (s *sendQueue) admit(request uint32, wr *SendWR) reason {
 			}
 		}
 	case OpLocalInvalidate:
-		s.watchWindow(request, windowChange{key: wr.Invalidate})
+		s.watchWindow(request, s.owner.dev.invalidation(wr.Invalidate))
 	default:
 	}
 	if rights != 0 && length != 0 {

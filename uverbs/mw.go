@@ -107,15 +107,31 @@ func (mw *MW) free() {
 	}
 }
 
-// windowChange is what a request does to a window: a bind, or without a window,
-// the invalidation of key.
+// windowChange is what a request does to a window: make the bind with the given
+// number, or invalidate it.
 type windowChange struct {
+	// window is nil for the invalidation of a key that no window has.
 	window *MW
 	// region is held from the post on.
-	region  *MR
-	through *QP
-	key     RKey
-	number  uint32
+	region      *MR
+	through     *QP
+	key         RKey
+	number      uint32
+	invalidates bool
+}
+
+// invalidation finds the newest bind that has key. Keys repeat, so this must
+// happen before later binds are posted.
+func (d *Device) invalidation(key RKey) windowChange {
+	d.ledger.mu.Lock()
+	mw := d.ledger.windows[key&^keyVariant]
+	d.ledger.mu.Unlock()
+	if mw == nil {
+		return windowChange{}
+	}
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	return windowChange{window: mw, number: mw.binds - uint32((mw.key-key)&keyVariant), invalidates: true}
 }
 
 func (c windowChange) letGo() {
@@ -124,33 +140,21 @@ func (c windowChange) letGo() {
 	}
 }
 
-// target returns the window that c concerns, or nil if the key is of none.
-func (c windowChange) target(d *Device) *MW {
-	if c.window != nil {
-		return c.window
-	}
-	d.ledger.mu.Lock()
-	defer d.ledger.mu.Unlock()
-	return d.ledger.windows[c.key&^keyVariant]
-}
-
-func (c windowChange) apply(d *Device, succeeded bool) {
-	if mw := c.target(d); c.window != nil {
-		mw.endBind(c, succeeded)
-	} else if mw != nil && succeeded {
-		mw.invalidated(c.key)
+func (c windowChange) apply(succeeded bool) {
+	switch {
+	case c.window == nil:
+	case !c.invalidates:
+		c.window.endBind(c, succeeded)
+	case succeeded:
+		c.window.invalidated(c.number)
 	}
 }
 
 // abandon gives up on learning the outcome. The caller closes the window.
-func (c windowChange) abandon(d *Device) *MW {
-	mw := c.target(d)
-	if mw != nil {
-		mw.mu.Lock()
-		defer mw.mu.Unlock()
-		mw.abandoned = append(mw.abandoned, c)
-	}
-	return mw
+func (mw *MW) abandon(change windowChange) {
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	mw.abandoned = append(mw.abandoned, change)
 }
 
 func (mw *MW) replace(bind windowChange) {
@@ -172,10 +176,9 @@ func (mw *MW) endBind(bind windowChange, succeeded bool) {
 	}
 }
 
-func (mw *MW) invalidated(key RKey) {
+func (mw *MW) invalidated(number uint32) {
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
-	number := mw.binds - uint32((mw.key-key)&keyVariant)
 	if int32(number-mw.revoked) > 0 {
 		mw.revoked = number
 	}

@@ -192,7 +192,7 @@ func (qp *QP) retireRecv(wc *Completion, position uint32) (deliver bool) {
 	if wc.Status != StatusSuccess {
 		qp.noteFailure(wc)
 	} else if wc.Flags&HasInvalidated != 0 {
-		windowChange{key: wc.Invalidated}.apply(qp.res.dev, true)
+		qp.res.dev.invalidation(wc.Invalidated).apply(true)
 	}
 	return true
 }

@@ -227,7 +227,7 @@ func (q *workQueue) settle(due func(watch) (ended, succeeded bool)) {
 		case w.held != nil:
 			w.held.letGo()
 		default:
-			w.change.apply(q.owner.dev, succeeded)
+			w.change.apply(succeeded)
 		}
 	}
 	clear(q.watches[len(kept):])
@@ -252,7 +252,8 @@ func (q *workQueue) restart() (doubtful []*MW) {
 	for _, w := range q.watches {
 		if w.held != nil {
 			w.held.letGo()
-		} else if mw := w.change.abandon(q.owner.dev); mw != nil {
+		} else if mw := w.change.window; mw != nil {
+			mw.abandon(w.change)
 			doubtful = append(doubtful, mw)
 		}
 	}

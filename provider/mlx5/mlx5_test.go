@@ -146,3 +146,15 @@ func FuzzCompletionRing(f *testing.F) {
 		}
 	})
 }
+
+func FuzzClockPage(f *testing.F) {
+	f.Add(uint64(1e12), uint64(1000), uint64(1<<41-1), uint32(53687091), uint32(23))
+	f.Add(uint64(1<<63), uint64(0), uint64(0), uint32(0), uint32(200))
+	f.Fuzz(func(t *testing.T, nsec, cycles, mask uint64, mult, shift uint32) {
+		info := abi.Mlx5ClockInfo{Nsec: nsec, Cycles: cycles, Mask: mask, Mult: mult, Shift: shift}
+		cyclesToTime(info, ^cycles)
+		if got := cyclesToTime(info, cycles).UnixNano(); got != int64(nsec) {
+			t.Fatalf("the kernel's own reading, %d, became %d", nsec, got)
+		}
+	})
+}

@@ -134,19 +134,25 @@ func (l *lane) postReceives(round uint64) error {
 	l.expect(round, stepRecvWrite, l.local(slotRecvWrite.in(round)), l.generate(l.scratch, !l.client, round, stepWriteImm))
 	state.pending[stepRecv], state.pending[stepRecvWrite] = true, true
 	cut := rand.IntN(inbox.Len())
-	_, err := l.qp.PostRecv(
-		uverbs.RecvWR{ID: id(round, stepRecv), SGL: []uverbs.Slice{inbox.Slice(0, cut), inbox.Slice(cut, inbox.Len())}},
-		uverbs.RecvWR{ID: id(round, stepRecvWrite)},
-	)
+	message := uverbs.RecvWR{ID: id(round, stepRecv), SGL: []uverbs.Slice{inbox.Slice(0, cut), inbox.Slice(cut, inbox.Len())}}
+	write := uverbs.RecvWR{ID: id(round, stepRecvWrite)}
+	// Receives of one slice take a path of their own. A write leaves its receive untouched.
+	if rand.IntN(2) == 0 {
+		message.Local, message.SGL, write.Local = inbox, nil, inbox
+	}
+	_, err := l.qp.PostRecv(message, write)
 	return err
 }
 
-// outgoing returns a request that carries a new message: inline, or in two pieces.
+// outgoing returns a request that carries a new message: inline, whole, or in two pieces.
 func (l *lane) outgoing(s step, from slot) (wr uverbs.SendWR, payload []byte) {
 	room := l.local(from)
 	payload = l.generate(room.Bytes(), l.client, l.round, s)
 	if len(payload) <= l.qp.Config().MaxInline && rand.IntN(2) == 0 {
 		return uverbs.SendWR{Inline: payload}, payload
+	}
+	if rand.IntN(2) == 0 {
+		return uverbs.SendWR{Local: room.Slice(0, len(payload))}, payload
 	}
 	cut := rand.IntN(len(payload))
 	return uverbs.SendWR{SGL: []uverbs.Slice{room.Slice(0, cut), room.Slice(cut, len(payload))}}, payload
