@@ -60,8 +60,9 @@ func (h *host) adapter(qp *uverbs.QP, w work) *adapter {
 // goverbs uses the public API, as a program would.
 type goverbs struct {
 	*host
-	qp      *uverbs.QP
-	firstID uint64
+	qp       *uverbs.QP
+	firstID  uint64
+	literals bool
 	// Either sends or recvs has a batch.
 	sends []uverbs.SendWR
 	recvs []uverbs.RecvWR
@@ -73,7 +74,7 @@ func openGoverbs(c benchCase) (*goverbs, *adapter, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	g := &goverbs{host: h, wcs: make([]uverbs.Completion, c.batch)}
+	g := &goverbs{host: h, literals: c.literals, wcs: make([]uverbs.Completion, c.batch)}
 	if g.qp, err = h.connect(uverbs.QPConfig{
 		SendDepth: depth, RecvDepth: depth, SendSGEs: 1, RecvSGEs: 1, MaxInline: messageSize, SingleOwner: c.singleOwner,
 	}); err != nil {
@@ -107,6 +108,9 @@ func (*goverbs) idle() time.Duration { return timeNothing() }
 
 func (g *goverbs) post() (time.Duration, bool) {
 	qp, sends, recvs := g.qp, g.sends, g.recvs
+	if g.literals && sends != nil {
+		return g.postLiterals()
+	}
 	start := now()
 	if recvs != nil {
 		for n := 0; n < depth; n += len(recvs) {
@@ -119,6 +123,20 @@ func (g *goverbs) post() (time.Duration, bool) {
 			if _, err := qp.PostSend(sends...); err != nil {
 				return 0, false
 			}
+		}
+	}
+	return now() - start, true
+}
+
+func (g *goverbs) postLiterals() (time.Duration, bool) {
+	qp, sends, local, inline := g.qp, g.sends, g.sends[0].Local, g.sends[0].Inline
+	start := now()
+	for n := 0; n < depth; n += len(sends) {
+		for i := range sends {
+			sends[i] = uverbs.SendWR{ID: g.firstID + uint64(i), Op: uverbs.OpWrite, Local: local, Inline: inline, Remote: remote}
+		}
+		if _, err := qp.PostSend(sends...); err != nil {
+			return 0, false
 		}
 	}
 	return now() - start, true

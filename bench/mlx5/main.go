@@ -30,6 +30,7 @@ type options struct {
 	rows         *regexp.Regexp
 	duration     time.Duration
 	profile, svg string
+	literals     bool
 }
 
 func main() {
@@ -39,6 +40,7 @@ func main() {
 	flag.DurationVar(&o.duration, "time", 4*time.Second, "how long to compare the libraries, over all rows")
 	flag.StringVar(&o.profile, "cpuprofile", "", "write a CPU profile to `file`")
 	flag.StringVar(&o.svg, "svg", "", "write a chart of the summary to `file`")
+	flag.BoolVar(&o.literals, "literals", false, "have Go assign a whole literal to each send inside the timed part")
 	flag.Parse()
 	if err := withSysfs(func() error { return run(os.Stdout, o) }); err != nil {
 		log.Fatal(err)
@@ -58,6 +60,9 @@ func run(w io.Writer, o options) error {
 		defer pprof.StopCPUProfile()
 	}
 	cases := slices.DeleteFunc(allCases(), func(c benchCase) bool { return !o.rows.MatchString(c.String()) })
+	for i := range cases {
+		cases[i].literals = o.literals
+	}
 	if len(cases) > 0 {
 		results, err := compare(cases, o.duration)
 		if err != nil {

@@ -20,13 +20,15 @@ type benchCase struct {
 	singleOwner bool
 	batch       int
 	work        work
+	// literals has Go write each send anew as it posts, as ibv_wr_* must.
+	literals bool
 }
 
 func allCases() (cases []benchCase) {
 	for _, singleOwner := range []bool{true, false} {
 		for _, batch := range []int{1, 16} {
 			for _, w := range []work{write, inlineWrite, recv} {
-				cases = append(cases, benchCase{singleOwner, batch, w})
+				cases = append(cases, benchCase{singleOwner: singleOwner, batch: batch, work: w})
 			}
 		}
 	}
