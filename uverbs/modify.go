@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 	"time"
 
@@ -41,8 +42,12 @@ func (qp *QP) Modify(change QPChange) error {
 	return qp.control("modify "+qp.res.name, func() error {
 		// A QP can fail by itself, which matters to any move but these two.
 		if change.State != StateReset && change.State != StateError {
-			if _, err := qp.query(); err != nil {
+			reported, err := qp.query()
+			if err != nil {
 				return err
+			}
+			if qp.state == StateSQD && reported.SQDraining != 0 {
+				return fmt.Errorf("%w: the QP is still draining; wait for EventSendQueueDrained, or until Query says so", ErrState)
 			}
 		}
 		return qp.modify(change)

@@ -48,6 +48,10 @@ func (qp *QP) stop(gate uint32) {
 	if qp.config.SRQ != nil && qp.state >= StateRTR {
 		qp.returnSharedReceive()
 	}
+	// While a QP is draining, rxe allows no other move.
+	if qp.state == StateSQD && qp.moveTo(StateError) == nil {
+		qp.state = StateError
+	}
 }
 
 // returnSharedReceive has the device flush a receive that the QP has taken for a

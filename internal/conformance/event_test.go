@@ -97,3 +97,20 @@ func TestEventsOfClosedObjects(t *testing.T) {
 	rdmatest.Check(t, dev.Close())
 	expectError(t, <-result, os.ErrClosed)
 }
+
+// A send that is never acknowledged keeps a QP draining.
+func TestWhileDraining(t *testing.T) {
+	dev := rdmatest.Open(t, uverbs.FeatureStateSQD)
+	a, b := rdmatest.NewSide(t, dev, uverbs.QPConfig{}), rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+	// The peer answers to a third QP, so it receives the send and its acknowledgement goes astray.
+	stray := rdmatest.Must(a.QP.Endpoint())(t)
+	stray.QP = rdmatest.NewSide(t, dev, uverbs.QPConfig{}).QP.Number()
+	rdmatest.Check(t, b.QP.Connect(stray))
+	rdmatest.Check(t, a.QP.ConnectWithOptions(rdmatest.Must(b.QP.Endpoint())(t), uverbs.ConnectOptions{AckTimeout: uverbs.Forever}))
+	b.Recv(t, uverbs.RecvWR{})
+	a.Send(t, uverbs.SendWR{Op: uverbs.OpSend})
+	b.Succeed(t)
+	rdmatest.Check(t, a.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD}))
+	expectError(t, a.QP.Modify(uverbs.QPChange{State: uverbs.StateRTS}), uverbs.ErrState, "still draining")
+	rdmatest.Check(t, a.QP.Reset())
+}

@@ -205,12 +205,10 @@ func TestAddressHandleClosedBeforeTheDeviceReadsIt(t *testing.T) {
 	to := a.To(t, b)
 	b.Recv(t, uverbs.RecvWR{Local: b.MR.Slice(0, 1024)})
 	check(t, a.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD}))
+	eventually(t, "the end of draining", func() bool { return !rdmatest.Must(a.QP.Query())(t).Draining })
 	a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte("late"), To: to})
 	check(t, to.AH.Close())
 	check(t, a.QP.Modify(uverbs.QPChange{State: uverbs.StateRTS}))
-	// rxe looks at its queue again at the next doorbell.
-	b.Recv(t, uverbs.RecvWR{Local: b.MR.Slice(1024, 2048)})
-	a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, To: a.To(t, b)})
 	a.Succeed(t)
 	wantBytes(t, "datagram", b.MR.Bytes()[uverbs.GRHLen:b.Succeed(t).Len], []byte("late"))
 }
