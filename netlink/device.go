@@ -2,7 +2,9 @@ package netlink
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"syscall"
 
 	"github.com/mdlayher/netlink"
 
@@ -13,37 +15,121 @@ import (
 // does not change.
 type DeviceIndex uint32
 
+// GUID is a 64-bit identifier of a node, a system or a subnet.
+type GUID uint64
+
+// String returns four groups of hexadecimal digits, such as 0002:c903:0001:e0f0.
+func (g GUID) String() string {
+	digits := fmt.Sprintf("%016x", uint64(g))
+	return digits[:4] + ":" + digits[4:8] + ":" + digits[8:12] + ":" + digits[12:]
+}
+
 // Device describes an RDMA device.
 type Device struct {
 	Index DeviceIndex
 	Name  string
-	// Ports is the number of ports.
-	Ports int
+	// Ports is the number of ports, which count from 1.
+	Ports    int
+	NodeType NodeType
+	// Protocol is that of the first port: "ib", "roce", "iw", "opa" or "usnic".
+	Protocol string
+	// Firmware is its version, or empty if the device has none.
+	Firmware                  string
+	NodeGUID, SystemImageGUID GUID
+	// Capabilities has the bits of the kernel's enum ib_device_cap_flags.
+	Capabilities uint64
+	// AdaptiveModeration says whether the kernel's own CQs tune their interrupt rate.
+	AdaptiveModeration Optional[bool]
+	// Parent is empty, or names the device of which this is a part.
+	Parent string
 }
 
 // Devices lists the devices visible in the connection's network namespace.
 func (c *Conn) Devices(ctx context.Context) ([]Device, error) {
-	messages, err := c.query(ctx, abi.RDMA_NLDEV_CMD_GET, netlink.Dump, netlink.NewAttributeEncoder())
-	if err != nil {
-		return nil, fmt.Errorf("list RDMA devices: %w", err)
-	}
-	devices := make([]Device, len(messages))
-	for i, message := range messages {
-		if err := decode(message, devices[i].decode); err != nil {
-			return nil, fmt.Errorf("list RDMA devices: %w", err)
-		}
-	}
-	return devices, nil
+	return list(ctx, c, request{what: "list RDMA devices", command: abi.RDMA_NLDEV_CMD_GET}, decodeDevice)
 }
 
-func (d *Device) decode(attr *netlink.AttributeDecoder) {
-	switch attr.Type() {
-	case abi.RDMA_NLDEV_ATTR_DEV_INDEX:
-		d.Index = DeviceIndex(attr.Uint32())
-	case abi.RDMA_NLDEV_ATTR_DEV_NAME:
-		d.Name = attr.String()
-	case abi.RDMA_NLDEV_ATTR_PORT_INDEX:
-		d.Ports = int(attr.Uint32())
+// DeviceByName finds one of [Conn.Devices].
+func (c *Conn) DeviceByName(ctx context.Context, name string) (Device, error) {
+	devices, err := c.Devices(ctx)
+	if err != nil {
+		return Device{}, err
+	}
+	for _, device := range devices {
+		if device.Name == name {
+			return device, nil
+		}
+	}
+	return Device{}, fmt.Errorf("find RDMA device %q: %w", name, syscall.ENODEV)
+}
+
+func decodeDevice(r record) Device {
+	r.require(abi.RDMA_NLDEV_ATTR_DEV_INDEX, abi.RDMA_NLDEV_ATTR_DEV_NAME, abi.RDMA_NLDEV_ATTR_PORT_INDEX)
+	return Device{
+		Index:              u32[DeviceIndex](r, abi.RDMA_NLDEV_ATTR_DEV_INDEX).Value,
+		Name:               r.text(abi.RDMA_NLDEV_ATTR_DEV_NAME),
+		Ports:              u32[int](r, abi.RDMA_NLDEV_ATTR_PORT_INDEX).Value,
+		NodeType:           u8[NodeType](r, abi.RDMA_NLDEV_ATTR_DEV_NODE_TYPE).Value,
+		Protocol:           r.text(abi.RDMA_NLDEV_ATTR_DEV_PROTOCOL),
+		Firmware:           r.text(abi.RDMA_NLDEV_ATTR_FW_VERSION),
+		NodeGUID:           u64[GUID](r, abi.RDMA_NLDEV_ATTR_NODE_GUID).Value,
+		SystemImageGUID:    u64[GUID](r, abi.RDMA_NLDEV_ATTR_SYS_IMAGE_GUID).Value,
+		Capabilities:       u64[uint64](r, abi.RDMA_NLDEV_ATTR_CAP_FLAGS).Value,
+		AdaptiveModeration: r.flag(abi.RDMA_NLDEV_ATTR_DEV_DIM),
+		Parent:             r.text(abi.RDMA_NLDEV_ATTR_PARENT_NAME),
+	}
+}
+
+// Netdev is a network interface.
+type Netdev struct {
+	Index int
+	Name  string
+}
+
+func decodeNetdev(r record) Optional[Netdev] {
+	index := u32[int](r, abi.RDMA_NLDEV_ATTR_NDEV_INDEX)
+	if !index.Valid {
+		return Optional[Netdev]{}
+	}
+	return some(Netdev{index.Value, r.text(abi.RDMA_NLDEV_ATTR_NDEV_NAME)})
+}
+
+// Port describes a port of a device.
+type Port struct {
+	Number        int
+	State         PortState
+	PhysicalState PhysicalState
+	// Netdev is absent if the port has none, or has it in another namespace.
+	Netdev Optional[Netdev]
+
+	// The rest is reported for InfiniBand only.
+
+	SubnetPrefix Optional[GUID]
+	// LID is the port's local identifier, and SMLID its subnet manager's.
+	LID, SMLID Optional[uint32]
+	// LMC is the number of low bits of LID that select a path.
+	LMC Optional[uint8]
+	// Capabilities has PortInfo's CapabilityMask, and above it CapabilityMask2.
+	Capabilities Optional[uint64]
+}
+
+// Ports lists a device's ports.
+func (c *Conn) Ports(ctx context.Context, device DeviceIndex) ([]Port, error) {
+	return list(ctx, c, request{what: "list the ports of", command: abi.RDMA_NLDEV_CMD_PORT_GET, device: some(device)}, decodePort)
+}
+
+func decodePort(r record) Port {
+	r.require(abi.RDMA_NLDEV_ATTR_PORT_INDEX, abi.RDMA_NLDEV_ATTR_PORT_STATE, abi.RDMA_NLDEV_ATTR_PORT_PHYS_STATE)
+	return Port{
+		Number:        u32[int](r, abi.RDMA_NLDEV_ATTR_PORT_INDEX).Value,
+		State:         u8[PortState](r, abi.RDMA_NLDEV_ATTR_PORT_STATE).Value,
+		PhysicalState: u8[PhysicalState](r, abi.RDMA_NLDEV_ATTR_PORT_PHYS_STATE).Value,
+		Netdev:        decodeNetdev(r),
+		SubnetPrefix:  u64[GUID](r, abi.RDMA_NLDEV_ATTR_SUBNET_PREFIX),
+		LID:           u32[uint32](r, abi.RDMA_NLDEV_ATTR_LID),
+		SMLID:         u32[uint32](r, abi.RDMA_NLDEV_ATTR_SM_LID),
+		LMC:           u8[uint8](r, abi.RDMA_NLDEV_ATTR_LMC),
+		Capabilities:  u64[uint64](r, abi.RDMA_NLDEV_ATTR_CAP_FLAGS),
 	}
 }
 
@@ -70,35 +156,44 @@ type CharDevice struct {
 	// Number is the device number, as stat reports it.
 	Number uint64
 	// ABI is the version of the interface behind the node.
-	ABI    uint64
+	ABI uint64
+	// Driver is known for uverbs nodes only.
 	Driver DriverID
 }
 
 // Uverbs returns the character device through which a device is opened.
 func (c *Conn) Uverbs(ctx context.Context, device DeviceIndex) (CharDevice, error) {
-	request := netlink.NewAttributeEncoder()
-	request.Uint32(abi.RDMA_NLDEV_ATTR_DEV_INDEX, uint32(device))
-	request.String(abi.RDMA_NLDEV_ATTR_CHARDEV_TYPE, "uverbs")
-	messages, err := c.query(ctx, abi.RDMA_NLDEV_CMD_GET_CHARDEV, 0, request)
-	var node CharDevice
-	for i := 0; i < len(messages) && err == nil; i++ {
-		err = decode(messages[i], node.decode)
-	}
-	if err != nil {
-		return CharDevice{}, fmt.Errorf("find the uverbs node of RDMA device %d: %w", device, err)
-	}
-	return node, nil
+	return c.charDevice(ctx, "uverbs", "ib_uverbs", request{what: "find the uverbs node of", device: some(device)})
 }
 
-func (d *CharDevice) decode(attr *netlink.AttributeDecoder) {
-	switch attr.Type() {
-	case abi.RDMA_NLDEV_ATTR_CHARDEV_NAME:
-		d.Name = attr.String()
-	case abi.RDMA_NLDEV_ATTR_CHARDEV:
-		d.Number = attr.Uint64()
-	case abi.RDMA_NLDEV_ATTR_CHARDEV_ABI:
-		d.ABI = attr.Uint64()
-	case abi.RDMA_NLDEV_ATTR_UVERBS_DRIVER_ID:
-		d.Driver = DriverID(attr.Uint32())
+// UMAD returns the character device for a port's management datagrams.
+func (c *Conn) UMAD(ctx context.Context, device DeviceIndex, port int) (CharDevice, error) {
+	return c.charDevice(ctx, "umad", "ib_umad", request{what: "find the umad node of", device: some(device), port: some(port)})
+}
+
+// ISSM returns the character device that a port's subnet manager holds open.
+func (c *Conn) ISSM(ctx context.Context, device DeviceIndex, port int) (CharDevice, error) {
+	return c.charDevice(ctx, "issm", "ib_umad", request{what: "find the issm node of", device: some(device), port: some(port)})
+}
+
+// RDMACM returns the connection manager's character device.
+func (c *Conn) RDMACM(ctx context.Context) (CharDevice, error) {
+	return c.charDevice(ctx, "rdma_cm", "rdma_ucm", request{what: "find the rdma_cm node"})
+}
+
+func (c *Conn) charDevice(ctx context.Context, client, module string, r request) (CharDevice, error) {
+	r.command = abi.RDMA_NLDEV_CMD_GET_CHARDEV
+	r.attrs = func(attrs *netlink.AttributeEncoder) { attrs.String(abi.RDMA_NLDEV_ATTR_CHARDEV_TYPE, client) }
+	r.causes = map[syscall.Errno]error{syscall.ENOENT: errors.New("there is none; is the " + module + " module loaded?")}
+	return get(ctx, c, r, decodeCharDevice)
+}
+
+func decodeCharDevice(r record) CharDevice {
+	r.require(abi.RDMA_NLDEV_ATTR_CHARDEV_NAME, abi.RDMA_NLDEV_ATTR_CHARDEV, abi.RDMA_NLDEV_ATTR_CHARDEV_ABI)
+	return CharDevice{
+		Name:   r.text(abi.RDMA_NLDEV_ATTR_CHARDEV_NAME),
+		Number: u64[uint64](r, abi.RDMA_NLDEV_ATTR_CHARDEV).Value,
+		ABI:    u64[uint64](r, abi.RDMA_NLDEV_ATTR_CHARDEV_ABI).Value,
+		Driver: u32[DriverID](r, abi.RDMA_NLDEV_ATTR_UVERBS_DRIVER_ID).Value,
 	}
 }

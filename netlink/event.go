@@ -1,0 +1,81 @@
+package netlink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+
+	"github.com/goverbs/goverbs/internal/abi"
+)
+
+// Event is a change to the set of devices, or to a port's network interface.
+type Event struct {
+	Type       EventType
+	Device     DeviceIndex
+	DeviceName string
+	Port       Optional[int]
+	Netdev     Optional[Netdev]
+}
+
+// Events subscribes to the events of the devices that belong to the connection's
+// namespace. Nothing that happens after it returns is missed, so call it before
+// [Conn.Devices]. Before Linux 6.12 it fails with [errors.ErrUnsupported].
+//
+// The sequence can be used once. The subscription lasts until the loop is left,
+// ctx ends or c is closed. A reader that falls far behind gets syscall.ENOBUFS, and
+// should subscribe and list again.
+func (c *Conn) Events(ctx context.Context) (iter.Seq2[Event, error], error) {
+	call, err := c.subscribe(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("watch RDMA devices: %w", err)
+	}
+	return func(yield func(Event, error) bool) {
+		defer call.end()
+		var err error
+		for err == nil {
+			err = call.receive(func(data []byte) error {
+				event, err := parse(data, decodeEvent)
+				// The kernel sends only a type if the interface is in another namespace.
+				if err == nil && event.DeviceName != "" && !yield(event, nil) {
+					return errStop
+				}
+				return err
+			})
+		}
+		if !errors.Is(err, errStop) {
+			yield(Event{}, fmt.Errorf("watch RDMA devices: %w", err))
+		}
+	}, nil
+}
+
+func (c *Conn) subscribe(ctx context.Context) (*call, error) {
+	// Joining the group succeeds on any kernel.
+	system, err := c.System(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if !system.Events {
+		return nil, fmt.Errorf("events need Linux 6.12: %w", errors.ErrUnsupported)
+	}
+	call, err := c.begin(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := call.blame(call.socket.JoinGroup(abi.RDMA_NL_GROUP_NOTIFY)); err != nil {
+		call.end()
+		return nil, err
+	}
+	return call, nil
+}
+
+func decodeEvent(r record) Event {
+	r.require(abi.RDMA_NLDEV_ATTR_EVENT_TYPE)
+	return Event{
+		Type:       u8[EventType](r, abi.RDMA_NLDEV_ATTR_EVENT_TYPE).Value,
+		Device:     u32[DeviceIndex](r, abi.RDMA_NLDEV_ATTR_DEV_INDEX).Value,
+		DeviceName: r.text(abi.RDMA_NLDEV_ATTR_DEV_NAME),
+		Port:       u32[int](r, abi.RDMA_NLDEV_ATTR_PORT_INDEX),
+		Netdev:     decodeNetdev(r),
+	}
+}
