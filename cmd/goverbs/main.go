@@ -1,5 +1,5 @@
-// Goverbs tests and measures RDMA devices. It is one static binary that needs
-// no libibverbs. Run "goverbs --help" for its commands.
+// Goverbs describes, tests and measures RDMA devices. It is one static binary that
+// needs no libibverbs. Run "goverbs --help" for its commands.
 package main
 
 import (
@@ -9,13 +9,21 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/link"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/monitor"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/perf"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/pingpong"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/res"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/selftest"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/stat"
 	_ "github.com/goverbs/goverbs/provider/all"
 )
 
 var commands = []cli.Command{
+	res.Command,
+	stat.Command,
+	link.Command,
+	monitor.Command,
 	pingpong.Command,
 	perf.Command,
 	selftest.Command,

@@ -1,0 +1,84 @@
+// Package monitor reports RDMA devices as they come and go.
+package monitor
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/fields"
+	"github.com/goverbs/goverbs/netlink"
+)
+
+// Command is "goverbs monitor".
+var Command = cli.Command{
+	Name:      "monitor",
+	Summary:   "report devices as they come and go",
+	Arguments: "[flags]",
+	About: `Print a line when a device is added or removed, or a port gains or loses its network
+interface, until interrupted. This needs Linux 6.12.`,
+	Examples: []string{"        # for a person", "--json  # for a script"},
+	Setup: func(flags *cli.Flags) cli.Action {
+		var asJSON bool
+		flags.Bool(&asJSON, "j,json", "print each event as a JSON object on one line")
+		return func(ctx context.Context, console cli.Console, args []string) error {
+			if len(args) > 0 {
+				return cli.Usagef("want no argument, not %q", args)
+			}
+			show := printText
+			if asJSON {
+				show = printJSON
+			}
+			if err := run(ctx, console, show); ctx.Err() == nil {
+				return err
+			}
+			return nil // An interrupt is how monitoring ends.
+		}
+	},
+}
+
+func run(ctx context.Context, console cli.Console, show func(io.Writer, netlink.Event) error) error {
+	conn, err := netlink.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	events, err := conn.Events(ctx)
+	if err != nil {
+		return err
+	}
+	fmt.Fprintln(console.Err, "goverbs monitor: waiting for events")
+	for event, err := range events {
+		if err != nil {
+			return err
+		}
+		event.DeviceName, event.Netdev.Value.Name = cli.Text(event.DeviceName), cli.Text(event.Netdev.Value.Name)
+		if err := show(console.Out, event); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func printText(w io.Writer, event netlink.Event) error {
+	line := fmt.Sprintf("%-13v  %s", event.Type, event.DeviceName)
+	if event.Port.Valid {
+		line += fmt.Sprintf(" port %d", event.Port.Value)
+	}
+	if event.Netdev.Valid {
+		line += " netdev " + event.Netdev.Value.Name
+	}
+	_, err := fmt.Fprintln(w, line)
+	return err
+}
+
+func printJSON(w io.Writer, event netlink.Event) error {
+	netdev := event.Netdev
+	return json.NewEncoder(w).Encode(fields.Row{
+		fields.Of("event_type", event.Type), fields.Of("rdma_index", event.Device), fields.Of("rdma_dev", event.DeviceName),
+		fields.Maybe("port", event.Port),
+		fields.If(netdev.Valid, "netdev_idx", netdev.Value.Index), fields.If(netdev.Valid, "netdev_name", netdev.Value.Name),
+	})
+}

@@ -1,0 +1,160 @@
+// Package res lists what has been made on RDMA devices, and by whom.
+package res
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"slices"
+	"strconv"
+
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/fields"
+	"github.com/goverbs/goverbs/netlink"
+)
+
+// Command is "goverbs res".
+var Command = cli.Command{
+	Name:      "res",
+	Summary:   "list queues, regions and other resources, with their owners",
+	Arguments: "[flags] [qp|cq|mr|pd|srq|ctx|cm_id]",
+	About: `Without a kind, count each device's resources. PID is the thread that created a
+resource and TGID its process; a name without them is a kernel module's.
+Memory keys are shown only with CAP_NET_ADMIN.`,
+	Examples: []string{
+		"              # how many of each",
+		"ctx           # who has a device open",
+		"qp -d mlx5_0  # one device's queue pairs",
+		"mr --json",
+	},
+	Setup: func(flags *cli.Flags) cli.Action {
+		var selection fields.Selection
+		var all bool
+		selection.Declare(flags)
+		flags.Bool(&all, "a,all", "with qp, include the types that are a driver's own")
+		return func(ctx context.Context, console cli.Console, args []string) error {
+			list, err := choose(args, all)
+			if err != nil {
+				return err
+			}
+			return selection.List(ctx, console.Out, list)
+		}
+	},
+}
+
+func choose(args []string, all bool) (fields.Lister, error) {
+	switch {
+	case all && slices.Equal(args, []string{"qp"}):
+		return each((*netlink.Conn).AllQPs, qp), nil
+	case all:
+		return nil, cli.Usagef("--all goes with qp")
+	case len(args) == 0:
+		return summary, nil
+	case len(args) == 1 && kinds[args[0]] != nil:
+		return kinds[args[0]], nil
+	}
+	return nil, cli.Usagef("want one of qp, cq, mr, pd, srq, ctx and cm_id, not %q", args)
+}
+
+var kinds = map[string]fields.Lister{
+	"qp":    each((*netlink.Conn).QPs, qp),
+	"cq":    each((*netlink.Conn).CQs, cq),
+	"mr":    each((*netlink.Conn).MRs, mr),
+	"pd":    each((*netlink.Conn).PDs, pd),
+	"srq":   each((*netlink.Conn).SRQs, srq),
+	"ctx":   each((*netlink.Conn).Contexts, userContext),
+	"cm_id": each((*netlink.Conn).CMIDs, cmID),
+}
+
+func summary(ctx context.Context, conn *netlink.Conn, device netlink.Device) ([]fields.Row, error) {
+	s, err := conn.Summary(ctx, device.Index)
+	return []fields.Row{{
+		fields.Maybe("pd", s.PDs), fields.Maybe("cq", s.CQs), fields.Maybe("qp", s.QPs), fields.Maybe("cm_id", s.CMIDs),
+		fields.Maybe("mr", s.MRs), fields.Maybe("ctx", s.Contexts), fields.Maybe("srq", s.SRQs),
+	}}, err
+}
+
+// A description is a resource's own fields, and what all kinds have.
+type description struct {
+	owner   netlink.Owner
+	details []netlink.Detail
+	row     fields.Row
+}
+
+func each[T any](dump func(*netlink.Conn, context.Context, netlink.DeviceIndex) iter.Seq2[T, error], describe func(T) description) fields.Lister {
+	return func(ctx context.Context, conn *netlink.Conn, device netlink.Device) (rows []fields.Row, err error) {
+		owners := fields.Owners{}
+		for resource, err := range dump(conn, ctx, device.Index) {
+			if err != nil {
+				return nil, err
+			}
+			d := describe(resource)
+			row := slices.Concat(d.row, owners.Row(d.owner))
+			for _, detail := range d.details {
+				row = append(row, fields.Of("drv_"+detail.Name, detail.Value))
+			}
+			rows = append(rows, row)
+		}
+		return rows, nil
+	}
+}
+
+func key(name string, value netlink.Optional[uint32]) fields.Field {
+	return fields.If(value.Valid, name, fmt.Sprintf("%#x", value.Value))
+}
+
+func qp(q netlink.QP) description {
+	return description{q.Owner, q.Details, fields.Row{
+		fields.Maybe("port", q.Port), fields.Of("lqpn", q.Number), fields.Maybe("rqpn", q.RemoteNumber),
+		fields.Of("type", q.Type), fields.If(q.Subtype != "", "subtype", q.Subtype), fields.Of("state", q.State),
+		fields.Maybe("rq-psn", q.RecvPSN), fields.Of("sq-psn", q.SendPSN), fields.Maybe("path-mig-state", q.Migration),
+		fields.Maybe("pdn", q.PD),
+	}}
+}
+
+func cq(c netlink.CQ) description {
+	return description{c.Owner, c.Details, fields.Row{
+		fields.Of("cqn", c.ID), fields.Of("cqe", c.Depth), fields.Of("users", c.Users), fields.Maybe("poll-ctx", c.PollContext),
+		fields.Maybe("adaptive-moderation", c.AdaptiveModeration), fields.Maybe("ctxn", c.Context),
+	}}
+}
+
+func mr(m netlink.MR) description {
+	return description{m.Owner, m.Details, fields.Row{
+		fields.Of("mrn", m.ID), key("rkey", m.RemoteKey), key("lkey", m.LocalKey), fields.Of("mrlen", m.Length), fields.Maybe("pdn", m.PD),
+	}}
+}
+
+func pd(p netlink.PD) description {
+	return description{p.Owner, nil, fields.Row{
+		fields.Of("pdn", p.ID), key("local_dma_lkey", p.LocalDMAKey), fields.Of("users", p.Users),
+		key("unsafe_global_rkey", p.UnsafeGlobalRemoteKey), fields.Maybe("ctxn", p.Context),
+	}}
+}
+
+func srq(s netlink.SRQ) description {
+	var ranges []string
+	for _, r := range s.QPs {
+		text := strconv.FormatUint(uint64(r.First), 10)
+		if r.Last != r.First {
+			text += fmt.Sprintf("-%d", r.Last)
+		}
+		ranges = append(ranges, text)
+	}
+	return description{s.Owner, s.Details, fields.Row{
+		fields.Of("srqn", s.ID), fields.Of("type", s.Type), fields.If(ranges != nil, "lqpn", ranges),
+		fields.Maybe("pdn", s.PD), fields.Maybe("cqn", s.CQ),
+	}}
+}
+
+func userContext(c netlink.Context) description {
+	return description{c.Owner, nil, fields.Row{fields.Of("ctxn", c.ID)}}
+}
+
+func cmID(c netlink.CMID) description {
+	return description{c.Owner, c.Details, fields.Row{
+		fields.Maybe("port", c.Port), fields.Of("cm-idn", c.ID), fields.Maybe("lqpn", c.QP), fields.Maybe("qp-type", c.QPType),
+		fields.Of("state", c.State), fields.Of("ps", c.PortSpace),
+		fields.If(c.Source.IsValid(), "src-addr", c.Source), fields.If(c.Destination.IsValid(), "dst-addr", c.Destination),
+	}}
+}
