@@ -38,7 +38,8 @@ func Print[T any](w io.Writer, format Format, items []T, headings []string, cell
 	return Table(w, "", rows)
 }
 
-// Table prints rows in aligned columns, each line after indent.
+// Table prints rows in aligned columns, each after indent. A row without cells is
+// an empty line, after which columns are aligned anew.
 func Table(w io.Writer, indent string, rows [][]string) error {
 	const gap = 2
 	table := tabwriter.NewWriter(w, 0, 0, gap, ' ', 0)
@@ -47,7 +48,10 @@ func Table(w io.Writer, indent string, rows [][]string) error {
 		for i, cell := range row {
 			cells[i] = cmp.Or(cli.Text(cell), Absent)
 		}
-		if _, err := fmt.Fprintln(table, indent+strings.Join(cells, "\t")); err != nil {
+		if len(cells) > 0 {
+			cells[0] = indent + cells[0]
+		}
+		if _, err := fmt.Fprintln(table, strings.Join(cells, "\t")); err != nil {
 			return err
 		}
 	}
