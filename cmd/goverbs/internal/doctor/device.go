@@ -1,0 +1,116 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"syscall"
+
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+func (e *exam) checkDevice(ctx context.Context, info uverbs.DeviceInfo) {
+	s := subject{Device: info.Name}
+	node, err := e.conn.Uverbs(ctx, info.Index)
+	if err != nil {
+		e.note(s, checkNode, problemf("%v", err).fixedBy("modprobe ib_uverbs"))
+		return
+	}
+	dev, err := uverbs.Open(info.Name)
+	switch {
+	case errors.As(err, new(*fs.PathError)):
+		e.note(s, checkNode, problemf("%v", cause(err)).fixedBy(fixNode(info.Path, splitNumber(node.Number), err)...))
+		return
+	case errors.Is(err, uverbs.ErrNoProvider):
+		v := problemf("goverbs has no provider for %v; Soft-RoCE can stand in on Ethernet", info.Driver)
+		e.note(s, checkProvider, v.fixedBy(e.addSoftRoCE()...))
+		return
+	case err != nil:
+		e.note(s, checkProvider, problemf("%v", cause(err)))
+		return
+	}
+	defer dev.Close()
+	e.note(s, checkNode, okf("%s opens", info.Path))
+	e.note(s, checkProvider, okf("%v", info.Driver))
+	if !e.note(s, checkMemlock, lockedMemory(dev)) {
+		return
+	}
+	for number := 1; number <= info.Ports; number++ {
+		e.checkPort(ctx, dev, number)
+	}
+}
+
+// cause drops the operation and the device, which a finding has already.
+func cause(err error) error {
+	if e, ok := errors.AsType[*uverbs.Error](err); ok {
+		return e.Err
+	}
+	return err
+}
+
+type deviceNumber struct{ major, minor uint32 }
+
+// fixNode returns the cure for the error from opening a device node.
+func fixNode(node string, number deviceNumber, err error) []string {
+	// The mode that the kernel gives these nodes.
+	const mode = 0o666
+	create := fmt.Sprintf("mknod -m %o %s c %d %d", mode, quote(node), number.major, number.minor)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return []string{"mkdir -p " + path.Dir(node), create}
+	case errors.Is(err, syscall.ENODEV), errors.Is(err, syscall.ENXIO):
+		return []string{"rm " + quote(node), create}
+	case errors.Is(err, syscall.EPERM):
+		return []string{"docker run --device " + quote(node) + " IMAGE"}
+	case errors.Is(err, syscall.EACCES):
+		info, err := os.Stat(node)
+		if err != nil {
+			return []string{"chmod a+rx " + path.Dir(node)}
+		}
+		if info.Mode()&mode != mode {
+			return []string{"chmod a+rw " + quote(node)}
+		}
+	}
+	return nil
+}
+
+const (
+	// leastLocked is room for the loopback transfer and its queues, with any page size.
+	leastLocked = 1 << 20
+	// ampleLocked is a limit that somebody has raised; the defaults are 8 MiB or less.
+	ampleLocked = 64 << 20
+)
+
+// lockedMemory tries to exceed a low limit. Reading capabilities would not do:
+// CAP_IPC_LOCK counts only in the initial user namespace.
+func lockedMemory(dev *uverbs.Device) verdict {
+	limit, unlimited, err := lockedLimit()
+	switch {
+	case err != nil:
+		return warningf("cannot read the limit: %v", err)
+	case unlimited:
+		return okf("unlimited")
+	case limit >= ampleLocked:
+		return okf("%d KiB", limit>>10)
+	}
+	pd, err := dev.NewPD()
+	if err != nil {
+		return problemf("%v", err)
+	}
+	defer pd.Close()
+	const raise = "prlimit --memlock=unlimited --pid $$"
+	mr, err := pd.Alloc(int(limit)+1, uverbs.LocalWrite)
+	switch {
+	case err == nil:
+		defer mr.Close()
+		return okf("this process is exempt from its limit of %d KiB", limit>>10)
+	case !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM):
+		return problemf("%v", err)
+	case limit < leastLocked:
+		return problemf("a process can register only %d KiB, too little for queues and buffers", limit>>10).fixedBy(raise)
+	}
+	return warningf("a process can register only %d KiB", limit>>10).fixedBy(raise)
+}

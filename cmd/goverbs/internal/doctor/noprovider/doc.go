@@ -1,0 +1,2 @@
+// Package noprovider tests goverbs doctor in a binary that has no provider for the device.
+package noprovider
