@@ -9,6 +9,8 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/devices"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/doctor"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/link"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/monitor"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/perf"
@@ -20,6 +22,8 @@ import (
 )
 
 var commands = []cli.Command{
+	devices.Command,
+	doctor.Command,
 	res.Command,
 	stat.Command,
 	link.Command,

@@ -136,7 +136,7 @@ type Selection struct {
 
 // Declare adds the flags.
 func (s *Selection) Declare(flags *cli.Flags) {
-	flags.String(&s.Device, "d,device", "show only the device with this `name`")
+	flags.String(&s.Device, "d,ib-dev", "show only this `device`")
 	s.Format.Declare(flags)
 }
 

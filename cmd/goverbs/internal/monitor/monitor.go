@@ -22,6 +22,8 @@ interface, until interrupted. This needs Linux 6.12.`,
 	Examples: []string{"        # for a person", "--json  # for a script"},
 	Setup: func(flags *cli.Flags) cli.Action {
 		var asJSON bool
+		var device string
+		flags.String(&device, "d,ib-dev", "report only on this `device`, which must exist")
 		flags.Bool(&asJSON, "j,json", "print each event as a JSON object on one line")
 		return func(ctx context.Context, console cli.Console, args []string) error {
 			if len(args) > 0 {
@@ -31,7 +33,7 @@ interface, until interrupted. This needs Linux 6.12.`,
 			if asJSON {
 				show = printJSON
 			}
-			if err := run(ctx, console, show); ctx.Err() == nil {
+			if err := run(ctx, console, device, show); ctx.Err() == nil {
 				return err
 			}
 			return nil // An interrupt is how monitoring ends.
@@ -39,7 +41,7 @@ interface, until interrupted. This needs Linux 6.12.`,
 	},
 }
 
-func run(ctx context.Context, console cli.Console, show func(io.Writer, netlink.Event) error) error {
+func run(ctx context.Context, console cli.Console, only string, show func(io.Writer, netlink.Event) error) error {
 	conn, err := netlink.Dial()
 	if err != nil {
 		return err
@@ -49,10 +51,19 @@ func run(ctx context.Context, console cli.Console, show func(io.Writer, netlink.
 	if err != nil {
 		return err
 	}
+	var device netlink.Device
+	if only != "" {
+		if device, err = conn.DeviceByName(ctx, only); err != nil {
+			return err
+		}
+	}
 	fmt.Fprintln(console.Err, "goverbs monitor: waiting for events")
 	for event, err := range events {
 		if err != nil {
 			return err
+		}
+		if only != "" && event.Device != device.Index {
+			continue
 		}
 		event.DeviceName, event.Netdev.Value.Name = cli.Text(event.DeviceName), cli.Text(event.Netdev.Value.Name)
 		if err := show(console.Out, event); err != nil {
