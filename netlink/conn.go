@@ -113,9 +113,10 @@ func withDescriptor(file *os.File, use func(fd int) error) error {
 
 // A call is a socket that closes when its context ends or its Conn is closed.
 type call struct {
-	socket *netlink.Conn
-	ctx    context.Context
-	end    func()
+	socket    *netlink.Conn
+	namespace *os.File
+	ctx       context.Context
+	end       func()
 }
 
 func (c *Conn) begin(ctx context.Context) (*call, error) {
@@ -135,7 +136,7 @@ func (c *Conn) begin(ctx context.Context) (*call, error) {
 	forget := context.AfterFunc(c.open, func() { cancel(os.ErrClosed) })
 	hangUp := func() { forget(); _ = socket.Close() } // No data can be lost.
 	keep := context.AfterFunc(ctx, hangUp)
-	return &call{socket, ctx, func() {
+	return &call{socket, c.namespace, ctx, func() {
 		// Closing waits for a send that the kernel has not finished, so an
 		// abandoned call leaves it to the goroutine of AfterFunc.
 		if ctx.Err() == nil && keep() {
@@ -156,8 +157,18 @@ func (c *call) interrupted() error {
 // send returns early if interrupted. The kernel does a request's work inside the
 // system call, and nothing can interrupt that.
 func (c *call) send(r request) error {
+	send := func() error { return r.sendTo(c.socket) }
 	sent := make(chan error, 1)
-	go func() { sent <- r.sendTo(c.socket) }()
+	// A device moves out of the sending thread's namespace, not the socket's
+	// (ib_device_set_netns_put).
+	switch {
+	case r.destination == nil:
+		go func() { sent <- send() }()
+	case c.namespace != nil:
+		go func() { sent <- within(c.namespace, send) }()
+	default:
+		return c.blame(send())
+	}
 	select {
 	case err := <-sent:
 		return c.blame(err)

@@ -166,12 +166,16 @@ func aboutQPs(numbers map[uint16]uint32) func(*netlink.AttributeEncoder) {
 }
 
 // CountQP gives a QP a [CounterSet] of its own, and returns the set's ID. A driver
-// that cannot count by QP gives [errors.ErrUnsupported].
+// that cannot count by QP, or has no set left, gives [errors.ErrUnsupported]: the
+// kernel does not tell the two apart.
 func (c *Conn) CountQP(ctx context.Context, device DeviceIndex, port int, qp uint32) (set uint32, err error) {
 	return get(ctx, c, request{
 		what: fmt.Sprintf("count QP %d of", qp), command: abi.RDMA_NLDEV_CMD_STAT_SET, device: some(device), port: some(port),
-		attrs:  aboutQPs(map[uint16]uint32{abi.RDMA_NLDEV_ATTR_STAT_MODE: modeManual, abi.RDMA_NLDEV_ATTR_RES_LQPN: qp}),
-		causes: map[syscall.Errno]error{syscall.ENOENT: errors.New("there is no such QP")},
+		attrs: aboutQPs(map[uint16]uint32{abi.RDMA_NLDEV_ATTR_STAT_MODE: modeManual, abi.RDMA_NLDEV_ATTR_RES_LQPN: qp}),
+		causes: map[syscall.Errno]error{
+			syscall.ENOENT: errors.New("there is no such QP"),
+			syscall.ENOMEM: fmt.Errorf("the driver has no counter set to give: %w", errors.ErrUnsupported),
+		},
 	}, decodeCounterID)
 }
 

@@ -79,7 +79,7 @@ func (c *Conn) Rename(ctx context.Context, device DeviceIndex, name string) erro
 
 // Move moves a device to the network namespace at path, such as /run/netns/blue.
 // The mode must be [NamespaceExclusive]. To those who have the device open, it is
-// as if it had been removed.
+// as if it had been removed. Once begun, a move may outlast ctx.
 func (c *Conn) Move(ctx context.Context, device DeviceIndex, path string) error {
 	namespace, err := os.Open(path)
 	if err != nil {
@@ -87,7 +87,7 @@ func (c *Conn) Move(ctx context.Context, device DeviceIndex, path string) error 
 	}
 	defer namespace.Close()
 	return c.change(ctx, request{
-		what: "move", command: abi.RDMA_NLDEV_CMD_SET, device: some(device), namespace: namespace,
+		what: "move", command: abi.RDMA_NLDEV_CMD_SET, device: some(device), destination: namespace,
 		causes: map[syscall.Errno]error{
 			syscall.EINVAL:     fmt.Errorf("%s is not a network namespace", path),
 			syscall.EOPNOTSUPP: errors.New("the namespace mode is shared, or the driver cannot move its devices"),

@@ -19,17 +19,18 @@ type request struct {
 	what    string
 	command uint16
 	// flags has Acknowledge for the commands that have no other answer.
-	flags     netlink.HeaderFlags
-	device    Optional[DeviceIndex]
-	port      Optional[int]
-	namespace *os.File
-	attrs     func(*netlink.AttributeEncoder)
+	flags  netlink.HeaderFlags
+	device Optional[DeviceIndex]
+	port   Optional[int]
+	// destination is the network namespace to move the device to.
+	destination *os.File
+	attrs       func(*netlink.AttributeEncoder)
 	// causes explains the errors that this command is known for.
 	causes map[syscall.Errno]error
 }
 
 func (r request) sendTo(socket *netlink.Conn) error {
-	return withDescriptor(r.namespace, func(fd int) error {
+	return withDescriptor(r.destination, func(fd int) error {
 		attrs := netlink.NewAttributeEncoder()
 		if r.device.Valid {
 			attrs.Uint32(abi.RDMA_NLDEV_ATTR_DEV_INDEX, uint32(r.device.Value))
@@ -37,7 +38,7 @@ func (r request) sendTo(socket *netlink.Conn) error {
 		if r.port.Valid {
 			attrs.Uint32(abi.RDMA_NLDEV_ATTR_PORT_INDEX, uint32(r.port.Value))
 		}
-		if r.namespace != nil {
+		if r.destination != nil {
 			attrs.Uint32(abi.RDMA_NLDEV_NET_NS_FD, uint32(fd))
 		}
 		if r.attrs != nil {

@@ -1,0 +1,32 @@
+package netlink
+
+import (
+	"errors"
+	"os"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+)
+
+// within runs do with the goroutine's thread in a network namespace. The goroutine
+// must end afterwards, which discards the thread if it could not be brought back.
+func within(namespace *os.File, do func() error) error {
+	enter := func(namespace *os.File) error {
+		return withDescriptor(namespace, func(fd int) error { return unix.Setns(fd, unix.CLONE_NEWNET) })
+	}
+	runtime.LockOSThread()
+	home, err := os.Open("/proc/thread-self/ns/net")
+	if err != nil {
+		runtime.UnlockOSThread()
+		return err
+	}
+	defer home.Close()
+	if err = enter(namespace); err == nil {
+		err = do()
+		if stranded := enter(home); stranded != nil {
+			return errors.Join(err, stranded)
+		}
+	}
+	runtime.UnlockOSThread()
+	return err
+}
