@@ -215,7 +215,8 @@ func TestTenThousandQPs(t *testing.T) {
 
 	// Reading every batch would take several allocations for each QP.
 	if allocations := testing.AllocsPerRun(1, func() {
-		for range conn.QPs(ctx, device.Index) {
+		for _, err := range conn.QPs(ctx, device.Index) {
+			rdmatest.Check(t, err)
 			break
 		}
 	}); allocations > float64(len(want))/2 {

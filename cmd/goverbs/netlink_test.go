@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -55,9 +54,10 @@ func rdmaObjects(t *testing.T, args string) []jsonObject {
 	return jsonObjects(t, program{testenv.Program(t, "rdma"), "-j", "-dd"}.with(args).start(t).succeed(t))
 }
 
-// mendRdma rewrites what iproute2 6.1 prints wrongly, and drops what is ours alone.
+// mendRdma rewrites what iproute2 6.1 prints wrongly, and drops what only one of us lists.
 func mendRdma(theirs, ours jsonObject) {
 	delete(ours, "tgid")
+	delete(theirs, "caps")
 	for _, key := range []string{"lkey", "rkey", "local_dma_lkey"} {
 		if digits, ok := theirs[key].(string); ok && !strings.HasPrefix(digits, "0x") {
 			theirs[key] = "0x" + digits
@@ -103,11 +103,8 @@ func TestListingsEqualRdma(t *testing.T) {
 	}
 	for command, original := range commands {
 		ours, theirs := jsonObjects(t, answer(t, command+" --json")), rdmaObjects(t, original)
-		// It prints an empty array for a device that has nothing to list.
-		theirs = slices.DeleteFunc(theirs, func(o jsonObject) bool { return len(o) == 0 })
 		for i := range min(len(ours), len(theirs)) {
 			mendRdma(theirs[i], ours[i])
-			delete(theirs[i], "caps")
 		}
 		if diff := cmp.Diff(theirs, ours); diff != "" || len(ours) == 0 {
 			t.Errorf("%s lists %d (-rdma +goverbs):\n%s", command, len(ours), diff)
