@@ -19,6 +19,9 @@ const (
 	safety      = "./internal/safety"
 	model       = "./internal/connectx"
 	tool        = "./cmd/goverbs/..."
+	doctor      = "./cmd/goverbs/internal/doctor/..."
+	netlink     = "./netlink"
+	examples    = "./examples/..."
 )
 
 func in(packages ...string) []string { return packages }
@@ -28,11 +31,11 @@ const modelProfile = "Profile|PingPong"
 
 // The longest rows come first, so that the two guests finish together.
 var matrix = []row{
-	{kernel: "6.12", device: "mlx5", packages: in(conformance, interop, safety, tool)},
-	{kernel: "6.1", device: "mlx5", packages: in(conformance, interop, safety, tool)},
+	{kernel: "6.12", device: "mlx5", packages: in(conformance, interop, safety, tool, netlink, examples)},
+	{kernel: "6.1", device: "mlx5", packages: in(conformance, interop, safety, tool, netlink, examples)},
 	{kernel: "6.12", device: "rxe"},
 	{kernel: "6.1", device: "rxe"},
-	{kernel: "6.12", device: "mlx5-ib", packages: in(conformance, interop, safety, tool)},
+	{kernel: "6.12", device: "mlx5-ib", packages: in(conformance, interop, safety, tool, netlink, examples)},
 	{kernel: "6.12", device: "rxe", cpus: 2, race: true, packages: in(safety)},
 	{kernel: "6.12", device: "mlx5", cpus: 2, race: true, packages: in(safety)},
 
@@ -47,6 +50,7 @@ var matrix = []row{
 	{kernel: "6.12", device: "mlx5-uar4k", packages: in(conformance)},
 	{kernel: "6.1", device: "mlx5-noatomic", packages: in(conformance)},
 	{kernel: "6.12", device: "none", packages: in(conformance), run: "NoDevice"},
+	{kernel: "6.12", device: "none", packages: in(doctor)},
 
 	// Outside software on the ConnectX model.
 	{kernel: "6.1", device: "mlx5", packages: in(model)},
