@@ -122,6 +122,12 @@ func (q *workQueue) whyShut() reason {
 // fits is the quick part of fit: if it is false, there may still be room.
 func (q *workQueue) fits(n int) bool { return q.gate.Load() == 0 && uint(n) <= uint(q.limit-q.head) }
 
+// fitsNow also counts the room that polling has made, as a full pipeline needs each time.
+func (q *workQueue) fitsNow(n int) bool {
+	_, why := q.fit(n)
+	return why == accepted
+}
+
 // fit returns how many of n requests there is room for, and if not all, why.
 func (q *workQueue) fit(n int) (int, reason) {
 	if q.gate.Load() != 0 {

@@ -18,7 +18,7 @@ func (qp *QP) PostRecv(wrs ...RecvWR) (n int, err error) {
 		q.mu.Lock()
 	}
 	n = len(wrs)
-	ordinary := q.fits(n) && q.admitOrdinaryRecvs(wrs, qp.minRecv)
+	ordinary := (q.fits(n) || q.fitsNow(n)) && q.admitOrdinaryRecvs(wrs, qp.minRecv)
 	if !ordinary {
 		n, err = qp.admitAnyRecvs(wrs)
 	}

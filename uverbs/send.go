@@ -33,7 +33,7 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 	if s.locked {
 		s.mu.Lock()
 	}
-	if n = len(batch); n > 0 && s.fits(n) && s.admitOrdinary(batch) {
+	if n = len(batch); n > 0 && (s.fits(n) || s.fitsNow(n)) && s.admitOrdinary(batch) {
 		signalLast := false
 		if batch[n-1].Flags&Unsignaled == 0 {
 			s.head, s.silent = s.head+uint32(n), 0
