@@ -30,6 +30,8 @@ const (
 	// batchSize is the most that the kernel sends at once (net/netlink/af_netlink.c).
 	// It walks a resource table from the start for each batch, so larger is faster.
 	batchSize = 32 << 10
+
+	threadNamespace = "/proc/thread-self/ns/net"
 )
 
 // Conn is a connection to the kernel. It is safe for concurrent use, and inside a
@@ -167,7 +169,14 @@ func (c *call) send(r request) error {
 	case c.namespace != nil:
 		go func() { sent <- within(c.namespace, send) }()
 	default:
-		return c.blame(send())
+		callers, err := os.Open(threadNamespace)
+		if err != nil {
+			return err
+		}
+		go func() {
+			defer callers.Close()
+			sent <- within(callers, send)
+		}()
 	}
 	select {
 	case err := <-sent:

@@ -25,9 +25,21 @@ var noCounters = map[syscall.Errno]error{syscall.EINVAL: fmt.Errorf("the driver 
 // that are enabled. If it keeps none, the error is [errors.ErrUnsupported]. See
 // also [TrafficCounters].
 func (c *Conn) Counters(ctx context.Context, device DeviceIndex, port int) ([]Counter, error) {
-	return get(ctx, c, request{
-		what: "read the counters of", command: abi.RDMA_NLDEV_CMD_STAT_GET, device: some(device), port: some(port), causes: noCounters,
-	}, decodeCounters)
+	r := request{what: "read the counters of", command: abi.RDMA_NLDEV_CMD_STAT_GET, device: some(device), port: some(port), causes: noCounters}
+	counters, err := get(ctx, c, r, decodeCounters)
+	if !errors.Is(err, errors.ErrUnsupported) {
+		return counters, err
+	}
+	// The kernel says the same when the driver fails to read them. Listing their
+	// names does not involve the hardware.
+	switch _, unlisted := c.counterStatuses(ctx, device, port); {
+	case unlisted == nil:
+		r.causes = map[syscall.Errno]error{syscall.EINVAL: errors.New("the driver has counters, but failed to read them")}
+		return nil, c.explain(ctx, r, syscall.EINVAL)
+	case !errors.Is(unlisted, errors.ErrUnsupported):
+		return nil, unlisted
+	}
+	return nil, err
 }
 
 func decodeCounters(r record) []Counter {
@@ -165,18 +177,31 @@ func aboutQPs(numbers map[uint16]uint32) func(*netlink.AttributeEncoder) {
 	}
 }
 
-// CountQP gives a QP a [CounterSet] of its own, and returns the set's ID. A driver
-// that cannot count by QP, or has no set left, gives [errors.ErrUnsupported]: the
-// kernel does not tell the two apart.
+// CountQP gives a QP a [CounterSet] of its own, and returns the set's ID. The port's
+// [Grouping] must be zero. A QP that is in a set already gives syscall.EEXIST.
+//
+// A driver that cannot count by QP, has no set left or is refused by its firmware
+// gives [errors.ErrUnsupported]: the kernel does not tell these apart.
 func (c *Conn) CountQP(ctx context.Context, device DeviceIndex, port int, qp uint32) (set uint32, err error) {
-	return get(ctx, c, request{
+	r := request{
 		what: fmt.Sprintf("count QP %d of", qp), command: abi.RDMA_NLDEV_CMD_STAT_SET, device: some(device), port: some(port),
 		attrs: aboutQPs(map[uint16]uint32{abi.RDMA_NLDEV_ATTR_STAT_MODE: modeManual, abi.RDMA_NLDEV_ATTR_RES_LQPN: qp}),
 		causes: map[syscall.Errno]error{
 			syscall.ENOENT: errors.New("there is no such QP"),
-			syscall.ENOMEM: fmt.Errorf("the driver has no counter set to give: %w", errors.ErrUnsupported),
+			syscall.EINVAL: errors.New("the port groups its QPs automatically, or the QP is on another port"),
+			syscall.ENOMEM: fmt.Errorf("the driver gave no counter set: %w", errors.ErrUnsupported),
 		},
-	}, decodeCounterID)
+	}
+	set, err = get(ctx, c, r, decodeCounterID)
+	if errors.Is(err, syscall.ENOMEM) {
+		// The kernel says this of any failure to bind (alloc_and_bind in core/counters.c).
+		for existing, unlisted := range c.CounterSets(ctx, device) {
+			if unlisted == nil && existing.Port == port && slices.Contains(existing.QPs, qp) {
+				return 0, c.explain(ctx, r, fmt.Errorf("it is in set %d already (%w)", existing.ID, syscall.EEXIST))
+			}
+		}
+	}
+	return set, err
 }
 
 // UncountQP takes a QP out of a set. The set goes with its last QP.

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/fstest"
 
@@ -254,9 +255,49 @@ func TestTraffic(t *testing.T) {
 	if diff := cmp.Diff([]Counter{{"link_downed", 3}, {"port_xmit_bytes", 20_000_000_000}}, got); diff != "" || err != nil {
 		t.Errorf("error %v (-want +got):\n%s", err, diff)
 	}
-	for device, want := range map[string]error{"a": errors.ErrUnsupported, "b": errors.ErrUnsupported, "../a": fs.ErrInvalid} {
+	for device, want := range map[string]error{"a": errors.ErrUnsupported, "b": syscall.ENODEV, "../a": fs.ErrInvalid} {
 		if _, err := readTraffic(class, device, 2); !errors.Is(err, want) {
 			t.Errorf("%s: got %v, want %v", device, err, want)
+		}
+	}
+}
+
+// failingFS fails to read the files whose names end in suffix.
+type failingFS struct {
+	fstest.MapFS
+	suffix string
+	err    error
+}
+
+func (f failingFS) ReadFile(name string) ([]byte, error) {
+	if strings.HasSuffix(name, f.suffix) {
+		return nil, &fs.PathError{Op: "read", Path: name, Err: f.err}
+	}
+	return f.MapFS.ReadFile(name)
+}
+
+func TestTrafficFailures(t *testing.T) {
+	class := fstest.MapFS{
+		"a/ports/1/counters/link_downed":  {Data: []byte("3\n")},
+		"a/ports/1/counters/symbol_error": {Data: []byte("4\n")},
+		"a/ports/2/state":                 {},
+	}
+	for name, c := range map[string]struct {
+		class fs.FS
+		port  int
+		want  error
+	}{
+		"one counter fails":      {failingFS{class, "symbol_error", syscall.EINVAL}, 1, nil},
+		"every counter fails":    {failingFS{class, "", syscall.EINVAL}, 1, syscall.EINVAL},
+		"no management agent":    {failingFS{class, "", syscall.ENOSYS}, 1, errors.ErrUnsupported},
+		"removed while reading":  {failingFS{class, "symbol_error", fs.ErrNotExist}, 1, syscall.ENODEV},
+		"port without counters":  {class, 2, errors.ErrUnsupported},
+		"no such port":           {class, 3, syscall.EINVAL},
+		"no device of that name": {fstest.MapFS{}, 1, syscall.ENODEV},
+		"no sysfs":               {os.DirFS(filepath.Join(t.TempDir(), "absent")), 1, errors.ErrUnsupported},
+	} {
+		if _, err := readTraffic(c.class, "a", c.port); !errors.Is(err, c.want) {
+			t.Errorf("%s: got %v, want %v", name, err, c.want)
 		}
 	}
 }

@@ -44,6 +44,9 @@ type Device struct {
 	Parent string
 }
 
+// hasPort allows for a switch, which reports no ports and has port 0.
+func (d Device) hasPort(port int) bool { return min(1, d.Ports) <= port && port <= d.Ports }
+
 // Devices lists the devices visible in the connection's network namespace.
 func (c *Conn) Devices(ctx context.Context) ([]Device, error) {
 	return list(ctx, c, request{what: "list RDMA devices", command: abi.RDMA_NLDEV_CMD_GET}, decodeDevice)
@@ -113,9 +116,32 @@ type Port struct {
 	Capabilities Optional[uint64]
 }
 
-// Ports lists a device's ports.
+// Ports lists a device's ports. It fails if the driver cannot describe one of them.
 func (c *Conn) Ports(ctx context.Context, device DeviceIndex) ([]Port, error) {
-	return list(ctx, c, request{what: "list the ports of", command: abi.RDMA_NLDEV_CMD_PORT_GET, device: some(device)}, decodePort)
+	ports, err := list(ctx, c, request{what: "list the ports of", command: abi.RDMA_NLDEV_CMD_PORT_GET, device: some(device)}, decodePort)
+	if err != nil {
+		return nil, err
+	}
+	return c.completePorts(ctx, device, ports)
+}
+
+// completePorts asks singly for the ports that a dump lacks: the kernel ends it
+// without an error at the first port that it fails to query (nldev_port_get_dumpit).
+func (c *Conn) completePorts(ctx context.Context, device DeviceIndex, ports []Port) ([]Port, error) {
+	described, err := get(ctx, c, request{what: "count the ports of", command: abi.RDMA_NLDEV_CMD_GET, device: some(device)}, decodeDevice)
+	if err != nil {
+		return nil, err
+	}
+	for len(ports) < described.Ports {
+		port, err := get(ctx, c, request{
+			what: "query", command: abi.RDMA_NLDEV_CMD_PORT_GET, device: some(device), port: some(len(ports) + 1),
+		}, decodePort)
+		if err != nil {
+			return nil, err
+		}
+		ports = append(ports, port)
+	}
+	return ports, nil
 }
 
 func decodePort(r record) Port {

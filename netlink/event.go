@@ -18,9 +18,13 @@ type Event struct {
 	Netdev     Optional[Netdev]
 }
 
-// Events subscribes to the events of the devices that belong to the connection's
-// namespace. Nothing that happens after it returns is missed, so call it before
+// Events subscribes to the adding and removal of devices, and to their ports'
+// gaining and losing an interface. It is in force when it returns, so call it before
 // [Conn.Devices]. Before Linux 6.12 it fails with [errors.ErrUnsupported].
+//
+// Linux 6.12 sends nothing for a [Conn.Rename] or a [Conn.Move], and tells only the
+// namespace that a device belongs to: with [NamespaceShared], the others list the
+// device but get none of its events.
 //
 // The sequence can be used once. The subscription lasts until the loop is left,
 // ctx ends or c is closed. A reader that falls far behind gets syscall.ENOBUFS, and

@@ -114,7 +114,17 @@ func TestWhatIsMissingIsNamed(t *testing.T) {
 	refused(t, errorOf(conn.Counters(ctx, absent, 1)), syscall.ENODEV, "read the counters")
 	refused(t, errorOf(collect(conn.QPs(ctx, absent))), syscall.ENODEV, "list the QPs")
 	refused(t, errorOf(conn.Counters(ctx, device.Index, 200)), syscall.EINVAL, "no such port")
+	refused(t, errorOf(conn.Counters(ctx, device.Index, 0)), syscall.EINVAL, "no such port")
+	refused(t, errorOf(netlink.TrafficCounters("absent", 1)), syscall.ENODEV, `"absent"`)
+	refused(t, errorOf(netlink.TrafficCounters(device.Name, 200)), syscall.EINVAL, "no such port")
 	refused(t, errorOf(netlink.DialNamespace("/absent")), os.ErrNotExist, "/absent")
+}
+
+func TestShortDumpOfPortsIsCompleted(t *testing.T) {
+	ctx, conn, device := dial(t)
+	ports := rdmatest.Must(conn.Ports(ctx, device.Index))(t)
+	equal(t, device.Ports, len(ports))
+	equal(t, ports, rdmatest.Must(netlink.CompletePorts(conn, ctx, device.Index, nil))(t))
 }
 
 func TestOwner(t *testing.T) {
@@ -264,7 +274,7 @@ func TestOptionalCounters(t *testing.T) {
 }
 
 func TestCounterSets(t *testing.T) {
-	testenv.Guest(t)
+	profile := testenv.Guest(t)
 	ctx, conn, device := dial(t)
 	dev := rdmatest.Open(t)
 	sets := func() []netlink.CounterSet { return rdmatest.Must(collect(conn.CounterSets(ctx, device.Index)))(t) }
@@ -273,10 +283,13 @@ func TestCounterSets(t *testing.T) {
 
 	qp := uint32(rdmatest.NewSide(t, dev, uverbs.QPConfig{Type: uverbs.RC}).QP.Number())
 	id, err := conn.CountQP(ctx, device.Index, 1, qp)
-	if errors.Is(err, errors.ErrUnsupported) {
+	// mlx5 counts by QP whenever it has counters at all.
+	if _, missing := os.Stat("/sys/class/infiniband/" + device.Name + "/ports/1/hw_counters"); profile == "rxe" || missing != nil {
+		refused(t, err, errors.ErrUnsupported, "count QP")
 		t.Skip("the device does not count by QP")
 	}
 	rdmatest.Check(t, err)
+	refused(t, errorOf(conn.CountQP(ctx, device.Index, 1, qp)), syscall.EEXIST, "already")
 	if got := sets(); len(got) != 1 || got[0].ID != id || got[0].Automatic || !slices.Equal(got[0].QPs, []uint32{qp}) || len(got[0].Counters) == 0 {
 		t.Errorf("after counting QP %d in set %d: %+v", qp, id, got)
 	}
@@ -287,6 +300,7 @@ func TestCounterSets(t *testing.T) {
 	rdmatest.Check(t, conn.SetGrouping(ctx, device.Index, 1, both))
 	defer func() { rdmatest.Check(t, conn.SetGrouping(ctx, device.Index, 1, 0)) }()
 	equal(t, both, rdmatest.Must(conn.Grouping(ctx, device.Index, 1))(t))
+	refused(t, errorOf(conn.CountQP(ctx, device.Index, 1, qp)), syscall.EINVAL, "automatically")
 	rdmatest.NewPair(t, dev, uverbs.QPConfig{Type: uverbs.RC})
 	got := sets()
 	if len(got) == 0 || !got[0].Automatic || got[0].QPType.Value != netlink.QPRC || !got[0].Owner.PID.Valid {

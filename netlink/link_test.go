@@ -151,6 +151,17 @@ func TestNamespaces(t *testing.T) {
 	rdmatest.Check(t, inside.Move(ctx, device.Index, "/proc/1/ns/net"))
 	equal(t, []bool{true, false}, []bool{sees(conn), sees(inside)})
 
+	// A plain connection acts in the namespace of the thread that calls.
+	rdmatest.Check(t, conn.Move(ctx, device.Index, blue))
+	namespace := rdmatest.Must(os.Open(blue))(t)
+	defer namespace.Close()
+	moved := make(chan error)
+	go func() {
+		moved <- netlink.Within(namespace, func() error { return conn.Move(ctx, device.Index, "/proc/1/ns/net") })
+	}()
+	rdmatest.Check(t, <-moved)
+	equal(t, []bool{true, false}, []bool{sees(conn), sees(inside)})
+
 	// The device must be usable again for the tests that follow.
 	rdmatest.NewPair(t, rdmatest.Open(t), uverbs.QPConfig{Type: uverbs.RC})
 }

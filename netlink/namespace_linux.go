@@ -15,13 +15,15 @@ func within(namespace *os.File, do func() error) error {
 		return withDescriptor(namespace, func(fd int) error { return unix.Setns(fd, unix.CLONE_NEWNET) })
 	}
 	runtime.LockOSThread()
-	home, err := os.Open("/proc/thread-self/ns/net")
+	home, err := os.Open(threadNamespace)
 	if err != nil {
 		runtime.UnlockOSThread()
 		return err
 	}
 	defer home.Close()
-	if err = enter(namespace); err == nil {
+	if sameFile(home, namespace) {
+		err = do() // Entering would take CAP_SYS_ADMIN even so.
+	} else if err = enter(namespace); err == nil {
 		err = do()
 		if stranded := enter(home); stranded != nil {
 			return errors.Join(err, stranded)
@@ -29,4 +31,10 @@ func within(namespace *os.File, do func() error) error {
 	}
 	runtime.UnlockOSThread()
 	return err
+}
+
+func sameFile(a, b *os.File) bool {
+	first, errA := a.Stat()
+	second, errB := b.Stat()
+	return errA == nil && errB == nil && os.SameFile(first, second)
 }

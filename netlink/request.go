@@ -82,10 +82,15 @@ func (c *Conn) explain(ctx context.Context, r request, err error) error {
 		cause = errors.New("this needs CAP_NET_ADMIN")
 	case errno == syscall.EINVAL && r.device.Valid:
 		// The kernel says the same of a missing device, a missing port and a bad request.
-		lacks := func(probe request) bool { return errors.Is(c.exchange(ctx, probe, ignore), syscall.EINVAL) }
-		if lacks(request{command: abi.RDMA_NLDEV_CMD_GET, device: r.device}) {
+		// A port is judged by its number, since asking about it fails if it is unwell.
+		var device Device
+		probe := c.exchange(ctx, request{command: abi.RDMA_NLDEV_CMD_GET, device: r.device}, func(data []byte) (err error) {
+			device, err = parse(data, decodeDevice)
+			return err
+		})
+		if errors.Is(probe, syscall.EINVAL) {
 			err, cause = syscall.ENODEV, nil
-		} else if r.port.Valid && lacks(request{command: abi.RDMA_NLDEV_CMD_PORT_GET, device: r.device, port: r.port}) {
+		} else if probe == nil && r.port.Valid && !device.hasPort(r.port.Value) {
 			cause = errors.New("no such port")
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"path"
 	"strconv"
 	"strings"
+	"syscall"
 )
 
 // TrafficCounters returns a port's standard counters of traffic and link errors,
@@ -17,7 +18,8 @@ import (
 // The kernel's port_xmit_data and port_rcv_data, which count four bytes at a time,
 // come as port_xmit_bytes and port_rcv_bytes, in bytes. Counters that the device
 // does not keep are left out. If there are none, as on Soft-RoCE or without
-// sysfs, the error is [errors.ErrUnsupported].
+// sysfs, the error is [errors.ErrUnsupported]. A name that sysfs does not know gives
+// syscall.ENODEV, and a device that fails to read every counter gives its error.
 func TrafficCounters(device string, port int) ([]Counter, error) {
 	counters, err := readTraffic(os.DirFS("/sys/class/infiniband"), device, port)
 	if err != nil {
@@ -33,17 +35,25 @@ func readTraffic(class fs.FS, device string, port int) ([]Counter, error) {
 	dir := path.Join(device, "ports", strconv.Itoa(port), "counters")
 	files, err := fs.ReadDir(class, dir)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("sysfs has none: %w", errors.ErrUnsupported)
+		return nil, whyAbsent(class, device, path.Dir(dir))
 	} else if err != nil {
 		return nil, err
 	}
 	var counters []Counter
+	failure := fmt.Errorf("the device answers for none: %w", errors.ErrUnsupported)
 	for _, file := range files {
-		// A counter that the device lacks fails to read, or reads "N/A (no PMA)" (core/sysfs.c).
 		text, err := fs.ReadFile(class, path.Join(dir, file.Name()))
-		if errors.Is(err, fs.ErrPermission) {
+		switch {
+		case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENODEV):
+			return nil, syscall.ENODEV // It went after the directory was read.
+		case errors.Is(err, fs.ErrPermission):
 			return nil, err
-		} else if err != nil || strings.HasPrefix(string(text), "N/A") {
+		case errors.Is(err, syscall.ENOSYS), strings.HasPrefix(string(text), "N/A"):
+			continue
+		case err != nil:
+			// A counter that the device lacks fails like one that it cannot read just
+			// now (get_perf_mad in core/sysfs.c), so only the loss of all is an error.
+			failure = err
 			continue
 		}
 		value, err := strconv.ParseUint(strings.TrimSpace(string(text)), 10, 64)
@@ -58,7 +68,22 @@ func readTraffic(class fs.FS, device string, port int) ([]Counter, error) {
 		counters = append(counters, counter)
 	}
 	if len(counters) == 0 {
-		return nil, fmt.Errorf("the device answers for none: %w", errors.ErrUnsupported)
+		return nil, failure
 	}
 	return counters, nil
+}
+
+// whyAbsent explains a port without a directory of counters.
+func whyAbsent(class fs.FS, deviceDir, portDir string) error {
+	lacks := func(name string) bool {
+		_, err := fs.Stat(class, name)
+		return errors.Is(err, fs.ErrNotExist)
+	}
+	switch {
+	case lacks(".") || !lacks(portDir):
+		return fmt.Errorf("sysfs has none: %w", errors.ErrUnsupported)
+	case lacks(deviceDir):
+		return syscall.ENODEV
+	}
+	return fmt.Errorf("no such port (%w)", syscall.EINVAL)
 }

@@ -16,6 +16,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/netlink"
@@ -54,20 +55,30 @@ func collect(ctx context.Context, conn *netlink.Conn) (metrics, error) {
 	m := metrics{}
 	for _, device := range devices {
 		for port := 1; port <= device.Ports; port++ {
-			// A port may lack either kind of counter.
-			traffic, err := netlink.TrafficCounters(device.Name, port)
-			if err != nil && !errors.Is(err, errors.ErrUnsupported) {
+			if err := m.addPort(ctx, conn, device, port); err != nil {
 				return nil, err
 			}
-			driver, err := conn.Counters(ctx, device.Index, port)
-			if err != nil && !errors.Is(err, errors.ErrUnsupported) {
-				return nil, err
-			}
-			m.add("rdma_", device.Name, port, traffic)
-			m.add("rdma_driver_", device.Name, port, driver)
 		}
 	}
 	return m, nil
+}
+
+// addPort fails only for a fault. A port may lack either kind of counter, and its
+// device may have been removed or renamed since it was listed.
+func (m metrics) addPort(ctx context.Context, conn *netlink.Conn, device netlink.Device, port int) error {
+	traffic, sysfsErr := netlink.TrafficCounters(device.Name, port)
+	driver, driverErr := conn.Counters(ctx, device.Index, port)
+	if errors.Is(driverErr, syscall.ENODEV) {
+		return nil
+	}
+	for _, err := range []error{sysfsErr, driverErr} {
+		if err != nil && !errors.Is(err, errors.ErrUnsupported) && !errors.Is(err, syscall.ENODEV) {
+			return err
+		}
+	}
+	m.add("rdma_", device.Name, port, traffic)
+	m.add("rdma_driver_", device.Name, port, driver)
+	return nil
 }
 
 // metrics has the samples of each name, since the format wants them together.

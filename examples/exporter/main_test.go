@@ -59,3 +59,13 @@ func TestScrapeAgreesWithSysfs(t *testing.T) {
 		t.Errorf("%s is %s, but %s is %d", metric, sample[1], file, want)
 	}
 }
+
+func TestVanishedDeviceIsLeftOut(t *testing.T) {
+	testenv.Device(t)
+	conn := rdmatest.Must(netlink.Dial())(t)
+	defer conn.Close()
+	m := metrics{}
+	if err := m.addPort(rdmatest.Context(t), conn, netlink.Device{Index: 1 << 30, Name: "absent"}, 1); err != nil || len(m) > 0 {
+		t.Errorf("got %q and %v", m, err)
+	}
+}

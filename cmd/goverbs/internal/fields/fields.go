@@ -4,10 +4,12 @@ package fields
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/listing"
@@ -124,6 +126,12 @@ func (f Field) cell() string {
 		return ""
 	case []string:
 		return strings.Join(value, ",")
+	case []uint32:
+		numbers := make([]string, len(value))
+		for i, number := range value {
+			numbers[i] = fmt.Sprint(number)
+		}
+		return strings.Join(numbers, ",")
 	}
 	return fmt.Sprint(f.value)
 }
@@ -152,6 +160,10 @@ func (s *Selection) Devices(ctx context.Context, conn *netlink.Conn) ([]netlink.
 	return []netlink.Device{device}, nil
 }
 
+// Skips reports whether err says only that a device, not asked for by name, has
+// gone since it was listed.
+func (s *Selection) Skips(err error) bool { return s.Device == "" && errors.Is(err, syscall.ENODEV) }
+
 // Lister returns the rows for one device.
 type Lister func(context.Context, *netlink.Conn, netlink.Device) ([]Row, error)
 
@@ -169,7 +181,9 @@ func (s *Selection) List(ctx context.Context, w io.Writer, list Lister) error {
 	var all []Row
 	for _, device := range devices {
 		rows, err := list(ctx, conn, device)
-		if err != nil {
+		if s.Skips(err) {
+			continue
+		} else if err != nil {
 			return err
 		}
 		for _, row := range rows {

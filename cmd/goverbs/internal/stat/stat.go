@@ -8,6 +8,7 @@ import (
 	"io"
 	"math"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
@@ -116,7 +117,9 @@ func (o *options) sample(ctx context.Context, conn *netlink.Conn) (all []group, 
 	}
 	for _, device := range devices {
 		groups, err := o.read(ctx, conn, device)
-		if err != nil {
+		if o.Skips(err) {
+			continue
+		} else if err != nil {
 			return nil, err
 		}
 		all = append(all, groups...)
@@ -126,13 +129,15 @@ func (o *options) sample(ctx context.Context, conn *netlink.Conn) (all []group, 
 
 func readPorts(ctx context.Context, conn *netlink.Conn, device netlink.Device) (groups []group, err error) {
 	for port := 1; port <= device.Ports; port++ {
-		traffic, err := netlink.TrafficCounters(device.Name, port)
-		if err != nil && !errors.Is(err, errors.ErrUnsupported) {
-			return nil, err
-		}
+		traffic, sysfsErr := netlink.TrafficCounters(device.Name, port)
 		driver, err := conn.Counters(ctx, device.Index, port)
 		if err != nil && !errors.Is(err, errors.ErrUnsupported) {
 			return nil, err
+		}
+		// The device is still there, so if sysfs lacks it, it has been renamed or
+		// sysfs is another namespace's.
+		if sysfsErr != nil && !errors.Is(sysfsErr, errors.ErrUnsupported) && !errors.Is(sysfsErr, syscall.ENODEV) {
+			return nil, sysfsErr
 		}
 		about := append(fields.Device(device), fields.Of("port", port))
 		groups = append(groups, group{groupID{device.Index, port, 0}, about, slices.Concat(traffic, driver), time.Now()})
