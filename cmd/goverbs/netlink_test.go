@@ -193,7 +193,7 @@ func TestLinkAndMonitor(t *testing.T) {
 	answer(t, "link del again")
 
 	// Only the first event is sure to have been printed when the interrupt comes.
-	for i, want := range []string{`^REGISTER +` + shown + `\n`, `^\{"event_type":"REGISTER","rdma_index":\d+,"rdma_dev":"a\\\\x1b\[2J"\}\n`}[:len(monitors)] {
+	for i, want := range []string{`^REGISTER +` + shown + `\n`, `^\{"event_type":"REGISTER","rdma_index":\d+,"rdma_dev":"a\\u001b\[2J"\}\n`}[:len(monitors)] {
 		monitors[i].until(t, monitors[i].stdout.written.Load)
 		rdmatest.Check(t, monitors[i].cmd.Process.Signal(os.Interrupt))
 		match(t, monitors[i].succeed(t), want)
@@ -210,6 +210,19 @@ func TestListingsNeedNoPrivilege(t *testing.T) {
 		}
 	}
 	powerless.with("link add denied lo").start(t).expect(t, cli.ExitFailure, "CAP_NET_ADMIN")
+}
+
+func TestFutileDeletionBlamesNoProcess(t *testing.T) {
+	software := testenv.Guest(t) == "rxe"
+	name := rdmatest.Open(t).Name()
+	for _, del := range []string{"link del ", "link del --wait "} {
+		if software {
+			powerless := program{testenv.Program(t, "setpriv"), "--bounding-set=-all", "--inh-caps=-all", testenv.Built(t, "goverbs")}
+			powerless.with(del+name).start(t).expect(t, cli.ExitFailure, `^[^\n]*needs CAP_NET_ADMIN\n$`)
+		} else {
+			complaint(t, del+name, cli.ExitFailure, `^[^\n]*not a software device[^\n]*\n$`)
+		}
+	}
 }
 
 func TestBadListingUsage(t *testing.T) {

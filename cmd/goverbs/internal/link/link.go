@@ -4,9 +4,12 @@ package link
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/fields"
@@ -88,6 +91,10 @@ func (o *options) remove(ctx context.Context, console cli.Console, conn *netlink
 		return err
 	}
 	if len(held) > 0 {
+		// Nobody should end a process for a deletion that would be refused anyway.
+		if err := deletable(ctx, conn, device); err != nil {
+			return err
+		}
 		who := strings.Join(held, ", ")
 		if !o.wait {
 			return fmt.Errorf("%s is held by %s; end them first, or use --wait", name, who)
@@ -95,6 +102,23 @@ func (o *options) remove(ctx context.Context, console cli.Console, conn *netlink
 		fmt.Fprintln(console.Err, cli.Text(fmt.Sprintf("goverbs link: waiting for %s to close %s", who, name)))
 	}
 	return conn.DeleteLink(ctx, device.Index)
+}
+
+// deletable foresees the kernel's refusal, without starting a deletion.
+func deletable(ctx context.Context, conn *netlink.Conn, device netlink.Device) error {
+	node, err := conn.Uverbs(ctx, device.Index)
+	if err != nil {
+		return err
+	}
+	if driver := node.Driver.String(); driver != "rxe" && driver != "siw" {
+		return fmt.Errorf("%s is not a software device: its driver is %s", device.Name, driver)
+	}
+	// The kernel checks privilege before it looks for the device, and its indices have 31 bits.
+	const noDevice = math.MaxUint32
+	if errors.Is(conn.DeleteLink(ctx, noDevice), syscall.EPERM) {
+		return fmt.Errorf("deleting %s needs CAP_NET_ADMIN", device.Name)
+	}
+	return nil
 }
 
 func holders(ctx context.Context, conn *netlink.Conn, device netlink.DeviceIndex) (names []string, err error) {

@@ -64,11 +64,18 @@ func JSON[T any](w io.Writer, items []T) error {
 	if items == nil {
 		items = []T{}
 	}
+	return encode(w, items, "  ")
+}
+
+// JSONLine prints one item of a stream on one line, escaped as by [JSON].
+func JSONLine[T any](w io.Writer, item T) error { return encode(w, item, "") }
+
+func encode[T any](w io.Writer, value T, indent string) error {
 	var encoded, escaped strings.Builder
 	encoder := json.NewEncoder(&encoded)
-	encoder.SetIndent("", "  ")
+	encoder.SetIndent("", indent)
 	encoder.SetEscapeHTML(false)
-	if err := encoder.Encode(items); err != nil {
+	if err := encoder.Encode(value); err != nil {
 		return err
 	}
 	for _, r := range encoded.String() {

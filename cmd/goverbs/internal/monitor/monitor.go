@@ -3,12 +3,12 @@ package monitor
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/fields"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/listing"
 	"github.com/goverbs/goverbs/netlink"
 )
 
@@ -18,7 +18,10 @@ var Command = cli.Command{
 	Summary:   "report devices as they come and go",
 	Arguments: "[flags]",
 	About: `Print a line when a device is added or removed, or a port gains or loses its network
-interface, until interrupted. This needs Linux 6.12.`,
+interface, until interrupted. This needs Linux 6.12.
+
+That kernel reports neither a rename nor a move between network namespaces. It tells
+only a device's own namespace, so a container that shares the host's devices hears nothing.`,
 	Examples: []string{"        # for a person", "--json  # for a script"},
 	Setup: func(flags *cli.Flags) cli.Action {
 		var asJSON bool
@@ -65,7 +68,6 @@ func run(ctx context.Context, console cli.Console, only string, show func(io.Wri
 		if only != "" && event.Device != device.Index {
 			continue
 		}
-		event.DeviceName, event.Netdev.Value.Name = cli.Text(event.DeviceName), cli.Text(event.Netdev.Value.Name)
 		if err := show(console.Out, event); err != nil {
 			return err
 		}
@@ -81,13 +83,13 @@ func printText(w io.Writer, event netlink.Event) error {
 	if event.Netdev.Valid {
 		line += " netdev " + event.Netdev.Value.Name
 	}
-	_, err := fmt.Fprintln(w, line)
+	_, err := fmt.Fprintln(w, cli.Text(line))
 	return err
 }
 
 func printJSON(w io.Writer, event netlink.Event) error {
 	netdev := event.Netdev
-	return json.NewEncoder(w).Encode(fields.Row{
+	return listing.JSONLine(w, fields.Row{
 		fields.Of("event_type", event.Type), fields.Of("rdma_index", event.Device), fields.Of("rdma_dev", event.DeviceName),
 		fields.Maybe("port", event.Port),
 		fields.If(netdev.Valid, "netdev_idx", netdev.Value.Index), fields.If(netdev.Valid, "netdev_name", netdev.Value.Name),

@@ -91,12 +91,24 @@ func each[T any](dump func(*netlink.Conn, context.Context, netlink.DeviceIndex) 
 			d := describe(resource)
 			row := slices.Concat(d.row, owners.Row(d.owner))
 			for _, detail := range d.details {
-				row = append(row, fields.Of("drv_"+detail.Name, detail.Value))
+				row = append(row, driverField(detail))
 			}
 			rows = append(rows, row)
 		}
 		return rows, nil
 	}
+}
+
+// driverField makes a decimal value a number in JSON.
+func driverField(detail netlink.Detail) fields.Field {
+	name := "drv_" + detail.Name
+	if n, err := strconv.ParseUint(detail.Value, 10, 64); err == nil {
+		return fields.Of(name, n)
+	}
+	if n, err := strconv.ParseInt(detail.Value, 10, 64); err == nil {
+		return fields.Of(name, n)
+	}
+	return fields.Of(name, detail.Value)
 }
 
 func key(name string, value netlink.Optional[uint32]) fields.Field {
