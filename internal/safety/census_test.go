@@ -109,7 +109,10 @@ func metric(name string) uint64 {
 	return samples[0].Value.Uint64()
 }
 
+// liveHeap collects twice, because a sync.Pool keeps its contents through one
+// collection, and each netlink socket has a pool of its own.
 func liveHeap() int64 {
+	runtime.GC()
 	runtime.GC()
 	return int64(metric("/gc/heap/live:bytes"))
 }
