@@ -173,8 +173,16 @@ func TestCancelAndClose(t *testing.T) {
 func TestCallsNestAndOverlapWithoutLeaks(t *testing.T) {
 	ctx, conn, device := dial(t)
 	rdmatest.Must(rdmatest.Open(t).NewPD())(t)
-	descriptors := func() int { return len(rdmatest.Must(os.ReadDir("/proc/self/fd"))(t)) }
-	before := descriptors()
+	// Calls that other tests abandoned close in their own time, so a count would not do.
+	sockets := func() (names []string) {
+		for _, fd := range rdmatest.Must(os.ReadDir("/proc/self/fd"))(t) {
+			if name, _ := os.Readlink("/proc/self/fd/" + fd.Name()); strings.HasPrefix(name, "socket:") {
+				names = append(names, name)
+			}
+		}
+		return names
+	}
+	before := sockets()
 	var callers sync.WaitGroup
 	for range 8 {
 		callers.Go(func() {
@@ -188,7 +196,11 @@ func TestCallsNestAndOverlapWithoutLeaks(t *testing.T) {
 		})
 	}
 	callers.Wait()
-	equal(t, before, descriptors())
+	for _, name := range sockets() {
+		if !slices.Contains(before, name) {
+			t.Errorf("%s is still open", name)
+		}
+	}
 }
 
 // crowd creates QPs on Soft-RoCE, and returns their numbers in order.
