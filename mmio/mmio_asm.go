@@ -1,9 +1,10 @@
-//go:build amd64 || arm64
+//go:build amd64 || arm64 || ppc64le || riscv64
 
 package mmio
 
 // Supported reports whether this architecture has the barriers that devices
-// need. Where it has not, the functions of this package panic.
+// need. Where it has not, this package orders memory among CPUs only, which
+// serves a simulated device and no real one.
 const Supported = true
 
 //go:noescape

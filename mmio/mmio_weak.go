@@ -1,3 +1,5 @@
+//go:build arm64 || ppc64le || riscv64
+
 package mmio
 
 // Acquire orders the atomic load that found an entry written by the device
