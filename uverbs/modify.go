@@ -33,6 +33,8 @@ type QPChange struct {
 	Retries, RNRRetries       *int
 	// NotifyDrained asks for [EventSendQueueDrained], on the move to StateSQD.
 	NotifyDrained bool
+	// ECE proposes the peer's options, on a move to StateInit, StateRTR or StateRTS.
+	ECE *ECE
 }
 
 // Modify makes one move between states, or changes attributes within one. Most
@@ -82,6 +84,9 @@ func (qp *QP) modify(change QPChange) error {
 	if err := m.check(qp.config.Type, mask); err != nil {
 		return err
 	}
+	if change.ECE != nil && (m.from > StateRTS || m.to < StateInit || m.to > StateRTS) {
+		return invalidf("moving this QP from %v to %v does not take ECE", m.from, m.to)
+	}
 	if m.to == StateSQD {
 		if err := d.require(FeatureStateSQD); err != nil {
 			return err
@@ -94,7 +99,10 @@ func (qp *QP) modify(change QPChange) error {
 	if m.to == StateReset {
 		qp.stop(gateState)
 	}
-	if err = d.kernel.ModifyQP(qp.res.handle, mask|kernel.AttrState, encoded.request); err == nil {
+	err = qp.proposing(change.ECE, func(data kernel.DriverData) error {
+		return d.kernel.ModifyQP(qp.res.handle, mask|kernel.AttrState, encoded.request, data)
+	})
+	if err == nil {
 		qp.moved(m, change, &encoded)
 	}
 	qp.openGates()

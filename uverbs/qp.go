@@ -102,6 +102,8 @@ type QP struct {
 	// presented is the address in the last Endpoint or connection, if any.
 	presented GIDEntry
 	groups    map[group]struct{}
+	ece       ECE
+	negotiate func(options uint32, modify driver.Command) (uint32, error)
 	res       resource
 }
 
@@ -206,6 +208,7 @@ func (qp *QP) createRings() error {
 		_ = qp.destroy()
 	}
 	qp.provider, qp.send.requests = provider, info.Requests
+	qp.ece, qp.negotiate = ECE{info.ECEVendor, info.ECEOptions}, info.Negotiate
 	return err
 }
 
@@ -236,6 +239,9 @@ func (qp *QP) startQueues() {
 
 // Number returns the QP's number, which its completions carry.
 func (qp *QP) Number() QPN { return qp.number }
+
+// PD returns the domain that the QP was made from.
+func (qp *QP) PD() *PD { return qp.pd }
 
 // Config returns the QP's configuration, with the defaults filled in.
 func (qp *QP) Config() QPConfig { return qp.config }

@@ -68,6 +68,8 @@ type ledger struct {
 	windows map[RKey]*MW
 	calls   int
 	closed  bool
+	// transient says that the device is to be closed once it has no resources.
+	transient bool
 	// letGo asks the background goroutine to look at the waiting resources.
 	letGo waiter
 }
@@ -98,6 +100,7 @@ func (d *Device) control(op string, call func() error, uses ...*resource) error 
 	if err := d.enter(uses); err != nil {
 		return &Error{Op: op, Device: d.info.Name, Err: err}
 	}
+	defer d.closeIfUnused()
 	defer d.leave(uses)
 	return d.fail(op, call())
 }
@@ -174,6 +177,7 @@ func (r *resource) close() error {
 	})
 	err := r.release()
 	r.dev.releaseWaiting()
+	r.dev.closeIfUnused()
 	return err
 }
 
@@ -263,6 +267,10 @@ func (d *Device) releaseInBackground() {
 		select {
 		case <-d.ledger.letGo:
 			d.releaseWaiting()
+			if d.ledger.closeIfUnused() {
+				// Closing waits for this goroutine.
+				go d.Close() //nolint:errcheck // Nobody is left to tell.
+			}
 		case <-d.closed:
 			return
 		}
@@ -288,6 +296,33 @@ func (d *Device) releaseWaiting() {
 			_ = r.release()
 		}
 	}
+}
+
+// CloseWhenUnused has the device close itself as soon as everything made from it
+// has been released, which may be now. It suits a device that has no one owner.
+func (d *Device) CloseWhenUnused() {
+	d.ledger.mu.Lock()
+	d.ledger.transient = true
+	d.ledger.mu.Unlock()
+	d.closeIfUnused()
+}
+
+func (d *Device) closeIfUnused() {
+	if d.ledger.closeIfUnused() {
+		// With nothing to destroy, only close(2) could fail, and frees the descriptor even then.
+		_ = d.Close()
+	}
+}
+
+// closeIfUnused refuses further calls, and reports true, at most once.
+func (l *ledger) closeIfUnused() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.transient || l.closed || l.calls > 0 || len(l.all) > 0 {
+		return false
+	}
+	l.closed = true
+	return true
 }
 
 // closeResources closes everything, and returns what could not be destroyed.

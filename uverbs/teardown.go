@@ -71,7 +71,7 @@ func (qp *QP) returnSharedReceive() {
 }
 
 func (qp *QP) moveTo(state QPState) error {
-	return qp.res.dev.kernel.ModifyQP(qp.res.handle, kernel.AttrState, abi.ModifyQP{QPState: state.code()})
+	return qp.res.dev.kernel.ModifyQP(qp.res.handle, kernel.AttrState, abi.ModifyQP{QPState: state.code()}, kernel.DriverData{})
 }
 
 func (qp *QP) destroy() error {

@@ -572,6 +572,41 @@ const (
 	RDMA_NLDEV_ATTR_EVENT_TYPE                         = 0x66
 	RDMA_NLDEV_SYS_ATTR_MONITOR_MODE                   = 0x67
 	RDMA_NLDEV_ATTR_MAX                                = 0x68
+	RDMA_USER_CM_CMD_CREATE_ID                         = 0x0
+	RDMA_USER_CM_CMD_DESTROY_ID                        = 0x1
+	RDMA_USER_CM_CMD_BIND_IP                           = 0x2
+	RDMA_USER_CM_CMD_RESOLVE_IP                        = 0x3
+	RDMA_USER_CM_CMD_RESOLVE_ROUTE                     = 0x4
+	RDMA_USER_CM_CMD_QUERY_ROUTE                       = 0x5
+	RDMA_USER_CM_CMD_CONNECT                           = 0x6
+	RDMA_USER_CM_CMD_LISTEN                            = 0x7
+	RDMA_USER_CM_CMD_ACCEPT                            = 0x8
+	RDMA_USER_CM_CMD_REJECT                            = 0x9
+	RDMA_USER_CM_CMD_DISCONNECT                        = 0xa
+	RDMA_USER_CM_CMD_INIT_QP_ATTR                      = 0xb
+	RDMA_USER_CM_CMD_GET_EVENT                         = 0xc
+	RDMA_USER_CM_CMD_GET_OPTION                        = 0xd
+	RDMA_USER_CM_CMD_SET_OPTION                        = 0xe
+	RDMA_USER_CM_CMD_NOTIFY                            = 0xf
+	RDMA_USER_CM_CMD_JOIN_IP_MCAST                     = 0x10
+	RDMA_USER_CM_CMD_LEAVE_MCAST                       = 0x11
+	RDMA_USER_CM_CMD_MIGRATE_ID                        = 0x12
+	RDMA_USER_CM_CMD_QUERY                             = 0x13
+	RDMA_USER_CM_CMD_BIND                              = 0x14
+	RDMA_USER_CM_CMD_RESOLVE_ADDR                      = 0x15
+	RDMA_USER_CM_CMD_JOIN_MCAST                        = 0x16
+	RDMA_PS_IPOIB                                      = 0x2
+	RDMA_PS_IB                                         = 0x13f
+	RDMA_PS_TCP                                        = 0x106
+	RDMA_PS_UDP                                        = 0x111
+	RDMA_MC_JOIN_FLAG_FULLMEMBER                       = 0x0
+	RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER              = 0x1
+	RDMA_MC_JOIN_FLAG_RESERVED                         = 0x2
+	RDMA_OPTION_ID                                     = 0x0
+	RDMA_OPTION_ID_TOS                                 = 0x0
+	RDMA_OPTION_ID_REUSEADDR                           = 0x1
+	RDMA_OPTION_ID_AFONLY                              = 0x2
+	RDMA_OPTION_ID_ACK_TIMEOUT                         = 0x3
 	MLX5_IB_UAPI_UAR_ALLOC_TYPE_BF                     = 0x0
 	MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC                     = 0x1
 	MLX5_QP_FLAG_SIGNATURE                             = 0x1
@@ -1110,6 +1145,251 @@ type DestroySRQResp struct {
 	EventsReported uint32
 }
 
+// QPAttr is struct ib_uverbs_qp_attr.
+type QPAttr struct {
+	_                structs.HostLayout
+	QPAttrMask       uint32
+	QPState          uint32
+	CurQPState       uint32
+	PathMTU          uint32
+	PathMigState     uint32
+	Qkey             uint32
+	RQPSN            uint32
+	SQPSN            uint32
+	DestQPNum        uint32
+	QPAccessFlags    uint32
+	AHAttr           AHAttr
+	AltAHAttr        AHAttr
+	MaxSendWR        uint32
+	MaxRecvWR        uint32
+	MaxSendSGE       uint32
+	MaxRecvSGE       uint32
+	MaxInlineData    uint32
+	PkeyIndex        uint16
+	AltPkeyIndex     uint16
+	EnSqdAsyncNotify uint8
+	SQDraining       uint8
+	MaxRdAtomic      uint8
+	MaxDestRdAtomic  uint8
+	MinRNRTimer      uint8
+	PortNum          uint8
+	Timeout          uint8
+	RetryCnt         uint8
+	RNRRetry         uint8
+	AltPortNum       uint8
+	AltTimeout       uint8
+	_                [5]byte
+}
+
+// RDMAUCMCmdHdr is struct rdma_ucm_cmd_hdr.
+type RDMAUCMCmdHdr struct {
+	_   structs.HostLayout
+	Cmd uint32
+	In  uint16
+	Out uint16
+}
+
+// RDMAUCMCreateID is struct rdma_ucm_create_id.
+type RDMAUCMCreateID struct {
+	_        structs.HostLayout
+	UID      uint64
+	Response uint64
+	PS       uint16
+	QPType   uint8
+	_        [5]byte
+}
+
+// RDMAUCMCreateIDResp is struct rdma_ucm_create_id_resp.
+type RDMAUCMCreateIDResp struct {
+	_  structs.HostLayout
+	ID uint32
+}
+
+// RDMAUCMDestroyID is struct rdma_ucm_destroy_id.
+type RDMAUCMDestroyID struct {
+	_        structs.HostLayout
+	Response uint64
+	ID       uint32
+	_        [4]byte
+}
+
+// RDMAUCMMigrateID is struct rdma_ucm_migrate_id.
+type RDMAUCMMigrateID struct {
+	_        structs.HostLayout
+	Response uint64
+	ID       uint32
+	FD       uint32
+}
+
+// RDMAUCMSetOption is struct rdma_ucm_set_option.
+type RDMAUCMSetOption struct {
+	_       structs.HostLayout
+	Optval  uint64
+	ID      uint32
+	Level   uint32
+	Optname uint32
+	Optlen  uint32
+}
+
+// RDMAUCMBindIP is struct rdma_ucm_bind_ip.
+type RDMAUCMBindIP struct {
+	_        structs.HostLayout
+	Response uint64
+	Addr     [28]byte
+	ID       uint32
+}
+
+// RDMAUCMListen is struct rdma_ucm_listen.
+type RDMAUCMListen struct {
+	_       structs.HostLayout
+	ID      uint32
+	Backlog uint32
+}
+
+// RDMAUCMResolveIP is struct rdma_ucm_resolve_ip.
+type RDMAUCMResolveIP struct {
+	_         structs.HostLayout
+	SrcAddr   [28]byte
+	DstAddr   [28]byte
+	ID        uint32
+	TimeoutMs uint32
+}
+
+// RDMAUCMResolveRoute is struct rdma_ucm_resolve_route.
+type RDMAUCMResolveRoute struct {
+	_         structs.HostLayout
+	ID        uint32
+	TimeoutMs uint32
+}
+
+// RDMAUCMQuery is struct rdma_ucm_query.
+type RDMAUCMQuery struct {
+	_        structs.HostLayout
+	Response uint64
+	ID       uint32
+	Option   uint32
+}
+
+// RDMAUCMQueryRouteResp is struct rdma_ucm_query_route_resp.
+type RDMAUCMQueryRouteResp struct {
+	_          structs.HostLayout
+	NodeGUID   uint64
+	Route      [2][64]byte
+	SrcAddr    [28]byte
+	DstAddr    [28]byte
+	NumPaths   uint32
+	PortNum    uint8
+	_          [3]byte
+	IbdevIndex uint32
+	_          [4]byte
+}
+
+// RDMAUCMInitQPAttr is struct rdma_ucm_init_qp_attr.
+type RDMAUCMInitQPAttr struct {
+	_        structs.HostLayout
+	Response uint64
+	ID       uint32
+	QPState  uint32
+}
+
+// RDMAUCMConnParam is struct rdma_ucm_conn_param.
+type RDMAUCMConnParam struct {
+	_                  structs.HostLayout
+	QPNum              uint32
+	Qkey               uint32
+	PrivateData        [256]uint8
+	PrivateDataLen     uint8
+	SRQ                uint8
+	ResponderResources uint8
+	InitiatorDepth     uint8
+	FlowControl        uint8
+	RetryCount         uint8
+	RNRRetryCount      uint8
+	Valid              uint8
+}
+
+// RDMAUCMUDParam is struct rdma_ucm_ud_param.
+type RDMAUCMUDParam struct {
+	_              structs.HostLayout
+	QPNum          uint32
+	Qkey           uint32
+	AHAttr         AHAttr
+	PrivateData    [256]uint8
+	PrivateDataLen uint8
+	_              [7]byte
+}
+
+// RDMAUCMECE is struct rdma_ucm_ece.
+type RDMAUCMECE struct {
+	_        structs.HostLayout
+	VendorID uint32
+	AttrMod  uint32
+}
+
+// RDMAUCMConnect is struct rdma_ucm_connect.
+type RDMAUCMConnect struct {
+	_         structs.HostLayout
+	ConnParam RDMAUCMConnParam
+	ID        uint32
+	_         [4]byte
+	ECE       RDMAUCMECE
+}
+
+// RDMAUCMAccept is struct rdma_ucm_accept.
+type RDMAUCMAccept struct {
+	_         structs.HostLayout
+	UID       uint64
+	ConnParam RDMAUCMConnParam
+	ID        uint32
+	_         [4]byte
+	ECE       RDMAUCMECE
+}
+
+// RDMAUCMReject is struct rdma_ucm_reject.
+type RDMAUCMReject struct {
+	_              structs.HostLayout
+	ID             uint32
+	PrivateDataLen uint8
+	Reason         uint8
+	_              [2]byte
+	PrivateData    [256]uint8
+}
+
+// RDMAUCMDisconnect is struct rdma_ucm_disconnect.
+type RDMAUCMDisconnect struct {
+	_  structs.HostLayout
+	ID uint32
+}
+
+// RDMAUCMJoinMcast is struct rdma_ucm_join_mcast.
+type RDMAUCMJoinMcast struct {
+	_         structs.HostLayout
+	Response  uint64
+	UID       uint64
+	ID        uint32
+	AddrSize  uint16
+	JoinFlags uint16
+	Addr      [128]byte
+}
+
+// RDMAUCMGetEvent is struct rdma_ucm_get_event.
+type RDMAUCMGetEvent struct {
+	_        structs.HostLayout
+	Response uint64
+}
+
+// RDMAUCMEventResp is struct rdma_ucm_event_resp.
+type RDMAUCMEventResp struct {
+	_      structs.HostLayout
+	UID    uint64
+	ID     uint32
+	Event  uint32
+	Status uint32
+	Param  [304]byte
+	_      [4]byte
+	ECE    RDMAUCMECE
+}
+
 // Mminfo is struct mminfo.
 type Mminfo struct {
 	_      structs.HostLayout
@@ -1393,6 +1673,23 @@ type Mlx5CreateQPResp struct {
 	Sqn        uint32
 	_          [4]byte
 	TirIcmAddr uint64
+}
+
+// Mlx5ModifyQP is struct mlx5_ib_modify_qp.
+type Mlx5ModifyQP struct {
+	_          structs.HostLayout
+	CompMask   uint32
+	BurstInfo  [8]byte
+	ECEOptions uint32
+}
+
+// Mlx5ModifyQPResp is struct mlx5_ib_modify_qp_resp.
+type Mlx5ModifyQPResp struct {
+	_              structs.HostLayout
+	ResponseLength uint32
+	Dctn           uint32
+	ECEOptions     uint32
+	_              [4]byte
 }
 
 // Mlx5CreateSRQ is struct mlx5_ib_create_srq.

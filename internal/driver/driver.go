@@ -153,6 +153,11 @@ type QPInfo struct {
 	// Requests, if not nil, holds the number of the request at each position of
 	// the send ring. Its length is a power of two, and the provider keeps it current.
 	Requests []uint16
+	// ECEVendor and ECEOptions are what the QP offers in enhanced connection establishment.
+	ECEVendor, ECEOptions uint32
+	// Negotiate, if the device has such options, makes a move between states that
+	// proposes some, and returns those that the device took.
+	Negotiate func(options uint32, modify Command) (uint32, error)
 }
 
 // QP is a send ring and a receive ring. Batches are never empty, and always fit.

@@ -64,9 +64,9 @@ const (
 const StateError = 6
 
 // ModifyQP changes the attributes that mask names.
-func (c *Context) ModifyQP(qp Handle, mask AttrMask, request abi.ModifyQP) error {
+func (c *Context) ModifyQP(qp Handle, mask AttrMask, request abi.ModifyQP, data DriverData) error {
 	request.QPHandle, request.AttrMask = uint32(qp), uint32(mask)
-	return c.write(abi.IB_USER_VERBS_CMD_MODIFY_QP, abi.Bytes(&request), nil, DriverData{})
+	return c.write(abi.IB_USER_VERBS_CMD_MODIFY_QP, abi.Bytes(&request), nil, data)
 }
 
 // PrepareError encodes a move to the error state.

@@ -99,11 +99,12 @@ func (d *device) NewQP(config driver.QPConfig, create func(kernel.DriverData) (k
 	if g.recvEntries != 0 {
 		request.RQWQEShift = uint32(bits.TrailingZeros(uint(g.recvStride * segmentSize)))
 	}
+	info := driver.QPInfo{ECEVendor: mellanox}
 	if d.has(abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE) {
-		const eceVersion1 = 1 << 28
-		request.ECEOptions = eceVersion1
+		request.ECEOptions, info.Negotiate = eceVersion1, negotiate
 	}
-	_, number, err := create(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&abi.Mlx5CreateQPResp{})})
+	var response abi.Mlx5CreateQPResp
+	_, number, err := create(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&response)})
 	if err != nil {
 		d.uars.put(bell)
 		return nil, driver.QPInfo{}, memory.refused(err)
@@ -115,7 +116,21 @@ func (d *device) NewQP(config driver.QPConfig, create func(kernel.DriverData) (k
 	if g.entryBlocks > 1 {
 		q.send.requests = make([]uint16, g.sendBlocks)
 	}
-	return q, driver.QPInfo{Requests: q.send.requests}, nil
+	info.Requests, info.ECEOptions = q.send.requests, response.ECEOptions
+	return q, info, nil
+}
+
+// Enhanced connection establishment names the vendor by its PCI number. A QP takes
+// part if it is created with a version of the options' format.
+const (
+	mellanox    = 0x15b3
+	eceVersion1 = 1 << 28
+)
+
+func negotiate(options uint32, modify driver.Command) (uint32, error) {
+	var response abi.Mlx5ModifyQPResp
+	err := modify(kernel.DriverData{In: abi.Bytes(&abi.Mlx5ModifyQP{ECEOptions: options}), Out: abi.Bytes(&response)})
+	return response.ECEOptions, err
 }
 
 func (q *qp) PostRecv(wrs []driver.RecvWR, ordinary bool) {

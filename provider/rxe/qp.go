@@ -74,7 +74,7 @@ func (q *qp) Resume() error { return q.doorbell.Run() }
 // slots on the next connection; a second reset rewinds it past them.
 func (q *qp) Reset() {
 	// It cannot fail where the first did not, unless the device is gone.
-	_ = q.device.kernel.ModifyQP(q.handle, kernel.AttrState, abi.ModifyQP{})
+	_ = q.device.kernel.ModifyQP(q.handle, kernel.AttrState, abi.ModifyQP{}, kernel.DriverData{})
 	q.posted = 0
 }
 

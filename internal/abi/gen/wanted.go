@@ -6,6 +6,7 @@ var headers = []string{
 	"rdma/ib_user_ioctl_verbs.h",
 	"rdma/rdma_user_ioctl_cmds.h",
 	"rdma/rdma_netlink.h",
+	"rdma/rdma_user_cm.h",
 	"rdma/rdma_user_rxe.h",
 	"rdma/mlx5-abi.h",
 	"rdma/mlx5_user_ioctl_cmds.h",
@@ -31,13 +32,19 @@ var structures = []string{
 	"ib_uverbs_attach_mcast",
 	"ib_uverbs_modify_srq", "ib_uverbs_query_srq", "ib_uverbs_query_srq_resp", "ib_uverbs_destroy_srq_resp",
 
+	"ib_uverbs_qp_attr", "rdma_ucm_cmd_hdr", "rdma_ucm_create_id", "rdma_ucm_create_id_resp", "rdma_ucm_destroy_id",
+	"rdma_ucm_migrate_id", "rdma_ucm_set_option", "rdma_ucm_bind_ip", "rdma_ucm_listen",
+	"rdma_ucm_resolve_ip", "rdma_ucm_resolve_route", "rdma_ucm_query", "rdma_ucm_query_route_resp", "rdma_ucm_init_qp_attr",
+	"rdma_ucm_conn_param", "rdma_ucm_ud_param", "rdma_ucm_ece", "rdma_ucm_connect", "rdma_ucm_accept", "rdma_ucm_reject",
+	"rdma_ucm_disconnect", "rdma_ucm_join_mcast", "rdma_ucm_get_event", "rdma_ucm_event_resp",
+
 	"mminfo", "rxe_queue_buf", "rxe_sge", "rxe_dma_info", "rxe_send_wr", "rxe_send_wqe", "rxe_recv_wqe",
 	"rxe_create_ah_resp", "rxe_create_cq_resp", "rxe_resize_cq_resp", "rxe_create_qp_resp",
 	"rxe_create_srq_resp", "rxe_modify_srq_cmd",
 
 	"mlx5_ib_alloc_ucontext_req_v2", "mlx5_ib_alloc_ucontext_resp", "mlx5_ib_alloc_pd_resp",
 	"mlx5_ib_create_cq", "mlx5_ib_create_cq_resp", "mlx5_ib_resize_cq",
-	"mlx5_ib_create_qp", "mlx5_ib_create_qp_resp",
+	"mlx5_ib_create_qp", "mlx5_ib_create_qp_resp", "mlx5_ib_modify_qp", "mlx5_ib_modify_qp_resp",
 	"mlx5_ib_create_srq", "mlx5_ib_create_srq_resp",
 	"mlx5_ib_create_ah_resp", "mlx5_ib_clock_info",
 }
@@ -47,6 +54,7 @@ var enumerators = []string{
 	"UVERBS_OBJECT_", "UVERBS_METHOD_", "UVERBS_ATTR_",
 	"IB_USER_VERBS_", "IB_UVERBS_", "IB_FLUSH_",
 	"RDMA_DRIVER_", "RDMA_NL_", "RDMA_NLDEV_",
+	"RDMA_USER_CM_CMD_", "RDMA_PS_", "RDMA_OPTION_ID", "RDMA_MC_JOIN_FLAG_",
 	"MLX5_LIB_CAP_", "MLX5_QP_FLAG_", "MLX5_USER_CMDS_", "MLX5_IB_ALLOC_UCONTEXT_RESP_",
 	"MLX5_IB_CREATE_CQ_", "MLX5_IB_ATTR_CREATE_CQ_", "MLX5_IB_MMAP_", "MLX5_IB_CLOCK_INFO_",
 	"MLX5_IB_OBJECT_UAR", "MLX5_IB_METHOD_UAR_", "MLX5_IB_ATTR_UAR_", "MLX5_IB_UAPI_UAR_",
@@ -60,8 +68,8 @@ var macros = []string{
 // initialisms are the parts of C names that Go spells in capitals.
 var initialisms = []string{
 	"ah", "av", "cq", "cqe", "cqn", "db", "dgid", "dlid", "dma", "ece", "fd", "gid", "grh", "guid", "id",
-	"hca", "iova", "lid", "lmc", "mi", "mlid", "mr", "mtu", "mw", "odp", "pd", "psn", "qp", "qpn", "rdma", "rnr",
-	"rq", "sge", "sgid", "sl", "slid", "sm", "sq", "srq", "uar", "ud", "va", "wc", "wqe", "wr",
+	"hca", "iova", "ip", "lid", "lmc", "mi", "mlid", "mr", "mtu", "mw", "odp", "pd", "ps", "psn", "qp", "qpn", "rdma", "rnr",
+	"rq", "sge", "sgid", "sl", "slid", "sm", "sq", "srq", "uar", "ucm", "ud", "uid", "va", "wc", "wqe", "wr",
 }
 
 // targets are Go's Linux architectures with clang's name for each. Clang 14
