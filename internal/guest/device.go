@@ -115,6 +115,10 @@ func (hw hardware) singleThread() bool {
 	return slices.ContainsFunc(hw.drivers, func(d *Driver) bool { return d.SingleThread })
 }
 
+func (hw hardware) attaches() bool {
+	return slices.ContainsFunc(hw.drivers, func(d *Driver) bool { return d.Attach != nil })
+}
+
 func (hw hardware) attach(m *Machine) error {
 	for i, d := range hw.drivers {
 		if d.Attach == nil || slices.Index(hw.drivers, d) != i {

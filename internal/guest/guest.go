@@ -3,8 +3,9 @@
 // Package guest runs commands on a Debian kernel with RDMA devices, under QEMU.
 //
 // A guest sees the host's files at their own paths. What it writes stays in its
-// memory, except under [Config.Share], and it has no route out. The host must
-// be Debian on amd64, and the working directory inside this module.
+// memory, except under [Config.Share], and it has no route out. A guest of
+// another architecture has a few of Debian's programs in place of the host's. The
+// host must be Debian on amd64, and the working directory inside this module.
 package guest
 
 import (
@@ -29,6 +30,7 @@ import (
 
 // Defaults of a [Config].
 const (
+	DefaultArch      = "amd64"
 	DefaultKernel    = "6.12"
 	DefaultDevice    = "rxe"
 	DefaultCPUs      = 1
@@ -37,7 +39,10 @@ const (
 
 // A Config describes a guest. The zero value is a guest with the defaults.
 type Config struct {
-	Kernel    string   // one of [Kernels]
+	// Arch is the GOARCH of the programs to run, one of [Archs]. A 32-bit one
+	// gets the 64-bit kernel of its family.
+	Arch      string
+	Kernel    string   // one of [Kernels]; by default the newest that Arch has
 	Devices   []string // from [Profiles]; a name may repeat
 	CPUs      int
 	MemoryMiB int
@@ -57,7 +62,12 @@ type Config struct {
 }
 
 func (cfg Config) withDefaults() (Config, error) {
-	cfg.Kernel = cmp.Or(cfg.Kernel, DefaultKernel)
+	cfg.Arch = cmp.Or(cfg.Arch, DefaultArch)
+	p, err := platformOf(cfg.Arch)
+	if err != nil {
+		return cfg, err
+	}
+	cfg.Kernel = cmp.Or(cfg.Kernel, p.kernel)
 	cfg.CPUs = cmp.Or(cfg.CPUs, DefaultCPUs)
 	cfg.MemoryMiB = cmp.Or(cfg.MemoryMiB, DefaultMemoryMiB)
 	if len(cfg.Devices) == 0 {
@@ -75,10 +85,11 @@ func (cfg Config) withDefaults() (Config, error) {
 		return cfg, fmt.Errorf("%d MiB of memory: a guest needs at least %d", cfg.MemoryMiB, minMemoryMiB)
 	case cfg.ICount && (cfg.KVM || cfg.CPUs > 1):
 		return cfg, errors.New("counting instructions needs emulation and one CPU")
+	case p.foreign() && (cfg.KVM || cfg.ICount):
+		return cfg, fmt.Errorf("KVM and counting instructions need an amd64 machine, not %s", p.goarch)
 	case cfg.Share == "":
 		return cfg, nil
 	}
-	var err error
 	cfg.Share, err = filepath.Abs(cfg.Share)
 	return cfg, err
 }
@@ -122,14 +133,19 @@ func Boot(ctx context.Context, cfg Config) (*Guest, error) {
 }
 
 func boot(ctx context.Context, cfg Config, cable *cableEnd) (*Guest, error) {
+	cfg, err := cfg.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	p := platforms[cfg.Arch]
 	alive, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
-	m := &Machine{cmd: exec.CommandContext(alive, qemu), cancel: cancel}
+	m := &Machine{platform: p, cmd: exec.CommandContext(alive, p.qemu), cancel: cancel}
 	g := &Guest{machine: m, alive: alive, console: console{copy: cfg.Console, fail: m.Fail}}
 	g.stop = sync.OnceValue(g.shutDown)
 	m.cmd.Stdout, m.cmd.Stderr = &g.console, &g.console
 
 	defer context.AfterFunc(ctx, func() { m.Fail(fmt.Errorf("boot: %w", context.Cause(ctx))) })()
-	err := g.start(ctx, cfg, cable)
+	err = g.start(ctx, cfg, cable)
 	if err == nil {
 		_, err = g.receive(Command{})
 	}
@@ -140,11 +156,7 @@ func boot(ctx context.Context, cfg Config, cable *cableEnd) (*Guest, error) {
 }
 
 func (g *Guest) start(ctx context.Context, cfg Config, cable *cableEnd) error {
-	m := g.machine
-	cfg, err := cfg.withDefaults()
-	if err != nil {
-		return err
-	}
+	m, p := g.machine, g.machine.platform
 	hw, err := planHardware(cfg.Devices, cable.firstHost())
 	if err != nil {
 		return err
@@ -152,8 +164,11 @@ func (g *Guest) start(ctx context.Context, cfg Config, cable *cableEnd) error {
 	if cfg.KVM && cfg.CPUs > 1 && hw.singleThread() {
 		return errors.New("under KVM, this device allows only one CPU")
 	}
+	if p.foreign() && (cable != nil || hw.attaches()) {
+		return fmt.Errorf("adapters and links between guests need an amd64 machine, not %s", p.goarch)
+	}
 	if m.cmd.Err != nil {
-		return fmt.Errorf("%w (install the package qemu-system-x86)", m.cmd.Err)
+		return fmt.Errorf("%w (install the package %s)", m.cmd.Err, p.qemuPackage)
 	}
 	if err := m.configure(cfg, hw.singleThread()); err != nil {
 		return err
@@ -168,11 +183,17 @@ func (g *Guest) start(ctx context.Context, cfg Config, cable *cableEnd) error {
 		g.env = append(g.env, testenv.PeerVar+"="+cable.peerAddr().String())
 	}
 
-	k, err := fetchKernel(ctx, cfg.Kernel)
+	k, err := p.fetchKernel(ctx, cfg.Kernel)
 	if err != nil {
 		return err
 	}
-	initrd, err := buildInitramfs(ctx, k, modules, control.Setup{ModuleDir: k.modules(), Share: cfg.Share, Adapters: hw.adapters})
+	setup := control.Setup{ModuleDir: k.modules(), Share: cfg.Share, Adapters: hw.adapters}
+	if p.foreign() {
+		if setup.Userland, err = p.fetchUserland(ctx); err != nil {
+			return err
+		}
+	}
+	initrd, err := buildInitramfs(ctx, p, k, modules, setup)
 	if err != nil {
 		return err
 	}
@@ -185,7 +206,7 @@ func (g *Guest) start(ctx context.Context, cfg Config, cable *cableEnd) error {
 	g.requests, g.replies = gob.NewEncoder(port), gob.NewDecoder(port)
 	m.AddArgs(
 		"-chardev", fmt.Sprint("socket,id=control,fd=", fd),
-		"-device", "virtio-serial-pci,max_ports=2",
+		"-device", "virtio-serial-"+p.bus+",max_ports=2",
 		"-device", "virtserialport,chardev=control,name="+control.Port,
 	)
 	if err := hw.attach(m); err != nil {

@@ -198,13 +198,16 @@ func TestBadConfig(t *testing.T) {
 		t.Skip("guests need amd64")
 	}
 	for want, cfg := range map[string]guest.Config{
-		`unknown kernel "5.4"`:     {Kernel: "5.4"},
-		`cannot add device "siw"`:  {Devices: []string{"siw"}},
-		`cannot add device "none"`: {Devices: []string{"rxe", "none"}},
-		"at most 8":                {Devices: slices.Repeat([]string{"rxe"}, 9)},
-		"needs at least one":       {CPUs: -1},
-		"needs at least 256":       {MemoryMiB: 64},
-		"emulation and one CPU":    {ICount: true, CPUs: 2},
+		`unknown kernel "5.4"`:               {Kernel: "5.4"},
+		`cannot add device "siw"`:            {Devices: []string{"siw"}},
+		`cannot add device "none"`:           {Devices: []string{"rxe", "none"}},
+		`unknown architecture "vax"`:         {Arch: "vax"},
+		"instructions need an amd64 machine": {Arch: "arm", ICount: true},
+		"guests need an amd64 machine":       {Arch: "s390x", Devices: []string{"mlx5"}},
+		"at most 8":                          {Devices: slices.Repeat([]string{"rxe"}, 9)},
+		"needs at least one":                 {CPUs: -1},
+		"needs at least 256":                 {MemoryMiB: 64},
+		"emulation and one CPU":              {ICount: true, CPUs: 2},
 	} {
 		_, err := guest.Boot(t.Context(), cfg)
 		wantContains(t, fmt.Sprint(err), want)

@@ -24,9 +24,9 @@ import (
 var bootModules = []string{"virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"}
 
 // buildInitramfs returns a file in memory that holds init, the modules and the setup.
-func buildInitramfs(ctx context.Context, k kernel, modules []control.Module, setup control.Setup) (*os.File, error) {
+func buildInitramfs(ctx context.Context, p *platform, k kernel, modules []control.Module, setup control.Setup) (*os.File, error) {
 	var fs archive
-	program, err := buildInit(ctx)
+	program, err := buildInit(ctx, p.goarch)
 	if err != nil {
 		return nil, err
 	}
@@ -70,18 +70,18 @@ func buildInitramfs(ctx context.Context, k kernel, modules []control.Module, set
 }
 
 // buildInit builds into the cache, where go build finds it up to date next time.
-func buildInit(ctx context.Context) ([]byte, error) {
+func buildInit(ctx context.Context, goarch string) ([]byte, error) {
 	root, err := programs.Root(ctx)
 	if err != nil {
 		return nil, err
 	}
-	dir, unlock, err := cache.Lock("init")
+	dir, unlock, err := cache.Lock(cacheName("init", goarch))
 	if err != nil {
 		return nil, err
 	}
 	defer unlock()
 	program := programs.Program{Name: "init", Source: filepath.Join(root, "internal", "guest", "init")}
-	path, err := program.Build(ctx, dir)
+	path, err := build(ctx, program, goarch, dir)
 	if err != nil {
 		return nil, err
 	}

@@ -6,6 +6,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -24,6 +25,28 @@ func TestDeviceIsReady(t *testing.T) {
 		want = append(want, "::ffff:"+addr+", RoCE v2", "fd00:4791::1, RoCE v2")
 	}
 	wantContains(t, info, want...)
+}
+
+// Each foreign guest is there for a trait, which a change of Debian's kernels
+// could take away.
+func TestMachine(t *testing.T) {
+	testenv.Guest(t)
+	type traits struct {
+		machine  string
+		pageSize int
+	}
+	var name unix.Utsname
+	if err := unix.Uname(&name); err != nil {
+		t.Fatal(err)
+	}
+	got, want := traits{unix.ByteSliceToString(name.Machine[:]), os.Getpagesize()}, map[string]traits{
+		"amd64": {"x86_64", 4 << 10}, "386": {"x86_64", 4 << 10},
+		"arm64": {"aarch64", 4 << 10}, "arm": {"aarch64", 4 << 10},
+		"ppc64le": {"ppc64le", 64 << 10}, "s390x": {"s390x", 4 << 10},
+	}[runtime.GOARCH]
+	if got != want {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
 }
 
 func TestMemlockIsUnlimited(t *testing.T) {

@@ -30,88 +30,71 @@ func (k kernel) modules() string { return filepath.Join(string(k), "lib", "modul
 
 // fetchKernel returns a kernel of the series from the cache, which it fills
 // with Debian's newest if need be.
-func fetchKernel(ctx context.Context, series string) (kernel, error) {
-	dir, unlock, err := cache.Lock("linux-" + series)
-	if err != nil {
-		return "", err
-	}
-	defer unlock()
-	k := kernel(filepath.Join(dir, "kernel"))
-	if _, err := os.Stat(string(k)); !errors.Is(err, fs.ErrNotExist) {
-		return k, err
-	}
-
-	fmt.Fprintf(os.Stderr, "guest: downloading Debian's Linux %s into %s\n", series, dir)
-	work := filepath.Join(dir, "partial")
-	if err := os.RemoveAll(work); err != nil {
-		return "", err
-	}
-	defer os.RemoveAll(work)
-	release, err := download(ctx, work, series)
-	if err != nil {
-		return "", fmt.Errorf("cannot get Linux %s: %w", series, err)
-	}
-	fresh, err := unpack(ctx, work, release)
-	if err != nil {
-		return "", fmt.Errorf("unpack Linux %s: %w", release, err)
-	}
-	return k, os.Rename(string(fresh), string(k))
+func (p *platform) fetchKernel(ctx context.Context, series string) (kernel, error) {
+	dir, err := p.fetch(ctx, "linux-"+series, "kernel", "Linux "+series, func(a apt, dir string) error {
+		release, err := p.findRelease(ctx, a, series)
+		if err != nil {
+			return err
+		}
+		if _, err := a.run(ctx, "apt-get", "download", "linux-image-"+release); err != nil {
+			return err
+		}
+		return p.unpack(ctx, a.dir, release, kernel(dir))
+	})
+	return kernel(dir), err
 }
 
-// download puts the package of a series in dir and returns its release. It
-// gives apt package lists of its own, which are current and need no privilege.
-func download(ctx context.Context, dir, series string) (string, error) {
-	if err := os.MkdirAll(filepath.Join(dir, "lists", "partial"), 0o755); err != nil {
-		return "", err
-	}
-	apt := func(program string, args ...string) ([]byte, error) {
-		return output(ctx, dir, program, append(args,
-			"-oDir::State::Lists="+filepath.Join(dir, "lists"), "-oDir::Cache="+dir,
-			"-oAcquire::Languages=none", "-oAcquire::Retries=3")...)
-	}
-	// One broken source fails the update, yet the kernel may be in another.
-	_, updateErr := apt("apt-get", "update")
+func (p *platform) findRelease(ctx context.Context, a apt, series string) (string, error) {
 	// Which of the metapackages leads to a series differs between releases.
-	depends, err := apt("apt-cache", "depends", `^linux-image-([0-9]+\.[0-9]+-)?amd64$`)
-	match := regexp.MustCompile(`Depends: linux-image-(` + regexp.QuoteMeta(series) + `\.\S+)`).FindSubmatch(depends)
-	if match == nil {
-		return "", errors.Join(
-			errors.New("apt's sources have no such kernel (Debian 12 has 6.1 and 6.12; Debian 13 has only 6.12)"),
-			updateErr, err)
+	depends, err := a.run(ctx, "apt-cache", "depends", `^linux-image-([0-9]+\.[0-9]+-)?`+p.flavor+`$`)
+	var release string
+	for _, match := range regexp.MustCompile(`Depends: linux-image-(`+regexp.QuoteMeta(series)+`\.\S+)`).FindAllSubmatch(depends, -1) {
+		// A flavor with a suffix, such as large pages, is wanted where it exists.
+		release = max(release, string(match[1]))
 	}
-	release := string(match[1])
-	_, err = apt("apt-get", "download", "linux-image-"+release)
-	return release, err
+	if release == "" {
+		return "", errors.Join(errors.New(
+			"apt's sources have no such kernel (Debian 12 has 6.1 and, except for s390x, 6.12; Debian 13 has only 6.12)"), err)
+	}
+	return release, nil
 }
 
-// unpack makes a kernel directory from the package in dir.
-func unpack(ctx context.Context, dir, release string) (kernel, error) {
-	k := kernel(filepath.Join(dir, "kernel"))
+// unpack fills a kernel directory from the package in dir.
+func (p *platform) unpack(ctx context.Context, dir, release string, k kernel) error {
 	debs, err := fs.Glob(os.DirFS(dir), "*.deb")
 	if err != nil || len(debs) != 1 {
-		return "", fmt.Errorf("want one package, have %q", debs)
+		return fmt.Errorf("want one package, have %q", debs)
 	}
 	if _, err := output(ctx, dir, "dpkg-deb", "-x", debs[0], string(k)); err != nil {
-		return "", err
+		return err
 	}
 	// Debian 13 keeps modules under /usr.
 	if _, err := os.Stat(k.modules()); err != nil {
 		if err := os.Symlink("usr/lib", filepath.Join(string(k), "lib")); err != nil {
-			return "", err
+			return err
+		}
+	}
+	// No guest has such hardware, and depmod would decompress every module.
+	for _, unused := range []string{"sound", "drivers/gpu", "drivers/media", "drivers/net/wireless"} {
+		if err := os.RemoveAll(filepath.Join(k.modules(), release, "kernel", unused)); err != nil {
+			return err
 		}
 	}
 	if _, err := output(ctx, dir, "/sbin/depmod", "-b", string(k), release); err != nil {
-		return "", err
+		return err
 	}
-	bzImage, err := os.ReadFile(filepath.Join(string(k), "boot", "vmlinuz-"+release))
+	images, err := fs.Glob(os.DirFS(string(k)), "boot/vmlinu[xz]-*")
+	if err != nil || len(images) != 1 {
+		return fmt.Errorf("want one image, have %q", images)
+	}
+	image, err := os.ReadFile(filepath.Join(string(k), images[0]))
+	if err == nil && p == amd64 {
+		image, err = decompressKernel(ctx, image)
+	}
 	if err != nil {
-		return "", err
+		return err
 	}
-	elf, err := decompressKernel(ctx, bzImage)
-	if err != nil {
-		return "", err
-	}
-	return k, os.WriteFile(k.image(), elf, 0o644)
+	return os.WriteFile(k.image(), image, 0o644)
 }
 
 // decompressKernel returns the ELF file inside a bzImage. QEMU can enter that

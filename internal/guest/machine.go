@@ -20,11 +20,10 @@ import (
 	"github.com/goverbs/goverbs/internal/guest/control"
 )
 
-const qemu = "qemu-system-x86_64"
-
 // A Machine is a QEMU process as a [Driver] sees it. Only Fail may be called
 // after Attach has returned.
 type Machine struct {
+	platform *platform
 	cmd      *exec.Cmd
 	cancel   context.CancelCauseFunc
 	cleanups []func() error
@@ -83,20 +82,20 @@ func socketPair() (a, b *os.File, err error) {
 // configure adds the processor, memory and shared directories.
 func (m *Machine) configure(cfg Config, singleThread bool) error {
 	cmdline := []string{
-		"console=ttyS0", "loglevel=5", "oops=panic",
+		"console=" + m.platform.console, "loglevel=5", "oops=panic",
 		// A busy host stalls a guest for long enough to look like a fault.
 		"nowatchdog", "no_timer_check", "rcupdate.rcu_cpu_stall_suppress=1",
 		// Each of these shortens the boot.
 		"mitigations=off", "cryptomgr.notests", "init_on_alloc=0", "rcupdate.rcu_expedited=1",
 	}
-	accel, cpu := "tcg", "max,la57=off"
+	accel, cpu := "tcg", m.platform.cpu
 	switch {
 	case cfg.KVM:
 		accel, cpu = "kvm", "host"
 	case cfg.ICount:
 		m.AddArgs("-icount", "shift=0,sleep=off")
 		cmdline = append(cmdline, "tsc=reliable", "tsc_early_khz=1000000")
-	default:
+	case m.platform == amd64:
 		if singleThread {
 			accel += ",thread=single"
 		}
@@ -108,8 +107,8 @@ func (m *Machine) configure(cfg Config, singleThread bool) error {
 		cmdline = append(cmdline, "tsc=reliable", fmt.Sprint("tsc_early_khz=", khz))
 	}
 	m.AddArgs(
-		// Devices in other processes need PCI and a descriptor for the RAM.
-		"-M", "microvm,pcie=on,rtc=on,memory-backend=ram",
+		// Devices in other processes need a descriptor for the RAM.
+		"-M", m.platform.machine+",memory-backend=ram",
 		"-object", fmt.Sprintf("memory-backend-memfd,id=ram,size=%dM,share=on", cfg.MemoryMiB),
 		"-m", strconv.Itoa(cfg.MemoryMiB), "-smp", strconv.Itoa(cfg.CPUs), "-accel", accel, "-cpu", cpu,
 		"-nodefaults", "-no-user-config", "-no-reboot", "-nic", "none", "-display", "none", "-serial", "stdio",
@@ -126,7 +125,7 @@ func (m *Machine) export(tag, dir, access string) {
 	m.AddArgs(
 		"-fsdev", fmt.Sprintf("local,id=%s,path=%s,security_model=none,multidevs=remap,%s",
 			tag, strings.ReplaceAll(dir, ",", ",,"), access),
-		"-device", fmt.Sprintf("virtio-9p-pci,fsdev=%s,mount_tag=%[1]s", tag),
+		"-device", fmt.Sprintf("virtio-9p-%s,fsdev=%s,mount_tag=%[2]s", m.platform.bus, tag),
 	)
 }
 

@@ -6,35 +6,56 @@ import (
 	"context"
 	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 
 	"github.com/goverbs/goverbs/internal/guest/cache"
 	"github.com/goverbs/goverbs/internal/testenv/programs"
 )
 
-// BuildPrograms puts the module's helper programs in dir, for [Config.Programs].
+// BuildPrograms puts the module's helper programs in dir, for [Config.Programs]:
+// those in Go, for a [Config.Arch], and those in C if its machine is the host's.
 // One that fails to build does not keep the others from it.
-func BuildPrograms(ctx context.Context, dir string) error {
+func BuildPrograms(ctx context.Context, arch, dir string) error {
+	machine, err := platformOf(arch)
+	if err != nil {
+		return err
+	}
 	all, err := programs.List(ctx)
 	if err != nil {
 		return err
 	}
 	// Building in the cache spares the linking of what has not changed. Guests
 	// get copies, which a later build cannot replace under them.
-	cached, unlock, err := cache.Lock("programs")
+	cached, unlock, err := cache.Lock(cacheName("programs", arch))
 	if err != nil {
 		return err
 	}
 	defer unlock()
 	errs := []error{os.Chmod(dir, 0o755)} // tests may drop privileges
 	for _, p := range all {
-		path, err := p.Build(ctx, cached)
+		if p.IsC() && machine.foreign() {
+			continue
+		}
+		path, err := build(ctx, p, arch, cached)
 		if err == nil {
 			err = copyProgram(filepath.Join(dir, p.Name), path)
 		}
 		errs = append(errs, err)
 	}
 	return errors.Join(errs...)
+}
+
+func build(ctx context.Context, p programs.Program, goarch, dir string) (string, error) {
+	if p.IsC() {
+		return p.Build(ctx, dir)
+	}
+	target := filepath.Join(dir, p.Name)
+	cmd := exec.CommandContext(ctx, "go", "build", "-buildvcs=false", "-ldflags=-w", "-o", target)
+	cmd.Dir = p.Source
+	cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0", "GOARCH="+goarch)
+	_, err := capture(cmd)
+	return target, err
 }
 
 func copyProgram(dst, src string) error {

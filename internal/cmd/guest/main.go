@@ -9,6 +9,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -39,7 +40,9 @@ func main() {
 func run() (int, error) {
 	var cfg guest.Config
 	cmd := guest.Command{Stdout: os.Stdout, Stderr: os.Stderr}
-	flag.StringVar(&cfg.Kernel, "kernel", guest.DefaultKernel, "kernel `series`: "+strings.Join(guest.Kernels(), ", "))
+	flag.StringVar(&cfg.Arch, "arch", cmp.Or(os.Getenv("GOARCH"), guest.DefaultArch),
+		"`GOARCH` of the command: "+strings.Join(guest.Archs(), ", "))
+	flag.StringVar(&cfg.Kernel, "kernel", "", "kernel `series`: "+strings.Join(guest.Kernels(), ", ")+" (default the newest)")
 	devices := flag.String("device", guest.DefaultDevice, "comma-separated `profiles`: "+strings.Join(guest.Profiles(), ", "))
 	flag.IntVar(&cfg.CPUs, "cpus", guest.DefaultCPUs, "`number` of CPUs")
 	flag.IntVar(&cfg.MemoryMiB, "memory", guest.DefaultMemoryMiB, "memory in `MiB`")
@@ -80,7 +83,7 @@ func run() (int, error) {
 		defer os.RemoveAll(dir)
 		cfg.Programs = dir
 		// A program that is missing fails only the tests that need it.
-		if err := guest.BuildPrograms(ctx, dir); err != nil {
+		if err := guest.BuildPrograms(ctx, cfg.Arch, dir); err != nil {
 			log.Print(err)
 		}
 	}

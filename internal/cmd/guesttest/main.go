@@ -83,7 +83,7 @@ func run(opts options) (tally, error) {
 		return tally{}, err
 	}
 	defer os.RemoveAll(dir)
-	if err := guest.BuildPrograms(ctx, dir); err != nil {
+	if err := guest.BuildPrograms(ctx, guest.DefaultArch, dir); err != nil {
 		return tally{}, err
 	}
 	if err := buildTests(ctx, dir, jobs); err != nil {

@@ -22,8 +22,12 @@ type Setup struct {
 	Modules   []Module // files of the initramfs, in load order
 	ModuleDir string   // the host directory to show as /lib/modules
 	Share     string   // the host directory to mount writable, if any
+	Userland  string   // the host directory with a foreign guest's programs, if any
 	Adapters  []Adapter
 }
+
+// UserlandDirs are the directories of /usr that [Setup.Userland] replaces.
+var UserlandDirs = []string{"bin", "sbin", "lib", "lib64"}
 
 // A Module is a kernel module and its parameters.
 type Module struct {

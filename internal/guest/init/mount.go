@@ -66,6 +66,14 @@ func enterHostRoot(setup control.Setup) error {
 		return fmt.Errorf("switch root: %w", err)
 	}
 
+	if setup.Userland != "" {
+		for _, name := range control.UserlandDirs {
+			dir := "/usr/" + name
+			if err := mountAll([]mount{{source: setup.Userland + dir, target: dir, flags: unix.MS_BIND}}); err != nil {
+				return err
+			}
+		}
+	}
 	mounts = []mount{
 		{source: "devpts", target: "/dev/pts", fstype: "devpts"},
 		{source: "tmpfs", target: "/dev/shm", fstype: "tmpfs"},
