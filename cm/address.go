@@ -1,0 +1,66 @@
+package cm
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"strconv"
+
+	"github.com/goverbs/goverbs/internal/ucma"
+)
+
+// lookup returns what "host:port" stands for. An empty host is every address.
+func lookup(ctx context.Context, address string) ([]netip.AddrPort, error) {
+	host, service, err := net.SplitHostPort(address)
+	if err != nil {
+		return nil, err
+	}
+	port, err := net.DefaultResolver.LookupPort(ctx, "tcp", service)
+	if err != nil {
+		return nil, err
+	}
+	if host == "" {
+		return []netip.AddrPort{netip.AddrPortFrom(netip.IPv6Unspecified(), uint16(port))}, nil
+	}
+	// Unlike LookupNetIP, this keeps a zone.
+	found, err := net.DefaultResolver.LookupIPAddr(ctx, host)
+	addrs := make([]netip.AddrPort, len(found))
+	for i, ip := range found {
+		addr, _ := netip.AddrFromSlice(ip.IP)
+		addrs[i] = netip.AddrPortFrom(addr.Unmap().WithZone(ip.Zone), uint16(port))
+	}
+	return addrs, err
+}
+
+// toKernel turns a zone, by name or number, into an interface index.
+func toKernel(addr netip.AddrPort) (ucma.Addr, error) {
+	ip := addr.Addr().Unmap()
+	converted := ucma.Addr{AddrPort: netip.AddrPortFrom(ip.WithZone(""), addr.Port())}
+	if ip.Zone() == "" {
+		if ip.Is6() && ip.IsLinkLocalUnicast() {
+			return converted, invalidf("a link-local address needs its interface, as in %v%%eth0", ip)
+		}
+		return converted, nil
+	}
+	if index, err := strconv.ParseUint(ip.Zone(), 10, 32); err == nil {
+		converted.Scope = uint32(index)
+		return converted, nil
+	}
+	named, err := net.InterfaceByName(ip.Zone())
+	if err != nil {
+		return converted, err
+	}
+	converted.Scope = uint32(named.Index)
+	return converted, nil
+}
+
+func fromKernel(addr ucma.Addr) netip.AddrPort {
+	if addr.Scope == 0 || !addr.Addr().IsLinkLocalUnicast() {
+		return addr.AddrPort
+	}
+	zone := strconv.FormatUint(uint64(addr.Scope), 10)
+	if named, err := net.InterfaceByIndex(int(addr.Scope)); err == nil {
+		zone = named.Name
+	}
+	return netip.AddrPortFrom(addr.Addr().WithZone(zone), addr.Port())
+}

@@ -1,0 +1,91 @@
+package cm
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// Conn is a connected RC QP. It is safe for concurrent use; if the QP has a single
+// owner, Close is that owner's to call.
+//
+// A connection ends with [ErrDisconnected] when either end disconnects or closes,
+// or its process exits. Its QP then moves to the error state, so that outstanding
+// requests are flushed. A host that dies says nothing: only a send can find that out.
+type Conn struct {
+	*ending
+	b           *binding
+	privateData []byte
+	// quiet is closed when the kernel has no more to say.
+	quiet chan struct{}
+}
+
+func newConn(b *binding, privateData []byte, disconnected bool) *Conn {
+	c := &Conn{ending: newEnding(), b: b, privateData: privateData, quiet: make(chan struct{})}
+	go c.watch(disconnected)
+	return c
+}
+
+func (c *Conn) watch(disconnected bool) {
+	defer close(c.quiet)
+	cause := ErrDisconnected
+	if !disconnected {
+		// No event of this type comes, so this waits for a failure.
+		_, cause = await(context.Background(), c.b.id, ucma.ConnectRequest)
+	}
+	// The kernel answers a closed ID's peer itself, and a removed device's nobody can.
+	_ = c.shutDown(cause)
+}
+
+// shutDown fails the QP, and asks the peer to disconnect or answers its request.
+func (c *Conn) shutDown(cause error) error {
+	c.end(c.b.fail("connection to", cause))
+	err := c.b.control(func() error { return c.b.qp.Modify(uverbs.QPChange{State: uverbs.StateError}) })
+	return errors.Join(err, c.b.id.Disconnect())
+}
+
+// QP returns the connection's QP. Its PD and CQs are in [uverbs.QP.PD] and
+// [uverbs.QP.Config], and what was negotiated is in [uverbs.QP.Query].
+func (c *Conn) QP() *uverbs.QP { return c.b.qp }
+
+// PrivateData returns what the peer sent as it connected or accepted, padded with
+// zeros. It is the caller's to keep.
+func (c *Conn) PrivateData() []byte { return slices.Clone(c.privateData) }
+
+// LocalAddr returns this end's address.
+func (c *Conn) LocalAddr() netip.AddrPort { return c.b.local }
+
+// RemoteAddr returns the peer's address.
+func (c *Conn) RemoteAddr() netip.AddrPort { return c.b.remote }
+
+// Disconnect ends the connection, and leaves the QP and its completions until
+// Close. Sends that have not completed may be lost; see [uverbs.QP.Drain].
+// It waits until the peer answers, ctx ends, or about a minute of retries is over.
+func (c *Conn) Disconnect(ctx context.Context) error {
+	if c.Err() == nil {
+		if err := c.shutDown(ErrDisconnected); err != nil {
+			return c.b.fail("disconnect", err)
+		}
+	}
+	select {
+	case <-c.quiet:
+		return nil
+	case <-ctx.Done():
+		return c.b.fail("disconnect", ctx.Err())
+	}
+}
+
+// Close closes the QP, as [uverbs.QP.Close] does, with the PD and the CQ if they
+// were made for it. It tells the peer once, and does not wait; on a network that
+// loses packets, call Disconnect first.
+func (c *Conn) Close() error {
+	c.end(c.b.fail("connection to", net.ErrClosed))
+	err := c.b.close()
+	<-c.quiet
+	return c.b.fail("close", err)
+}

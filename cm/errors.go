@@ -1,0 +1,134 @@
+package cm
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// Error is a failed step. Use [errors.Is] to match its cause: a [syscall.Errno],
+// a context's error, [net.ErrClosed], [ErrDisconnected] or one of package uverbs.
+type Error struct {
+	// Op is the step, such as "resolve address", "resolve route" or "connect".
+	Op string
+	// Addr is the peer's address, or the local one where there is no peer.
+	Addr string
+	Err  error
+}
+
+func (e *Error) Error() string {
+	// The address may be the caller's own text.
+	quoted := fmt.Sprintf("%q", e.Addr)
+	if quoted == `"`+e.Addr+`"` && e.Addr != "" {
+		quoted = e.Addr
+	}
+	return fmt.Sprintf("cm: %s %s: %v", e.Op, quoted, e.Err)
+}
+
+func (e *Error) Unwrap() error { return e.Err }
+
+// ErrDisconnected means that one of the two ends has ended the connection.
+var ErrDisconnected = errors.New("disconnected")
+
+// RejectReason says why a request was refused, numbered as InfiniBand's
+// connection manager does.
+type RejectReason uint16
+
+// The common reasons.
+const (
+	// RejectNoListener means that nothing listens at the address.
+	RejectNoListener RejectReason = 8
+	// RejectStale means that the peer still has a connection to a QP of this number.
+	RejectStale RejectReason = 10
+	// RejectByPeer means that the peer's program refused, or closed the request.
+	RejectByPeer RejectReason = 28
+)
+
+func (r RejectReason) String() string {
+	switch r {
+	case RejectNoListener:
+		return "no listener"
+	case RejectStale:
+		return "stale connection"
+	case RejectByPeer:
+		return "rejected by the peer"
+	}
+	return fmt.Sprintf("reason %d", uint16(r))
+}
+
+// RejectError is a peer's refusal. It matches [syscall.ECONNREFUSED].
+type RejectError struct {
+	Reason RejectReason
+	// PrivateData is the peer's, padded with zeros.
+	PrivateData []byte
+}
+
+func (e *RejectError) Error() string { return fmt.Sprintf("connection refused: %v", e.Reason) }
+func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
+
+// fail wraps err, if there is one and it does not name its step yet.
+func fail(op, addr string, err error) error {
+	if _, named := errors.AsType[*Error](err); named || err == nil {
+		return err
+	}
+	if errors.Is(err, ucma.ErrRemoved) {
+		err = uverbs.ErrDeviceRemoved
+	}
+	return &Error{Op: op, Addr: addr, Err: err}
+}
+
+// invalidf describes a caller's mistake. It matches EINVAL.
+func invalidf(format string, args ...any) error {
+	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), syscall.EINVAL)
+}
+
+// failure returns what is wrong according to an event, or nil.
+func failure(e ucma.Event) error {
+	switch e.Type {
+	case ucma.DeviceRemoval:
+		return uverbs.ErrDeviceRemoved
+	case ucma.Disconnected:
+		return ErrDisconnected
+	case ucma.Rejected:
+		return &RejectError{RejectReason(e.Status), e.PrivateData}
+	case ucma.AddrError, ucma.RouteError, ucma.ConnectError, ucma.Unreachable, ucma.MulticastError:
+		return statusError(e)
+	}
+	return nil
+}
+
+func statusError(e ucma.Event) error {
+	// A datagram service's refusals, of enum ib_cm_sidr_status.
+	const noService, rejected = 1, 2
+	switch {
+	case e.Status < 0:
+		return syscall.Errno(-e.Status)
+	case e.Type == ucma.Unreachable && e.Status == noService:
+		return &RejectError{RejectNoListener, e.PrivateData}
+	case e.Type == ucma.Unreachable && e.Status == rejected:
+		return &RejectError{RejectByPeer, e.PrivateData}
+	}
+	return fmt.Errorf("status %d: %w", e.Status, syscall.EHOSTUNREACH)
+}
+
+// explainAddress adds to the kernel's failure to bind or to resolve an address.
+func explainAddress(err error) error {
+	switch {
+	case errors.Is(err, syscall.EADDRNOTAVAIL):
+		return fmt.Errorf("%w: no interface in this network namespace has the source address", err)
+	case errors.Is(err, syscall.ETIMEDOUT):
+		return fmt.Errorf("%w: the address must answer a ping", err)
+	}
+	return explainNoDevice(err)
+}
+
+func explainNoDevice(err error) error {
+	if errors.Is(err, syscall.ENODEV) {
+		return fmt.Errorf("%w: no RDMA device has the interface that this address uses in this network namespace; "+
+			"even within one host, use the RDMA interface's own address, not loopback", err)
+	}
+	return err
+}

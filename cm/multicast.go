@@ -1,0 +1,129 @@
+package cm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// JoinOptions adjust [UDConn.Join].
+type JoinOptions struct {
+	// SendOnly joins without receiving the group's datagrams.
+	SendOnly bool
+}
+
+// Group is a membership of a multicast group. It is safe for concurrent use.
+// It ends with [syscall.ENETRESET] when InfiniBand's subnet manager has lost it;
+// close it and join again.
+type Group struct {
+	*ending
+	conn *UDConn
+	addr netip.Addr
+	id   *ucma.ID
+	to   uverbs.Destination
+	// gid is zero unless the QP is attached.
+	gid     uverbs.GID
+	lid     uverbs.LID
+	leaving sync.Once
+}
+
+// Join joins a multicast group, and attaches the QP to it. On RoCE v2, Linux joins
+// only IPv4 groups.
+func (c *UDConn) Join(ctx context.Context, group netip.Addr, options JoinOptions) (*Group, error) {
+	g := &Group{ending: newEnding(), conn: c, addr: group.Unmap().WithZone("")}
+	if !g.addr.IsMulticast() {
+		return nil, g.fail("join", invalidf("not a multicast address"))
+	}
+	if err := c.needQP(); err != nil {
+		return nil, g.fail("join", err)
+	}
+	var err error
+	if g.id, err = bind(ucma.Datagram, c.options.Source.String(), c.options); err != nil {
+		return nil, err
+	}
+	ctx, cancel := c.bound(ctx)
+	defer cancel()
+	if err := g.join(ctx, options); err != nil {
+		return nil, g.fail("join", withCleanup(cmp.Or(c.Err(), err), g.id.Close()))
+	}
+	go func() {
+		// No event of this type comes, so this waits for a failure.
+		_, cause := await(context.Background(), g.id, ucma.ConnectRequest)
+		g.end(g.fail("group", cause))
+	}()
+	return g, nil
+}
+
+func (g *Group) fail(op string, err error) error { return fail(op, g.addr.String(), err) }
+
+func (g *Group) join(ctx context.Context, options JoinOptions) error {
+	// ENOTSUPP is the kernel's own, and has no name outside it.
+	const notSupported = syscall.Errno(524)
+	switch err := g.id.Join(ucma.Addr{AddrPort: netip.AddrPortFrom(g.addr, 0)}, options.SendOnly); {
+	case errors.Is(err, notSupported):
+		return fmt.Errorf("on RoCE v2, Linux joins only IPv4 groups: %w", errors.ErrUnsupported)
+	case err != nil:
+		return err
+	}
+	event, err := await(ctx, g.id, ucma.MulticastJoin)
+	if err != nil {
+		return err
+	}
+	c := g.conn
+	return c.withQP(func(qp *uverbs.QP) (err error) {
+		if err := c.Err(); err != nil {
+			return err
+		}
+		if c.groups[g.addr] != nil {
+			return fmt.Errorf("the QP is a member already: %w", syscall.EADDRINUSE)
+		}
+		if g.to, err = destination(qp.PD(), event); err != nil {
+			return err
+		}
+		if !options.SendOnly {
+			g.gid, g.lid = event.Path.GRH.DGID, uverbs.LID(event.Path.DLID)
+			if err := qp.AttachMulticast(g.gid, g.lid); err != nil {
+				return withCleanup(err, g.to.AH.Close())
+			}
+		}
+		c.groups[g.addr] = g
+		return nil
+	})
+}
+
+func (c *UDConn) joined() []*Group {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Values(c.groups))
+}
+
+// Destination returns where to send to reach the group. It is valid until Close.
+func (g *Group) Destination() uverbs.Destination { return g.to }
+
+// Close leaves the group.
+func (g *Group) Close() (err error) {
+	g.leaving.Do(func() {
+		g.end(g.fail("group", net.ErrClosed))
+		err = g.conn.withQP(func(qp *uverbs.QP) (err error) {
+			delete(g.conn.groups, g.addr)
+			if !g.gid.IsZero() {
+				if err = qp.DetachMulticast(g.gid, g.lid); errors.Is(err, uverbs.ErrDeviceRemoved) {
+					err = nil
+				}
+			}
+			return errors.Join(err, g.to.AH.Close())
+		})
+		err = g.fail("leave", errors.Join(err, g.id.Close()))
+	})
+	return err
+}

@@ -1,0 +1,117 @@
+package cm
+
+import (
+	"errors"
+	"math"
+	"net/netip"
+	"time"
+
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// The most private data that each message carries, in bytes. More is refused.
+// What arrives is padded with zeros to this length, so encode your own.
+const (
+	MaxConnectData = 56
+	MaxAcceptData  = 196
+	MaxRejectData  = 148
+	// MaxLookupData is for [UDConn.Resolve], and MaxAnswerData for either answer to it.
+	MaxLookupData = 180
+	MaxAnswerData = 136
+)
+
+func checkPrivateData(data []byte, limit int) error {
+	if len(data) > limit {
+		return invalidf("%d bytes of private data are above the limit of %d", len(data), limit)
+	}
+	return nil
+}
+
+// Options adjust connections. Zero fields mean the defaults. A listener's apply
+// to each connection that it accepts. [uverbs.QPAttr] describes the QP's further.
+type Options struct {
+	// Source is the address to dial from; a zero port is chosen by the kernel. By
+	// default the routing table decides. Listeners ignore it.
+	Source netip.AddrPort
+	// TOS is the IP type of service, or InfiniBand's QoS class, of a connection that
+	// is dialled; write new(uint8(106)). Nil leaves the administrator's default.
+	TOS *uint8
+	// Backlog is how many requests can wait for [Listener.Next]. The senders of
+	// others try again after some seconds. The default and limit is the kernel's,
+	// net.rdma_ucm.max_backlog.
+	Backlog int
+
+	// ReadDepth and ResponderDepth are the most reads and atomics that this end
+	// will have in flight, and will serve. The two ends settle on what both can do.
+	// The default is 16, or the device's limit if that is less. Negative means none.
+	ReadDepth, ResponderDepth int
+	// Retries and RNRRetries are for this end's QP, and are proposed to the peer.
+	// By default the QP follows the peer's proposal, and ours is 6 and 7, as in
+	// [uverbs.ConnectOptions]. [uverbs.NoRetries] means none.
+	Retries, RNRRetries int
+	// AckTimeout is by default the kernel's for the route.
+	AckTimeout time.Duration
+	// RNRTimer is 640 µs by default.
+	RNRTimer time.Duration
+}
+
+const (
+	defaultReadDepth  = 16
+	maxRetries        = 7
+	defaultRetries    = maxRetries - 1
+	defaultRNRRetries = maxRetries
+	// defaultRNRTimer replaces the kernel's, which is the longest: 655 ms.
+	defaultRNRTimer = 640 * time.Microsecond
+
+	ackTimeoutUnit = 4096 * time.Nanosecond
+	maxAckTimeout  = ackTimeoutUnit << 31
+	maxRNRTimer    = 655360 * time.Microsecond
+)
+
+// check refuses what no device could do.
+func (o Options) check() error {
+	ackTimeout := o.AckTimeout
+	if ackTimeout == uverbs.Forever {
+		ackTimeout = 0
+	}
+	return errors.Join(
+		checkRange("Backlog", o.Backlog, 0, math.MaxInt32),
+		checkRange("ReadDepth", o.ReadDepth, math.MinInt, math.MaxUint8),
+		checkRange("ResponderDepth", o.ResponderDepth, math.MinInt, math.MaxUint8),
+		checkRange("Retries", o.Retries, uverbs.NoRetries, maxRetries),
+		checkRange("RNRRetries", o.RNRRetries, uverbs.NoRetries, maxRetries),
+		checkRange("AckTimeout", ackTimeout, 0, maxAckTimeout),
+		checkRange("RNRTimer", o.RNRTimer, 0, maxRNRTimer))
+}
+
+func checkRange[T int | time.Duration](field string, value, least, most T) error {
+	switch {
+	case value < least:
+		return invalidf("%s is %v, below %v", field, value, least)
+	case value > most:
+		return invalidf("%s is %v, above the limit of %v", field, value, most)
+	}
+	return nil
+}
+
+// detach copies what the caller could change later.
+func (o Options) detach() Options {
+	if o.TOS != nil {
+		o.TOS = new(*o.TOS)
+	}
+	return o
+}
+
+// count returns an option for which negative means none, and zero the default.
+func count(option, byDefault int) int {
+	if option == 0 {
+		return byDefault
+	}
+	return max(option, 0)
+}
+
+// depth returns one of the two depths, within a device's limit.
+func depth(field string, option, limit int) (uint8, error) {
+	n := count(option, min(defaultReadDepth, limit))
+	return uint8(n), checkRange(field, n, 0, limit)
+}

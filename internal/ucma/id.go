@@ -1,0 +1,182 @@
+package ucma
+
+import (
+	"errors"
+	"net"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// PortSpace says which kind of service an ID is for.
+type PortSpace uint16
+
+// The port spaces.
+const (
+	Connected PortSpace = abi.RDMA_PS_TCP
+	Datagram  PortSpace = abi.RDMA_PS_UDP
+)
+
+// ErrRemoved is the answer to any command once the ID's device has been removed.
+const ErrRemoved = syscall.ENXIO
+
+// uid is every ID's name in its events. Each has a file to itself, so any will
+// do but zero, whose events the kernel drops.
+const uid = 1
+
+// ID is the connection manager's equivalent of a socket. It is safe for concurrent
+// use. After Close, its methods return [net.ErrClosed].
+type ID struct {
+	space  PortSpace
+	handle uint32
+	thread thread
+	// file changes only on the thread.
+	file atomic.Pointer[file]
+	// turn is held by the one caller that waits for the file.
+	turn chan struct{}
+
+	// calls is held for reading by each call, so that the thread outlasts them.
+	calls  sync.RWMutex
+	closed bool
+
+	// The rest belongs to the thread.
+	listening bool
+	// rescued has the events that were read when a listener moved.
+	rescued []Event
+}
+
+func newID(space PortSpace, handle uint32, f *file) *ID {
+	id := &ID{space: space, handle: handle, thread: holdThread(), turn: make(chan struct{}, 1)}
+	id.file.Store(f)
+	return id
+}
+
+// New creates an ID, in the network namespace of the process.
+func New(space PortSpace) (id *ID, err error) {
+	t := holdThread()
+	defer t.letGo()
+	c := newCommand(abi.RDMA_USER_CM_CMD_CREATE_ID, abi.Size[abi.RDMAUCMCreateIDResp](), func(response uint64) abi.RDMAUCMCreateID {
+		return abi.RDMAUCMCreateID{UID: uid, Response: response, PS: uint16(space)}
+	})
+	err = t.run(func() error {
+		f, err := openFresh(func(f *file) error { return f.write(c) })
+		if err == nil {
+			id = newID(space, abi.View[abi.RDMAUCMCreateIDResp](c.response).ID, f)
+		}
+		return err
+	})
+	return id, err
+}
+
+// openFresh opens a file and gives it its first ID. It starts again if the
+// process changes its user in between.
+func openFresh(fill func(*file) error) (*file, error) {
+	for attempt := 1; ; attempt++ {
+		f, err := openFile()
+		if err != nil {
+			return nil, err
+		}
+		if err = fill(f); err == nil {
+			return f, nil
+		}
+		_ = f.Close()
+		if !errors.Is(err, syscall.EACCES) || attempt == maxAttempts {
+			return nil, err
+		}
+	}
+}
+
+// maxAttempts lets a call outlast Setgroups, Setgid and Setuid in a row.
+const maxAttempts = 8
+
+// Space returns the ID's port space.
+func (id *ID) Space() PortSpace { return id.space }
+
+// run runs a job on the thread, unless the ID is closed.
+func (id *ID) run(job func() error) error {
+	id.calls.RLock()
+	defer id.calls.RUnlock()
+	if id.closed {
+		return net.ErrClosed
+	}
+	return id.thread.run(job)
+}
+
+func (id *ID) do(c *command) error {
+	if err := sys.Injected("write"); err != nil {
+		return err
+	}
+	return id.run(func() error { return id.write(c) })
+}
+
+// write runs on the thread.
+func (id *ID) write(c *command) error {
+	for attempt := 1; ; attempt++ {
+		err := id.file.Load().write(c)
+		if !errors.Is(err, syscall.EACCES) || attempt == maxAttempts || !id.isStale() {
+			return err
+		}
+		if err := id.move(); err != nil {
+			return err
+		}
+	}
+}
+
+// isStale tells a refused file from a refused command, such as a bind to a
+// privileged port: the kernel checks the file before it sees that this one is empty.
+func (id *ID) isStale() bool {
+	return errors.Is(id.file.Load().write(&command{message: []byte{0}}), syscall.EACCES)
+}
+
+func (id *ID) move() error {
+	old := id.file.Load()
+	fresh, err := openFresh(func(f *file) error { return f.adopt(id.handle, old) })
+	if err != nil {
+		return err
+	}
+	id.file.Store(fresh)
+	// A listener's unread requests move with it, but their IDs stay behind.
+	for id.listening {
+		event, err := id.fetch(fresh.write, old)
+		if err != nil && !errors.Is(err, ErrRefused) {
+			break
+		}
+		if err == nil {
+			id.rescued = append(id.rescued, event)
+		}
+	}
+	return old.Close()
+}
+
+// Close destroys the ID, which refuses its request or ends its connection, and
+// wakes its waiters.
+func (id *ID) Close() error {
+	id.calls.Lock()
+	defer id.calls.Unlock()
+	if id.closed {
+		return nil
+	}
+	id.closed = true
+	defer id.thread.letGo()
+	return id.thread.run(func() error {
+		var err error
+		for _, event := range id.rescued {
+			if event.Request != nil {
+				event.Request.thread.letGo()
+				err = errors.Join(err, event.Request.release())
+			}
+		}
+		return errors.Join(err, id.release())
+	})
+}
+
+// release runs on the thread.
+func (id *ID) release() error {
+	f := id.file.Load()
+	// If the file is stale, closing it does the same.
+	_ = f.destroy(id.handle)
+	return f.Close()
+}

@@ -1,0 +1,89 @@
+package ucma
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// ErrRefused marks the failure to take over a request. The listener is unharmed.
+var ErrRefused = errors.New("a request was refused")
+
+// Next waits for the next event. Each goes to one caller.
+func (id *ID) Next(ctx context.Context) (Event, error) {
+	select {
+	case id.turn <- struct{}{}:
+		defer func() { <-id.turn }()
+	case <-ctx.Done():
+		return Event{}, ctx.Err()
+	}
+	for ctx.Err() == nil {
+		var event Event
+		err := id.run(func() (err error) {
+			event, err = id.take()
+			return err
+		})
+		switch {
+		case errors.Is(err, syscall.EAGAIN):
+			id.waitReadable(ctx)
+		case errors.Is(err, ErrRefused) && errors.Is(err, ErrRemoved):
+		default:
+			return event, err
+		}
+	}
+	return Event{}, ctx.Err()
+}
+
+// waitReadable also returns if ctx ends or the file is closed, and may do so early.
+func (id *ID) waitReadable(ctx context.Context) {
+	f := id.file.Load()
+	_ = f.SetReadDeadline(time.Time{})
+	defer context.AfterFunc(ctx, func() { _ = f.SetReadDeadline(time.Unix(1, 0)) })()
+	_ = f.raw.Read(func(fd uintptr) bool { return sys.Readable(sys.FD(fd)) })
+}
+
+// take runs on the thread. It returns EAGAIN if there is no event.
+func (id *ID) take() (Event, error) {
+	if len(id.rescued) == 0 {
+		event, err := id.fetch(id.write, nil)
+		if !errors.Is(err, syscall.EAGAIN) || len(id.rescued) == 0 {
+			return event, err
+		}
+	}
+	event := id.rescued[0]
+	id.rescued = id.rescued[1:]
+	return event, nil
+}
+
+// fetch reads an event. A request's ID may be in the file that the ID has just left.
+func (id *ID) fetch(write func(*command) error, left *file) (Event, error) {
+	c := newCommand(abi.RDMA_USER_CM_CMD_GET_EVENT, abi.Size[abi.RDMAUCMEventResp](), func(response uint64) abi.RDMAUCMGetEvent {
+		return abi.RDMAUCMGetEvent{Response: response}
+	})
+	if err := write(c); err != nil {
+		return Event{}, err
+	}
+	response := abi.View[abi.RDMAUCMEventResp](c.response)
+	event := decodeEvent(id.space, response)
+	if event.Type != ConnectRequest {
+		return event, nil
+	}
+	handle, current := response.ID, id.file.Load()
+	own, err := openFresh(func(f *file) error {
+		if err := f.adopt(handle, current); left == nil || !errors.Is(err, syscall.EINVAL) {
+			return err
+		}
+		return f.adopt(handle, left)
+	})
+	if err != nil {
+		_ = current.destroy(handle)
+		return Event{}, fmt.Errorf("%w: %w", ErrRefused, err)
+	}
+	event.Request = newID(id.space, handle, own)
+	return event, nil
+}
