@@ -116,9 +116,12 @@ func (c Completion) Err() error {
 }
 
 func (c Completion) failure(device string) error {
-	var err error = c.Status
+	return &Error{Op: fmt.Sprintf("%v with ID %d on QP %d", c.Op, c.ID, c.QP), Device: device, Err: c.statusError()}
+}
+
+func (c Completion) statusError() error {
 	if c.VendorError != 0 && c.Status != StatusFlushed {
-		err = fmt.Errorf("%w, vendor error %#x", err, c.VendorError)
+		return fmt.Errorf("%w, vendor error %#x", c.Status, c.VendorError)
 	}
-	return &Error{Op: fmt.Sprintf("%v with ID %d on QP %d", c.Op, c.ID, c.QP), Device: device, Err: err}
+	return c.Status
 }

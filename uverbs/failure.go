@@ -4,12 +4,16 @@ package uverbs
 // or nil. It is the cause of the [StatusFlushed] completions that follow it.
 // With two CQs, a flush may be polled from one before its cause is from the other.
 func (qp *QP) Err() error {
+	if first := qp.cause(); first.Status != StatusSuccess {
+		return first.failure(qp.res.dev.info.Name)
+	}
+	return nil
+}
+
+func (qp *QP) cause() Completion {
 	qp.failureMu.Lock()
 	defer qp.failureMu.Unlock()
-	if qp.firstFailure.Status == StatusSuccess {
-		return nil
-	}
-	return qp.firstFailure.failure(qp.res.dev.info.Name)
+	return qp.firstFailure
 }
 
 // noteFailure runs under the lock of the CQ that found wc.

@@ -94,8 +94,13 @@ func (cq *CQ) pollAttentively(wcs []Completion) (int, error) {
 		return 0, failure
 	}
 	n := copy(wcs, cq.backlog)
-	if cq.backlog = cq.backlog[n:]; len(cq.backlog) == 0 {
-		cq.backlog = nil
+	// Moving a short remainder to the front keeps the room for the next collect.
+	if rest := cq.backlog[n:]; len(rest) <= collectBatch {
+		cq.backlog = append(cq.backlog[:0], rest...)
+	} else {
+		cq.backlog = rest
+	}
+	if len(cq.backlog) == 0 {
 		cq.attention.And(^cqBacklog)
 	}
 	if cq.attention.Load() == 0 {
@@ -170,11 +175,14 @@ func (qp *QP) retireSend(wc *Completion, position uint32) (deliver bool) {
 	if len(s.watches) != 0 {
 		s.settleRetired(wc.Status)
 	}
-	if wc.Status != StatusSuccess {
+	if deliver = rec.flags&Unsignaled == 0; wc.Status != StatusSuccess {
 		qp.noteFailure(wc)
-		return rec.op != opNop
+		deliver = rec.op != opNop
 	}
-	return rec.flags&Unsignaled == 0
+	if s.hidden.first != nil && qp.retireHidden(wc) {
+		return false
+	}
+	return deliver
 }
 
 func (qp *QP) retireRecv(wc *Completion, position uint32) (deliver bool) {
@@ -197,14 +205,25 @@ func (qp *QP) retireRecv(wc *Completion, position uint32) (deliver bool) {
 	return true
 }
 
+const collectBatch = 32
+
 // collect empties the ring into the backlog. The caller holds the lock.
 func (cq *CQ) collect() {
-	var batch [32]Completion
+	var batch [collectBatch]Completion
 	for cq.attention.Load()&cqResizing == 0 {
 		found := cq.provider.Poll(providerCompletions(batch[:]))
 		if cq.keep(batch[:found]); found < len(batch) {
 			return
 		}
+	}
+}
+
+// collectUnlessFailed is collect for a caller that holds no lock, and does not keep the CQ open.
+func (cq *CQ) collectUnlessFailed() {
+	cq.lock()
+	defer cq.unlock()
+	if cq.failure() == nil {
+		cq.collect()
 	}
 }
 

@@ -69,6 +69,7 @@ type workQueue struct {
 	// tail is the number of the oldest request that has not retired.
 	tail    uint32
 	watches []watch
+	hidden  hiddenSends
 	_       [64]byte
 }
 
@@ -118,6 +119,9 @@ func (q *workQueue) whyShut() reason {
 		return refusedState
 	}
 }
+
+// explain returns a refusal's cause alone, for a call that is not a post.
+func (q *workQueue) explain(why reason) error { return q.refusals[why].expand().Err }
 
 // fits is the quick part of fit: if it is false, there may still be room.
 func (q *workQueue) fits(n int) bool { return q.gate.Load() == 0 && uint(n) <= uint(q.limit-q.head) }
@@ -255,6 +259,7 @@ func (q *workQueue) restart() (doubtful []*MW) {
 	q.cq.mu.Lock()
 	defer q.cq.mu.Unlock()
 	q.head, q.tail, q.limit = 0, 0, q.depth
+	q.hidden.drop()
 	for _, w := range q.watches {
 		if w.held != nil {
 			w.held.letGo()

@@ -199,6 +199,7 @@ func TestPeer(t *testing.T) {
 	t.Run("send", b.testSend)
 	t.Run("write", b.testWrite)
 	t.Run("read", b.testRead)
+	t.Run("RemoteIO", b.testRemoteIO)
 	t.Run("atomics", b.testAtomics)
 	t.Run("atomic write", b.testAtomicWrite)
 	t.Run("flush", b.testFlush)
