@@ -15,7 +15,10 @@ import (
 )
 
 // Mapping is a write-only mapping of a device's registers.
-type Mapping struct{ memory []byte }
+type Mapping struct {
+	memory []byte
+	plain  bool
+}
 
 // Map maps length bytes of the device file fd.
 func Map(fd int, offset uint64, length int) (*Mapping, error) {
@@ -23,12 +26,18 @@ func Map(fd int, offset uint64, length int) (*Mapping, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Mapping{memory}, nil
+	return &Mapping{memory: memory}, nil
 }
+
+// Plain has ordinary memory, aligned to 64 bytes, stand for a simulated device's
+// registers. The memory stays the caller's.
+func Plain(memory []byte) *Mapping { return &Mapping{memory: memory, plain: true} }
 
 // Close unmaps the registers. Writing to one afterwards crashes the program.
 func (m *Mapping) Close() {
-	sys.Unmap(m.memory)
+	if !m.plain {
+		sys.Unmap(m.memory)
+	}
 	m.memory = nil
 }
 

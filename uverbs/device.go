@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"errors"
+	"io"
 	"os"
 	"runtime"
 	"strconv"
@@ -52,7 +53,7 @@ type Device struct {
 	// channels has a completion channel for each vector in use.
 	channelsMu sync.Mutex
 	channels   map[int]*kernel.Channel
-	asyncFile  *os.File
+	asyncFile  io.ReadCloser
 
 	background sync.WaitGroup
 	closed     chan struct{}
@@ -97,6 +98,9 @@ func (d *Device) start(f found, options Options) error {
 	})
 	if err != nil {
 		return err
+	}
+	if watcher, ok := node.(driver.Watcher); ok {
+		d.provider = watcher.Watch(d.provider)
 	}
 	if d.asyncFile, err = d.kernel.OpenAsyncEvents(); err != nil {
 		return err

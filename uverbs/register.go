@@ -61,6 +61,10 @@ func (mr *MR) allocate(size int, options AllocOptions) (err error) {
 	if err := firstError(checkRange("size", size, maxAlloc), checkMemory(size)); err != nil {
 		return err
 	}
+	if mr.res.dev.kernel.Simulated() && (options.Memory == OffHeap || options.Memory == HugePages) {
+		mr.memory = abi.Aligned(size, os.Getpagesize())
+		return nil
+	}
 	switch options.Memory {
 	case GoMemory:
 		const cacheLine = 64
@@ -68,7 +72,7 @@ func (mr *MR) allocate(size int, options AllocOptions) (err error) {
 		if options.ZeroBased {
 			alignment = os.Getpagesize()
 		}
-		mr.memory = alignedBytes(size, alignment)
+		mr.memory = abi.Aligned(size, alignment)
 		return nil
 	case OffHeap:
 		mr.mapping, err = sys.MapAnonymous(size, sys.Shared)
@@ -93,12 +97,6 @@ func checkMemory(size int) error {
 		return fmt.Errorf("size is %d, above this machine's memory of %d bytes: %w", size, total, syscall.ENOMEM)
 	}
 	return nil
-}
-
-func alignedBytes(size, alignment int) []byte {
-	memory := make([]byte, size+alignment-1)
-	skip := int(-abi.Address(memory) & uint64(alignment-1))
-	return memory[skip:][:size:size]
 }
 
 // Register registers memory that the caller provides: any slice of the Go heap,

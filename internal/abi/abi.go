@@ -38,3 +38,11 @@ func ViewAll[T any](b []byte) []T {
 func Address(b []byte) uint64 {
 	return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b))))
 }
+
+// Aligned returns size new bytes of the Go heap whose address is a multiple of
+// alignment, a power of two.
+func Aligned(size, alignment int) []byte {
+	memory := make([]byte, size+alignment-1)
+	skip := int(-Address(memory) & uint64(alignment-1))
+	return memory[skip:][:size:size]
+}

@@ -16,6 +16,12 @@ type Virtual struct {
 	Open   func() (kernel.Node, error)
 }
 
+// Watcher is a virtual device's node that must learn of doorbells. They reach
+// nobody in plain memory, so it stands between uverbs and the provider.
+type Watcher interface {
+	Watch(Device) Device
+}
+
 var (
 	virtualsMu sync.Mutex
 	virtuals   = map[string]Virtual{}

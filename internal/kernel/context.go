@@ -4,7 +4,7 @@
 package kernel
 
 import (
-	"os"
+	"io"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ioctl"
@@ -33,11 +33,16 @@ func (d DriverData) appendTo(attrs []ioctl.Attr) []ioctl.Attr {
 // other, but not with Close.
 type Context struct {
 	Node
-	driver ioctl.Driver
+	// Simulation is the Node again if it is one, or else nil.
+	Simulation Simulation
+	driver     ioctl.Driver
 }
 
 // NewContext takes over a node that belongs to driver.
-func NewContext(node Node, driver ioctl.Driver) *Context { return &Context{node, driver} }
+func NewContext(node Node, driver ioctl.Driver) *Context {
+	simulation, _ := node.(Simulation)
+	return &Context{node, simulation, driver}
+}
 
 // Call invokes a method.
 func (c *Context) Call(method ioctl.Method, attrs ...ioctl.Attr) error {
@@ -108,13 +113,13 @@ func (c *Context) Start(data DriverData) (vectors uint32, err error) {
 
 // OpenAsyncEvents returns the file from which [abi.AsyncEventDesc] records are
 // read. Queues created afterwards report to it.
-func (c *Context) OpenAsyncEvents() (*os.File, error) {
+func (c *Context) OpenAsyncEvents() (io.ReadCloser, error) {
 	var fd Handle
 	if err := c.Call(method(abi.UVERBS_OBJECT_ASYNC_EVENT, abi.UVERBS_METHOD_ASYNC_EVENT_ALLOC),
 		ioctl.New(abi.UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE, &fd)); err != nil {
 		return nil, err
 	}
-	return sys.Pollable(sys.FD(fd), "uverbs events")
+	return c.openEvents(sys.FD(fd), "uverbs events")
 }
 
 // QueryDevice returns the device's limits and capabilities.

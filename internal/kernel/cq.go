@@ -1,7 +1,7 @@
 package kernel
 
 import (
-	"os"
+	"io"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ioctl"
@@ -10,8 +10,7 @@ import (
 
 // Channel is a completion channel: a file of [abi.CompEventDesc] records.
 type Channel struct {
-	*os.File
-	// fd spares a call of File.Fd, which may make the file blocking.
+	io.ReadCloser
 	fd sys.FD
 }
 
@@ -23,7 +22,7 @@ func (c *Context) CreateChannel() (*Channel, error) {
 		return nil, err
 	}
 	fd := sys.FD(response.FD)
-	file, err := sys.Pollable(fd, "uverbs completions")
+	file, err := c.openEvents(fd, "uverbs completions")
 	if err != nil {
 		return nil, err
 	}

@@ -7,6 +7,9 @@ import (
 	"unsafe"
 )
 
+// Enabled says that the race detector is built in.
+const Enabled = true
+
 // device stands for every device: what one QP sends may be received, and so
 // observed, through any other in the process.
 var device byte

@@ -9,6 +9,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/mmio"
 )
@@ -19,16 +20,14 @@ type clock struct {
 	info *abi.Mlx5ClockInfo
 }
 
-func (c *clock) open(fd sys.FD) (err error) {
+func (c *clock) open(context *kernel.Context) (err error) {
 	const commandShift = 8
 	size := os.Getpagesize()
-	if c.page, err = sys.Map(fd, abi.MLX5_IB_MMAP_CLOCK_INFO<<commandShift*uint64(size), size, sys.Read); err == nil {
+	if c.page, err = context.Map(abi.MLX5_IB_MMAP_CLOCK_INFO<<commandShift*uint64(size), size, sys.Read); err == nil {
 		c.info = abi.View[abi.Mlx5ClockInfo](c.page)
 	}
 	return err
 }
-
-func (c *clock) close() { sys.Unmap(c.page) }
 
 // read returns a copy that the kernel was not in the middle of changing.
 func (c *clock) read() abi.Mlx5ClockInfo {

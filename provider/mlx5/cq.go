@@ -10,7 +10,6 @@ import (
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/ioctl"
 	"github.com/goverbs/goverbs/internal/kernel"
-	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/mmio"
 )
 
@@ -175,18 +174,19 @@ func (c *cq) Resize(depth int, resize driver.Command) ([]driver.Completion, erro
 	if size == len(c.memory.ring) {
 		return nil, nil
 	}
-	memory, err := sys.MapAnonymous(size, sys.Private)
+	context := c.memory.pool.kernel
+	memory, err := context.MapAnonymous(size)
 	if err != nil {
 		return nil, err
 	}
 	resized := newCQRing(memory, c.ring.wide)
 	request := abi.Mlx5ResizeCQ{BufAddr: abi.Address(memory), CQESize: uint16(c.entrySize())}
 	if err := resize(kernel.DriverData{In: abi.Bytes(&request)}); err != nil {
-		sys.Unmap(memory)
+		context.Unmap(memory)
 		return nil, &driver.PinError{Bytes: size, Err: err}
 	}
 	left, err := c.takeUntilResize()
-	sys.Unmap(c.memory.ring)
+	context.Unmap(c.memory.ring)
 	c.memory.ring, c.ring = memory, resized
 	return left, err
 }

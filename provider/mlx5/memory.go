@@ -10,7 +10,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
-	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/kernel"
 )
 
 // be32 and be64 convert between this CPU's byte order and the adapter's. Storing
@@ -48,12 +48,12 @@ type queueMemory struct {
 }
 
 func (d *device) newQueueMemory(size int) (m queueMemory, err error) {
-	if m.ring, err = sys.MapAnonymous(size, sys.Private); err != nil {
+	if m.ring, err = d.kernel.MapAnonymous(size); err != nil {
 		return m, err
 	}
 	m.pool = &d.records
 	if m.page, m.record, err = m.pool.get(); err != nil {
-		sys.Unmap(m.ring)
+		d.kernel.Unmap(m.ring)
 	}
 	return m, err
 }
@@ -63,7 +63,7 @@ func (m *queueMemory) addresses() (ring, record uint64) {
 }
 
 func (m *queueMemory) free() {
-	sys.Unmap(m.ring)
+	m.pool.kernel.Unmap(m.ring)
 	m.pool.put(m.page, m.record)
 }
 
@@ -76,6 +76,7 @@ func (m *queueMemory) refused(err error) error {
 // recordPool shares pages among records, each on a cache line of its own. The
 // kernel knows a page by its address for as long as a queue uses it.
 type recordPool struct {
+	kernel *kernel.Context
 	stride int
 
 	mu sync.Mutex
@@ -92,7 +93,7 @@ func (p *recordPool) get() (*recordPage, *record, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if len(p.partial) == 0 {
-		memory, err := sys.MapAnonymous(os.Getpagesize(), sys.Private)
+		memory, err := p.kernel.MapAnonymous(os.Getpagesize())
 		if err != nil {
 			return nil, nil, err
 		}
@@ -119,6 +120,6 @@ func (p *recordPool) put(page *recordPage, r *record) {
 	}
 	if len(page.unused) == len(page.memory)/p.stride {
 		p.partial = slices.DeleteFunc(p.partial, func(other *recordPage) bool { return other == page })
-		sys.Unmap(page.memory)
+		p.kernel.Unmap(page.memory)
 	}
 }

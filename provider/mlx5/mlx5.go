@@ -27,6 +27,7 @@ func init() { driver.Register(abi.RDMA_DRIVER_MLX5, open) }
 const cqeVersion = 1
 
 type device struct {
+	kernel       *kernel.Context
 	limits       abi.Mlx5AllocUcontextResp
 	conservative bool
 	uars         uars
@@ -36,12 +37,12 @@ type device struct {
 
 func open(config driver.Config, start driver.Command) (driver.Device, error) {
 	switch {
-	case !mmio.Supported:
-		return nil, fmt.Errorf("mlx5 on %s: %w", runtime.GOARCH, errors.ErrUnsupported)
+	case !mmio.Supported && !config.Context.Simulated():
+		return nil, fmt.Errorf("the mlx5 provider has no memory barriers for %s: %w", runtime.GOARCH, errors.ErrUnsupported)
 	case config.ABI != abi.MLX5_IB_UVERBS_ABI_VERSION:
 		return nil, fmt.Errorf("mlx5 interface version %d: %w", config.ABI, errors.ErrUnsupported)
 	}
-	d := &device{conservative: config.Conservative}
+	d := &device{kernel: config.Context, conservative: config.Conservative}
 	request := abi.Mlx5AllocUcontextReqV2{
 		// With dynamic UARs the kernel allocates none of these, but checks the count.
 		TotalNumBfregs: registersPerUAR,
@@ -55,9 +56,9 @@ func open(config driver.Config, start driver.Command) (driver.Device, error) {
 		return nil, fmt.Errorf("the firmware is too old for completion format %d: %w", cqeVersion, errors.ErrUnsupported)
 	}
 	d.uars.init(config.Context, &d.limits, config.Conservative)
-	d.records.stride = max(int(d.limits.CacheLineSize), blockSize)
+	d.records.kernel, d.records.stride = config.Context, max(int(d.limits.CacheLineSize), blockSize)
 	if d.limits.ClockInfoVersions&(1<<abi.MLX5_IB_CLOCK_INFO_V1) != 0 {
-		if err := d.clock.open(config.Context.FD()); err != nil {
+		if err := d.clock.open(config.Context); err != nil {
 			return nil, err
 		}
 	}
@@ -81,5 +82,5 @@ func (*device) NewPD(create driver.Command) error {
 
 func (d *device) Close() {
 	d.uars.close()
-	d.clock.close()
+	d.kernel.Unmap(d.clock.page)
 }

@@ -85,7 +85,7 @@ func (u *uars) allocate(kind uint64) (*mmio.Mapping, uint32, error) {
 		ioctl.Out(abi.MLX5_IB_ATTR_UAR_OBJ_ALLOC_PAGE_ID, abi.Bytes(&index))); err != nil {
 		return nil, 0, err
 	}
-	mapping, err := mmio.Map(int(u.kernel.FD()), offset, int(length))
+	mapping, err := u.mapRegisters(offset, int(length))
 	if err != nil {
 		// If this fails too, closing the device frees the UAR.
 		_ = u.kernel.Destroy(uarMethod(abi.MLX5_IB_METHOD_UAR_OBJ_DESTROY), ioctl.Object(abi.MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE, handle))
@@ -93,6 +93,14 @@ func (u *uars) allocate(kind uint64) (*mmio.Mapping, uint32, error) {
 	}
 	u.mappings = append(u.mappings, mapping)
 	return mapping, index, nil
+}
+
+func (u *uars) mapRegisters(offset uint64, length int) (*mmio.Mapping, error) {
+	if !u.kernel.Simulated() {
+		return mmio.Map(int(u.kernel.FD()), offset, length)
+	}
+	memory, err := u.kernel.Simulation.Memory(offset)
+	return mmio.Plain(memory), err
 }
 
 // forCQ returns the register that arms CQs, and its UAR. Every QP has a CQ, so

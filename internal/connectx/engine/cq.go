@@ -2,6 +2,7 @@ package engine
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/goverbs/goverbs/internal/connectx/ifc"
 )
@@ -118,6 +119,8 @@ type cq struct {
 	armed          armState
 	events         uint32
 	overrun        bool
+	// held has the completions that are kept back.
+	held []completion
 }
 
 // CreateCQ returns the new queue's number.
@@ -151,7 +154,7 @@ func (d *Device) ResizeCQ(number uint32, ring CQRing) error {
 	if err := ring.check(); err != nil {
 		return err
 	}
-	if c.overrun || c.outstanding() >= 1<<min(ring.LogSize, c.LogSize) {
+	if c.overrun || c.outstanding()+uint32(len(c.held)) >= 1<<min(ring.LogSize, c.LogSize) {
 		return ErrTooSmall
 	}
 	c.write(&completion{kind: cqeResize})
@@ -185,11 +188,19 @@ func (c *cq) push(e *completion) {
 	if c.overrun {
 		return
 	}
-	if !c.IgnoreOverrun && c.outstanding() >= 1<<c.LogSize {
+	if !c.IgnoreOverrun && c.outstanding()+uint32(len(c.held)) >= 1<<c.LogSize {
 		c.overrun = true
 		c.dev.raise(EventCQOverrun, c.number)
 		return
 	}
+	if c.dev.holds > 0 {
+		c.held = append(c.held, completion{e.entry, e.kind, e.solicited, slices.Clone(e.payload)})
+		return
+	}
+	c.deliver(e)
+}
+
+func (c *cq) deliver(e *completion) {
 	c.write(e)
 	urgent := e.solicited || e.kind == cqeRequestError || e.kind == cqeResponseError
 	if urgent {

@@ -58,7 +58,7 @@ type Config struct {
 	NoAtomics bool
 
 	// AnnouncesReceives promises a call of [Device.ReceivesPosted] after each
-	// receive is posted. Without it, the device polls where it awaits one.
+	// receive is posted. Without it, the device polls wherever it would wait for ever.
 	AnnouncesReceives bool
 
 	// Event receives completion events and asynchronous events.
@@ -98,6 +98,8 @@ type Fabric struct {
 	mu      sync.Mutex
 	devices []*Device
 	failed  []*qp // QPs that still have to be flushed
+	// changed says that something has happened for which a QP may be waiting.
+	changed bool
 	scratch scratch
 }
 
@@ -109,6 +111,8 @@ type scratch struct {
 	small         [cqeSize]byte
 	local, remote spans
 	message       message
+	key           MKey
+	waiting       []*qp
 }
 
 // Device is one adapter.
@@ -125,9 +129,12 @@ type Device struct {
 	qps    table[qp]
 	srqs   table[srq]
 	keys   table[MKey]
-	// waiting holds the QPs that ReceivesPosted has to look at.
+	// waiting holds the QPs that try again when the fabric has changed.
 	waiting  map[*qp]struct{}
 	mischief Mischief
+	// holds counts the reasons to keep completions back.
+	holds                int
+	isolated, reordering bool
 }
 
 // Attach adds a device to the fabric, with its links up.
@@ -156,6 +163,7 @@ func (d *Device) Reset() {
 	d.keys = newTable[MKey](0x1000, 1<<LogMaxKeys)
 	d.waiting = make(map[*qp]struct{})
 	d.mischief = Mischief{}
+	d.fabric.changed = true
 	d.ports = nil
 	for i, p := range d.config.Ports {
 		d.ports = append(d.ports, newPort(d, i+1, p))
@@ -173,13 +181,20 @@ func (d *Device) Close() {
 func (d *Device) lock() { d.fabric.mu.Lock() }
 
 // unlock first flushes the QPs that failed meanwhile. Leaving that until now
-// keeps a flush out of the middle of the request that caused it.
+// keeps a flush out of the middle of the request that caused it. The same goes
+// for resuming the QPs that wait for a change.
 func (d *Device) unlock() {
 	f := d.fabric
-	for _, q := range f.failed {
-		q.finishFailing()
+	for len(f.failed) > 0 || f.changed {
+		for i := 0; i < len(f.failed); i++ { //nolint:intrange // a flush can fail more
+			f.failed[i].finishFailing()
+		}
+		f.failed = slices.Delete(f.failed, 0, len(f.failed))
+		if f.changed {
+			f.changed = false
+			f.resumeWaiting()
+		}
 	}
-	f.failed = slices.Delete(f.failed, 0, len(f.failed))
 	f.mu.Unlock()
 }
 

@@ -110,7 +110,10 @@ func Publish(slot, entry []byte) {
 type spans [][]byte
 
 // copyFrom copies src to s, starting skip bytes into s.
-func (s spans) copyFrom(skip int, src ...[]byte) {
+func (s spans) copyFrom(skip int, src ...[]byte) { s.move(copyPlain, skip, src) }
+
+// move is copyFrom with a choice of how bytes are copied.
+func (s spans) move(how copier, skip int, src spans) {
 	var from []byte
 	for _, to := range s {
 		n := min(skip, len(to))
@@ -122,7 +125,8 @@ func (s spans) copyFrom(skip int, src ...[]byte) {
 				}
 				from, src = src[0], src[1:]
 			}
-			n := copy(to, from)
+			n := min(len(to), len(from))
+			how.copy(to[:n], from[:n])
 			to, from = to[n:], from[n:]
 		}
 	}

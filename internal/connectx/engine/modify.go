@@ -97,12 +97,14 @@ func (d *Device) ModifyQP(number uint32, t Transition, optional Optional, attr Q
 	if err != nil {
 		return err
 	}
+	d.fabric.changed = true
 	switch t {
 	case ToError:
 		q.fail()
 		return nil
 	case ToReset:
 		q.stopWaiting()
+		q.releaseCompletions()
 		q.progress = progress{}
 		return nil
 	}

@@ -92,7 +92,7 @@ func (d *Device) SetMTU(number, mtu int) error {
 func (d *Device) SetLink(number int, up bool) error {
 	return d.withPort(number, func(p *port) error {
 		if p.down == up {
-			p.down = !up
+			p.down, d.fabric.changed = !up, true
 			d.config.Event(Event{Type: EventPortChange, Object: uint32(number), Up: up})
 		}
 		return nil
@@ -179,8 +179,10 @@ func (p *port) sends(path *Path) bool {
 	return !p.down && !p.NeedsGRH
 }
 
-// hears reports whether p is on the same kind of link as from, and working.
-func (p *port) hears(from *port) bool { return !p.down && p.Ethernet == from.Ethernet }
+// hears reports whether p is working, and can be reached from another port.
+func (p *port) hears(from *port) bool {
+	return !p.down && p.Ethernet == from.Ethernet && (p.dev == from.dev || !p.dev.isolated && !from.dev.isolated)
+}
 
 // owns reports whether a path from another port ends at p.
 func (p *port) owns(from *port, path *Path) bool {

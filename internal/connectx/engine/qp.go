@@ -169,7 +169,9 @@ func (d *Device) DestroyQP(number uint32) error {
 		return err
 	}
 	q.stopWaiting()
+	q.releaseCompletions()
 	q.countUses(-1)
+	d.fabric.changed = true
 	for _, p := range d.ports {
 		p.forget(q)
 	}
@@ -179,7 +181,7 @@ func (d *Device) DestroyQP(number uint32) error {
 // fail moves q to the error state. Its work is flushed when the fabric is unlocked.
 func (q *qp) fail() {
 	if q.state != StateError {
-		q.state = StateError
+		q.state, q.dev.fabric.changed = StateError, true
 		q.dev.fabric.failed = append(q.dev.fabric.failed, q)
 	}
 }
@@ -192,6 +194,7 @@ func (q *qp) finishFailing() {
 	}
 	q.flushReceives()
 	if q.srq != nil {
+		q.releaseCompletions()
 		q.dev.raise(EventLastWQE, q.number)
 	}
 }
@@ -206,7 +209,7 @@ func (q *qp) flushReceives() {
 		q.received++
 		q.backoff = 0
 	}
-	q.awaitReceive()
+	q.awaitChange()
 }
 
 // complete fills in what every CQE has, and delivers it.

@@ -29,9 +29,10 @@ func (q *qp) respond(m *message) syndrome {
 	case !allowed:
 		return q.refuse(remoteAccess, EventAccessError)
 	case m.right == RemoteWrite:
-		m.place(*target, 0, m.local)
+		q.write(m, *target)
 	case m.right == RemoteRead:
-		m.place(m.local, 0, *target)
+		m.local.move(copyFromShared, 0, *target)
+		m.spoil(m.local)
 	default:
 		m.swap(*target)
 	}
@@ -51,6 +52,21 @@ func (q *qp) refuse(s syndrome, why EventType) syndrome {
 // place moves the payload, which ends where dst does.
 func (m *message) place(dst spans, skip int, src spans) {
 	dst.copyFrom(skip, src...)
+	m.spoil(dst)
+}
+
+// write places the payload of an RDMA write.
+func (q *qp) write(m *message, target spans) {
+	if q.dev.reordering {
+		target.writeBackwards(m.local)
+	} else {
+		target.move(copyToShared, 0, m.local)
+	}
+	m.spoil(target)
+}
+
+// spoil does any mischief that is due to a payload that has been placed.
+func (m *message) spoil(dst spans) {
 	if m.corrupt {
 		// Counted only now, since a message that is refused places nothing.
 		m.corrupt = false
@@ -63,14 +79,14 @@ func (m *message) place(dst spans, skip int, src spans) {
 // is the mode that the kernel selects.
 func (m *message) swap(target spans) {
 	var before, after [atomicSize]byte
-	spans{before[:]}.copyFrom(0, target...)
+	spans{before[:]}.move(copyFromShared, 0, target)
 	value := binary.NativeEndian.Uint64(before[:])
 	if m.opcode == opFetchAdd {
 		binary.NativeEndian.PutUint64(after[:], value+m.operand)
-		target.copyFrom(0, after[:])
+		target.move(copyToShared, 0, spans{after[:]})
 	} else if value == m.compare {
 		binary.NativeEndian.PutUint64(after[:], m.operand)
-		target.copyFrom(0, after[:])
+		target.move(copyToShared, 0, spans{after[:]})
 	}
 	m.place(m.local, 0, spans{before[:]})
 }
@@ -85,7 +101,7 @@ func (q *qp) respondToWriteImmediate(m *message, target spans, allowed bool) syn
 		q.failReceive(r, localAccess)
 		return remoteAccess
 	}
-	m.place(target, 0, m.local)
+	q.write(m, target)
 	e := m.completion(m.length)
 	q.complete(q.receiveCQ, &e, r.counter, success)
 	return success

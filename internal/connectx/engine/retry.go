@@ -33,7 +33,7 @@ func rnrDelay(code uint8) time.Duration {
 // awaitAnswer waits out the acknowledgement timeout of a lost request.
 func (q *qp) awaitAnswer() {
 	if q.attr.Path.AckTimeout == 0 {
-		q.poll()
+		q.awaitChange()
 		return
 	}
 	q.timeouts++
@@ -46,7 +46,7 @@ func (q *qp) awaitResponder(timer uint8) syndrome {
 	q.timeouts = 0
 	switch q.attr.RNRRetries {
 	case rnrForEver:
-		q.awaitReceive()
+		q.awaitChange()
 	case q.rnrs:
 		return rnrRetriesExceeded
 	default:
@@ -56,21 +56,13 @@ func (q *qp) awaitResponder(timer uint8) syndrome {
 	return notReady
 }
 
-// awaitReceive waits for a driver to post a receive.
-func (q *qp) awaitReceive() {
-	if !q.dev.config.AnnouncesReceives {
-		q.poll()
+// awaitChange waits without a limit: for a receive to be posted, or for the peer
+// to appear or go away.
+func (q *qp) awaitChange() {
+	if q.dev.config.AnnouncesReceives {
+		q.dev.waiting[q], q.waiting = struct{}{}, true
 		return
 	}
-	q.dev.waiting[q] = struct{}{}
-	if q.state == StateError {
-		return
-	}
-	// The responder may also go away, which nothing announces.
-	q.wait(time.Second)
-}
-
-func (q *qp) poll() {
 	q.backoff = min(max(2*q.backoff, minBackoff), maxBackoff)
 	q.wait(q.backoff)
 }
@@ -109,13 +101,19 @@ func (q *qp) resume() {
 func (d *Device) ReceivesPosted() {
 	d.lock()
 	defer d.unlock()
-	var waiting []*qp
-	for _, other := range d.fabric.devices {
-		for q := range other.waiting {
+	d.fabric.changed = true
+}
+
+func (f *Fabric) resumeWaiting() {
+	waiting := f.scratch.waiting[:0]
+	for _, d := range f.devices {
+		for q := range d.waiting {
 			waiting = append(waiting, q)
 		}
 	}
 	for _, q := range waiting {
 		q.resume()
 	}
+	clear(waiting)
+	f.scratch.waiting = waiting
 }

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"bytes"
+	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/connectx/record"
 )
@@ -11,11 +12,11 @@ const (
 	UARSize         = 4096
 	LogRegisterSize = 9
 
-	armOffset      = 0x20
-	firstRegister  = 0x800
+	ArmOffset      = 0x20
+	FirstRegister  = 0x800
 	registerSize   = 1 << LogRegisterSize
-	halfSize       = registerSize / 2
-	registersInUAR = (UARSize - firstRegister) / registerSize
+	HalfSize       = registerSize / 2
+	registersInUAR = (UARSize - FirstRegister) / registerSize
 	doorbellSize   = 8
 )
 
@@ -33,7 +34,7 @@ type register struct {
 	written int // bytes so far
 	// sameHalf is whether the doorbell before this one used the same half.
 	sameHalf bool
-	ring     [halfSize]byte // the start of the WQE, as the ring had it
+	ring     [HalfSize]byte // the start of the WQE, as the ring had it
 	size     int            // of the whole WQE
 	record   *record.Record
 	// late is whether the doorbell was ignored, as its copy will be.
@@ -71,6 +72,19 @@ func (d *Device) ReadUAR(number uint32, offset int) {
 func (d *Device) WriteUAR(number uint32, offset int, data []byte) {
 	d.lock()
 	defer d.unlock()
+	d.writeUAR(number, offset, data)
+}
+
+// ReplayUAR is WriteUAR for an owner that queues stores. In the same step, it gives
+// a word of a doorbell record the value that it had at the time.
+func (d *Device) ReplayUAR(record *atomic.Uint32, value, number uint32, offset int, data []byte) {
+	d.lock()
+	defer d.unlock()
+	record.Store(value)
+	d.writeUAR(number, offset, data)
+}
+
+func (d *Device) writeUAR(number uint32, offset int, data []byte) {
 	u := d.uars.objects[number]
 	if u == nil {
 		d.faultf("write to UAR %#x, which is not allocated", number)
@@ -86,18 +100,18 @@ func (d *Device) WriteUAR(number uint32, offset int, data []byte) {
 }
 
 func (d *Device) writeWord(number uint32, u *uar, offset int, word []byte) {
-	if offset == armOffset {
+	if offset == ArmOffset {
 		d.arm(number, word)
 		return
 	}
-	if offset < firstRegister {
+	if offset < FirstRegister {
 		d.faultf("write to UAR %#x at offset %#x, where there is no register", number, offset)
 		return
 	}
-	at := offset - firstRegister
-	r, half := &u.registers[at/registerSize], at%registerSize/halfSize
-	if at%halfSize != 0 {
-		d.continueCopy(r, half, at%halfSize, word)
+	at := offset - FirstRegister
+	r, half := &u.registers[at/registerSize], at%registerSize/HalfSize
+	if at%HalfSize != 0 {
+		d.continueCopy(r, half, at%HalfSize, word)
 		return
 	}
 
@@ -184,7 +198,7 @@ func (d *Device) continueCopy(r *register, half, at int, word []byte) {
 		problem = "is out of order"
 	case r.sameHalf:
 		problem = "reuses the last doorbell's half: halves must alternate, and writers take turns"
-	case r.size > halfSize:
+	case r.size > HalfSize:
 		problem = "belongs to a WQE larger than half a register"
 	case at >= r.copySize():
 		problem = "is past the WQE's last block"

@@ -35,17 +35,18 @@ func (q *qp) modifyKey(w wqe) syndrome {
 		return bindError
 	}
 
-	changed := *m
+	changed := &q.dev.fabric.scratch.key
+	*changed = *m
 	if changed.update(umrKeyContext.Bytes(w), umrMask.Get(w)) != 0 {
 		return localOperation
 	}
 	if !q.Kernel && changed.PD != m.PD {
 		return bindError
 	}
-	if s := q.loadTranslation(&changed, w); s != success {
+	if s := q.loadTranslation(changed, w); s != success {
 		return s
 	}
-	*m = changed
+	*m = *changed
 	q.recordKeyChange(key, w)
 	return success
 }
