@@ -47,7 +47,7 @@ func eachSource(t *testing.T, dev *uverbs.Device, test func(*testing.T, uverbs.G
 			t.Run(kind, func(t *testing.T) { test(t, entry) })
 		}
 	}
-	if os.Getenv(testenv.GuestVar) != "" {
+	if simulated || os.Getenv(testenv.GuestVar) != "" {
 		want := 4
 		if firstPort(t, dev).LinkLayer == uverbs.InfiniBand {
 			want = 1
@@ -191,7 +191,7 @@ func TestDatagramDestinations(t *testing.T) {
 }
 
 func TestMulticast(t *testing.T) {
-	testenv.Guest(t) // Elsewhere it would reach a network, which would have to be told of the group.
+	needsKnownDevice(t) // Elsewhere it would reach a network, which would have to be told of the group.
 	dev := rdmatest.Open(t, uverbs.FeatureMulticast)
 	sender, member := rdmatest.NewPair(t, dev, datagrams)
 	leaver, outsider := rdmatest.NewPair(t, dev, datagrams)
@@ -242,7 +242,7 @@ func TestRoCEVersionsDoNotMix(t *testing.T) {
 }
 
 func TestPartitions(t *testing.T) {
-	testenv.Guest(t) // Elsewhere the subnet manager chooses the table.
+	needsKnownDevice(t) // Elsewhere the subnet manager chooses the table.
 	dev := rdmatest.Open(t)
 	port := firstPort(t, dev)
 	keys, want := rdmatest.Must(dev.PKeys(port.Number))(t), []uverbs.PKey{0xffff, 0x8001, 0x0001, 0x8002}
@@ -270,7 +270,7 @@ func TestPartitions(t *testing.T) {
 }
 
 func TestTwoPorts(t *testing.T) {
-	testenv.Guest(t) // Elsewhere they need not reach each other.
+	needsKnownDevice(t) // Elsewhere they need not reach each other.
 	dev := rdmatest.Open(t)
 	if dev.Info().Ports < 2 {
 		t.Skip("needs two ports")

@@ -45,6 +45,7 @@ func complete(ctx context.Context, s *rdmatest.Side, wr uverbs.SendWR) (uverbs.C
 // mappings counts the pieces of a device that this process has mapped.
 func mappings(t *testing.T, dev *uverbs.Device) int {
 	t.Helper()
+	needsKernel(t, "a simulated device maps nothing")
 	return bytes.Count(rdmatest.Must(os.ReadFile("/proc/self/maps"))(t), []byte(dev.Info().Path+"\n"))
 }
 
@@ -61,9 +62,11 @@ func TestSharedDoorbells(t *testing.T) {
 		cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 2, SingleOwner: single}))(t)
 		sides = append(sides, loopback(t, base, uverbs.QPConfig{SendCQ: cq, SendDepth: 2, RecvDepth: 1, MaxInline: stride, SingleOwner: single}))
 	}
-	if count := mappings(t, dev); !isRXE(dev) && (count == 0 || count > mostMappings) {
-		t.Errorf("%d QPs take %d mappings, not from 1 to %d", qps, count, mostMappings)
-	}
+	t.Run("mappings", func(t *testing.T) {
+		if count := mappings(t, dev); !isRXE(dev) && (count == 0 || count > mostMappings) {
+			t.Errorf("%d QPs take %d mappings, not from 1 to %d", qps, count, mostMappings)
+		}
+	})
 
 	together(t, qps, func(ctx context.Context, i int) error {
 		target := base.MR.Slice(i*stride, (i+1)*stride)
@@ -80,7 +83,7 @@ func TestSharedDoorbells(t *testing.T) {
 		return nil
 	})
 	rdmatest.Check(t, dev.Close())
-	equal(t, "mappings after Close", mappings(t, dev), 0)
+	t.Run("mappings after Close", func(t *testing.T) { equal(t, "their number", mappings(t, dev), 0) })
 }
 
 // Goroutines share a QP and its CQ: each request runs once, and one of them sees it.

@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
-	"github.com/goverbs/goverbs/internal/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -269,7 +268,7 @@ func TestTimestamps(t *testing.T) {
 					equal(t, "a second's cycles", second.Round(10*time.Millisecond), time.Second)
 				}
 				t.Run("date", func(t *testing.T) {
-					testenv.Guest(t) // A real adapter's clock need not be set.
+					needsKnownDevice(t) // A real adapter's clock need not be set.
 					if time.Since(cq.Time(first)).Abs() > time.Hour {
 						t.Errorf("the send completed at %v, and it is %v", cq.Time(first), time.Now())
 					}

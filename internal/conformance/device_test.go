@@ -16,12 +16,13 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// Other tests skip what a device lacks. This one keeps a guest's device from
-// losing a feature, and with it those tests, unnoticed.
+// Other tests skip what a device lacks. This one keeps a guest's device, or a
+// simulated one, from losing a feature, and with it those tests, unnoticed.
 func TestGuestProfile(t *testing.T) {
 	const (
-		common = uverbs.FeatureAtomics | uverbs.FeatureSRQ | uverbs.FeatureWindowType1 | uverbs.FeatureWindowType2 | uverbs.FeatureMulticast
-		mlx5   = common | uverbs.FeatureDMABuf | uverbs.FeatureWideCQEs | uverbs.FeatureFreeRunningClock
+		common     = uverbs.FeatureAtomics | uverbs.FeatureSRQ | uverbs.FeatureWindowType1 | uverbs.FeatureWindowType2 | uverbs.FeatureMulticast
+		mlx5       = common | uverbs.FeatureDMABuf | uverbs.FeatureWideCQEs | uverbs.FeatureFreeRunningClock
+		simulation = mlx5&^uverbs.FeatureDMABuf | uverbs.FeatureRealTimeClock
 	)
 	rxe := common | uverbs.FeatureStateSQD
 	if testenv.KernelAtLeast(6, 2) {
@@ -33,9 +34,13 @@ func TestGuestProfile(t *testing.T) {
 		Ports       int
 		GRHRequired bool
 	}
-	profile, _, _ := strings.Cut(testenv.Guest(t), ",")
+	needsKnownDevice(t)
 	dev := rdmatest.Open(t)
 	port := firstPort(t, dev)
+	profile, _, _ := strings.Cut(os.Getenv(testenv.GuestVar), ",")
+	if simulated {
+		profile = "simulated " + port.LinkLayer.String()
+	}
 	equal(t, profile, traits{dev.Attr().Features, port.LinkLayer, dev.Info().Ports, port.GRHRequired}, map[string]traits{
 		"rxe":           {rxe, uverbs.Ethernet, 1, true},
 		"mlx5":          {mlx5, uverbs.Ethernet, 1, true},
@@ -47,6 +52,9 @@ func TestGuestProfile(t *testing.T) {
 		"mlx5-ib":       {mlx5, uverbs.InfiniBand, 1, false},
 		"mlx5-grh":      {mlx5, uverbs.InfiniBand, 1, true},
 		"mlx5-2port":    {mlx5, uverbs.InfiniBand, 2, false},
+
+		"simulated Ethernet":   {simulation, uverbs.Ethernet, 1, true},
+		"simulated InfiniBand": {simulation, uverbs.InfiniBand, 1, false},
 	}[profile])
 }
 
@@ -88,6 +96,7 @@ func TestUnsupported(t *testing.T) {
 }
 
 func TestAgreesWithSysfs(t *testing.T) {
+	needsKernel(t, "a simulated device is not in sysfs")
 	dev := rdmatest.Open(t)
 	sysfs := func(format string, args ...any) string {
 		t.Helper()
@@ -138,6 +147,7 @@ func TestOpen(t *testing.T) {
 		equal(t, "the device", dev.Name(), name)
 	})
 	t.Run("unknown name", func(t *testing.T) {
+		needsKernel(t, "a simulated device is not listed")
 		expectError(t, errorOf(uverbs.Open("absent0")), uverbs.ErrNoDevice, "absent0", name)
 	})
 	t.Run("conservative", func(t *testing.T) {

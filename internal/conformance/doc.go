@@ -1,5 +1,6 @@
 // Package conformance holds every provider to the same behaviour, through the
-// public API alone. It has only tests. To aim them at an adapter:
+// public API alone. It has only tests. They run on package uverbstest's simulated
+// devices, unless they are in a guest or aimed at an adapter:
 //
 //	GOVERBS_TEST_DEVICE=mlx5_0 go test ./internal/conformance
 //

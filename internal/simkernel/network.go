@@ -1,0 +1,54 @@
+package simkernel
+
+import (
+	"net/netip"
+	"slices"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/connectx/engine"
+)
+
+const (
+	// Port is the number of an adapter's only port.
+	Port = 1
+	// maxAdapters is the number of unicast LIDs.
+	maxAdapters = 0xbfff
+	portMTU     = 4096
+)
+
+// partitions has the default one, full and limited membership of a second, and a third.
+var partitions = []uint16{0xffff, 0x8001, 0x0001, 0x8002}
+
+// newPort gives the n-th adapter its addresses. They are from the ranges set aside
+// for local use, benchmarks (RFC 2544) and documentation (RFC 3849).
+func newPort(n uint16, infiniBand bool) (guid [8]byte, port engine.Port) {
+	high, low := byte(n>>8), byte(n)
+	guid = [8]byte{0: 0x02, 6: high, 7: low}
+	linkLocal := [16]byte{0xfe, 0x80}
+	copy(linkLocal[len(guid):], guid[:])
+	port = engine.Port{Ethernet: !infiniBand, MTU: portMTU, PKeys: partitions[:1]}
+	if infiniBand {
+		port.LID, port.GIDs, port.PKeys = n, []engine.GID{{Address: linkLocal}}, partitions
+		return guid, port
+	}
+	mac := [6]byte{0: 0x02, 4: high, 5: low}
+	ipv4, ipv6 := netip.AddrFrom4([4]byte{198, 18, high, low}).As16(), [16]byte{0x20, 0x01, 0x0d, 0xb8, 14: high, 15: low}
+	for _, address := range [][16]byte{linkLocal, ipv4, ipv6} {
+		port.GIDs = append(port.GIDs, engine.GID{Address: address, MAC: mac}, engine.GID{Address: address, MAC: mac, UDP: true})
+	}
+	return guid, port
+}
+
+// resolve stands for neighbour discovery, and fails as that would, but at once.
+// The engine finds a multicast group by its GID alone.
+func (f *Fabric) resolve(gid [16]byte) (mac [6]byte, err error) {
+	if f.infiniBand || netip.AddrFrom16(gid).Unmap().IsMulticast() {
+		return mac, nil
+	}
+	for _, a := range f.adapters {
+		if slices.ContainsFunc(a.port.GIDs, func(g engine.GID) bool { return g.Address == gid }) {
+			return a.port.GIDs[0].MAC, nil
+		}
+	}
+	return mac, syscall.ETIMEDOUT
+}

@@ -1,0 +1,95 @@
+// Package uverbstest simulates RDMA adapters inside this process, for testing
+// programs that use package uverbs. It needs no hardware, privileges or locked
+// memory, and nothing from the operating system.
+//
+//	fabric := uverbstest.NewFabric(uverbstest.Config{})
+//	defer fabric.Close()
+//	dev, err := uverbs.Open(fabric.NewAdapter().Name())
+//
+// The device is driven by the mlx5 provider, which this package imports, and a
+// model of a ConnectX runs its requests. They run after the post has returned, on
+// another goroutine, so the race detector can report a program that touches posted
+// memory before the completion. An idle fabric uses no CPU.
+//
+// An adapter opens only by its name: [uverbs.Devices] does not list it, and
+// uverbs.Open("") never chooses it. Packages cm, rdmanet and netlink need a kernel,
+// and do not know it. Its timing says nothing about hardware.
+package uverbstest
+
+import (
+	"sync"
+
+	"github.com/goverbs/goverbs/internal/connectx/engine"
+	"github.com/goverbs/goverbs/internal/simkernel"
+	_ "github.com/goverbs/goverbs/provider/mlx5" // drives the adapters
+)
+
+// Config describes a fabric.
+type Config struct {
+	// InfiniBand gives each port a LID and one GID. The default is RoCE, with GIDs
+	// of both versions for an IPv4, an IPv6 and a link-local address.
+	InfiniBand bool
+}
+
+// Fabric is a network on which every adapter reaches every other, and nothing
+// else. It is safe for concurrent use.
+type Fabric struct{ sim *simkernel.Fabric }
+
+// NewFabric returns a fabric that has no adapters yet.
+func NewFabric(config Config) *Fabric { return &Fabric{simkernel.NewFabric(config.InfiniBand)} }
+
+// NewAdapter adds an adapter with one active port. It panics at a fabric's
+// 49,152nd, for which there is no address.
+func (f *Fabric) NewAdapter() *Adapter { return &Adapter{f.sim.NewAdapter()} }
+
+// Close calls [Adapter.Remove] on every adapter.
+func (f *Fabric) Close() { f.sim.Close() }
+
+// Adapter is a simulated adapter, which may be opened any number of times. It is
+// safe for concurrent use.
+//
+// Its methods inject faults. Each takes effect before it returns, and after the
+// requests posted so far have run as far as they can.
+type Adapter struct{ sim *simkernel.Adapter }
+
+// Name returns the name for [uverbs.Open], which is unique in this process.
+func (a *Adapter) Name() string { return a.sim.Name() }
+
+// SetLink takes the port's link down or brings it up, with the event that says so.
+// A port that is down passes nothing, even between its own QPs. An RC request
+// survives if the link is back before its retries run out.
+func (a *Adapter) SetLink(up bool) {
+	a.sim.Alter(func(d *engine.Device) {
+		_ = d.SetLink(simkernel.Port, up) // It fails only for a port that does not exist.
+	})
+}
+
+// SetReachable cuts the adapter off from all others, or joins it to them again.
+// Its port stays active and nobody is told: to its peers, the host has crashed.
+func (a *Adapter) SetReachable(reachable bool) {
+	a.sim.Alter(func(d *engine.Device) { d.SetIsolated(!reachable) })
+}
+
+// HoldCompletions delays the adapter's completions until release is called, and
+// any other holds are released. Requests still run, and peers see their effects.
+//
+// Resetting or closing a QP lets through its completions and those ahead of them
+// in its CQs, and so does the failure of a QP that has an SRQ.
+func (a *Adapter) HoldCompletions() (release func()) {
+	a.sim.Alter((*engine.Device).Hold)
+	return sync.OnceFunc(func() { a.sim.Alter((*engine.Device).Release) })
+}
+
+// SetReordering has the second half of each RDMA write to this adapter arrive a
+// millisecond before the first, or stops that. It exposes a program that takes a
+// write's last bytes as the sign that all are there. Aligned words stay whole,
+// writes stay in order, and a completion still follows all its bytes.
+func (a *Adapter) SetReordering(on bool) {
+	a.sim.Alter(func(d *engine.Device) { d.SetReordering(on) })
+}
+
+// Remove unplugs the adapter for good, and its name no longer opens. Devices that
+// are open on it get [uverbs.EventDeviceFatal] and fail with
+// [uverbs.ErrDeviceRemoved]; they must still be closed. The other methods do
+// nothing afterwards.
+func (a *Adapter) Remove() { a.sim.Remove() }
