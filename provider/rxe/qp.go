@@ -14,8 +14,8 @@ type qp struct {
 	number     driver.QPN
 	handle     kernel.Handle
 	device     *device
-	// posted counts the sends since the last reset.
-	posted            uint32
+	// posted counts the sends since the last reset, and never wraps.
+	posted            uint64
 	datagram          bool
 	doorbell, toError kernel.Prepared
 }
@@ -73,6 +73,9 @@ func (q *qp) Resume() error { return q.doorbell.Run() }
 // its sender before it drops the outstanding entries, and would send their zeroed
 // slots on the next connection; a second reset rewinds it past them.
 func (q *qp) Reset() {
+	if q.posted == 0 {
+		return
+	}
 	// It cannot fail where the first did not, unless the device is gone.
 	_ = q.device.kernel.ModifyQP(q.handle, kernel.AttrState, abi.ModifyQP{}, kernel.DriverData{})
 	q.posted = 0

@@ -51,6 +51,29 @@ func TestArgumentsDoNotEscape(t *testing.T) {
 	}
 }
 
+// countingNode counts the calls that it ignores.
+type countingNode struct {
+	kernel.Node
+	calls int
+}
+
+func (n *countingNode) Ioctl([]byte) error {
+	n.calls++
+	return nil
+}
+
+func TestSecondResetFollowsOnlySends(t *testing.T) {
+	for posted, want := range map[uint64]int{0: 0, 1: 1, 1 << 32: 1} {
+		node := &countingNode{}
+		q := &qp{device: &device{kernel: kernel.NewContext(node, abi.RDMA_DRIVER_RXE)}, posted: posted}
+		q.Reset()
+		q.Reset()
+		if node.calls != want {
+			t.Errorf("after %d sends, two resets made %d calls, want %d", posted, node.calls, want)
+		}
+	}
+}
+
 func TestEmptySlicesNeverReachTheRing(t *testing.T) {
 	region := &driver.Region{LKey: 5}
 	payload := make([]byte, 3*abi.Size[abi.RxeSGE]())

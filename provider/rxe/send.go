@@ -77,7 +77,7 @@ func (q *qp) begin(op driver.Opcode, flags driver.SendFlags) (wqe *abi.RxeSendWQ
 	slot := q.send.next()
 	wqe = abi.View[abi.RxeSendWQE](slot)
 	*wqe = abi.RxeSendWQE{}
-	wqe.WR.WRID, wqe.WR.Opcode = driver.Ticket(q.index, q.posted), opcodes[op]
+	wqe.WR.WRID, wqe.WR.Opcode = driver.Ticket(q.index, uint32(q.posted)), opcodes[op]
 	q.posted++
 	if flags&driver.Unsignaled == 0 {
 		wqe.WR.SendFlags |= sendSignaled
