@@ -25,6 +25,10 @@ func (qp *QP) Reset() error {
 // dropped, and let go of their memory; to see them end first, use [QP.Drain], or
 // move the QP to [StateError] and poll.
 //
+// A QP that has an SRQ, or is in [StateSQD], passes through the error state, so
+// each outstanding send takes an entry of the CQ for a moment, even if [Unsignaled].
+// A CQ without room for them overruns; see [CQConfig.Depth].
+//
 // Some windows are closed with it: those whose bind or invalidation is dropped,
 // and those of type 2 that are still bound through it.
 func (qp *QP) Close() error { return qp.res.close() }
@@ -34,6 +38,7 @@ func (qp *QP) shut() {
 	qp.send.cq.waiters.wake()
 	// Windows must go before the QP, and only once their binds have stopped.
 	if qp.config.Windows && qp.moveTo(StateReset) == nil {
+		qp.state = StateReset
 		qp.forgetRequests()
 		qp.closeWindows()
 	}
@@ -82,7 +87,10 @@ func (qp *QP) destroy() error {
 }
 
 func (qp *QP) free() {
-	qp.forgetRequests()
+	// A reset has forgotten them all, and nothing can be posted in that state.
+	if qp.state != StateReset {
+		qp.forgetRequests()
+	}
 	qp.pd.removeQueues(&qp.send.workQueue, &qp.recv)
 	qp.res.dev.qps.vacate(qp.index)
 	qp.provider.Close()
