@@ -45,6 +45,8 @@ type Device struct {
 	// ports is as at Open, and serves for what never changes.
 	ports []Port
 
+	localGIDs localGIDs
+
 	qps     qpTable
 	removed atomic.Bool
 	events  eventQueue

@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math/bits"
 	"slices"
@@ -15,10 +16,12 @@ import (
 //
 // Where one selects a source address, its zero fields match anything and Index
 // is ignored: addresses move between indexes, so each use looks the entry up anew.
+// Unless it gives a GID, it selects only among this network namespace's addresses.
 type GIDEntry struct {
 	GID  GID
 	Type GIDType
-	// Interface is the index of the RoCE address's network interface.
+	// Interface is the index of the RoCE address's network interface, in the
+	// namespace that the interface is in.
 	Interface int
 	Index     int
 }
@@ -28,7 +31,8 @@ func (e GIDEntry) String() string { return fmt.Sprintf("%d: %v (%v)", e.Index, e
 func (e GIDEntry) selectsAny() bool { return e.GID.IsZero() && e.Type == 0 && e.Interface == 0 }
 
 // GIDs returns the occupied entries of a port's GID table. The table may have
-// holes, so an entry's position in the result is not its Index.
+// holes, so an entry's position in the result is not its Index. On RoCE it has the
+// addresses of every network namespace.
 func (d *Device) GIDs(port int) (table []GIDEntry, err error) {
 	err = d.control("query GIDs", func() (err error) {
 		table, err = d.queryGIDs(port)
@@ -39,7 +43,8 @@ func (d *Device) GIDs(port int) (table []GIDEntry, err error) {
 
 // SourceGID returns the entry that a port would use to reach peer, or to present
 // to peers if that is zero. It prefers RoCE v2, then an address of the peer's
-// scope or a routable one, then the one closest to the peer's, then IPv4.
+// scope or a routable one, then the one closest to the peer's, then IPv4. On RoCE
+// it considers only addresses in the calling thread's network namespace.
 func (d *Device) SourceGID(port int, peer GID) (entry GIDEntry, err error) {
 	err = d.control("choose GID", func() (err error) {
 		entry, err = d.findGID(port, GIDEntry{}, peer)
@@ -71,12 +76,33 @@ func (d *Device) queryGIDs(port int) ([]GIDEntry, error) {
 	return table, nil
 }
 
+// findGID chooses a source address.
 func (d *Device) findGID(port int, want GIDEntry, peer GID) (GIDEntry, error) {
+	return d.locateGID(port, want, peer, d.localGIDs.ask)
+}
+
+// findGIDCheaply is findGID for paths, which a datagram service makes by the
+// thousand. Only a refusal is not left to what earlier calls have learnt.
+func (d *Device) findGIDCheaply(port int, want GIDEntry, peer GID) (GIDEntry, error) {
+	entry, err := d.locateGID(port, want, peer, d.localGIDs.recall)
+	if errors.Is(err, ErrNoGID) {
+		return d.findGID(port, want, peer)
+	}
+	return entry, err
+}
+
+func (d *Device) locateGID(port int, want GIDEntry, peer GID, locate locator) (GIDEntry, error) {
 	table, err := d.queryGIDs(port)
 	if err != nil {
 		return GIDEntry{}, err
 	}
-	entry, err := chooseGID(table, want, peer)
+	entry, err := chooseGID(table, want, peer, func(e GIDEntry) (bool, error) {
+		// InfiniBand and simulated devices have no interface, and so no namespace.
+		if e.Interface == 0 {
+			return true, nil
+		}
+		return locate(port, e)
+	})
 	if err != nil {
 		return GIDEntry{}, fmt.Errorf("port %d: %w", port, err)
 	}
@@ -86,14 +112,30 @@ func (d *Device) findGID(port int, want GIDEntry, peer GID) (GIDEntry, error) {
 // maxGIDIndex is the last entry that a path can name, though tables may be longer.
 const maxGIDIndex = 255
 
-func chooseGID(table []GIDEntry, want GIDEntry, peer GID) (GIDEntry, error) {
+// chooseGID returns the best local entry. An address that the caller names may be
+// another namespace's, since the kernel allows that.
+func chooseGID(table []GIDEntry, want GIDEntry, peer GID, isLocal func(GIDEntry) (bool, error)) (GIDEntry, error) {
 	candidates := slices.DeleteFunc(slices.Clone(table), func(e GIDEntry) bool {
 		return !e.matches(want) || !e.reaches(peer) || e.Index > maxGIDIndex
 	})
 	if len(candidates) == 0 {
 		return GIDEntry{}, noGID(table, want, peer)
 	}
-	return slices.MaxFunc(candidates, func(a, b GIDEntry) int { return slices.Compare(a.merits(peer), b.merits(peer)) }), nil
+	slices.SortStableFunc(candidates, func(a, b GIDEntry) int { return slices.Compare(b.merits(peer), a.merits(peer)) })
+	best, named := candidates[0], !want.GID.IsZero()
+	if named && !slices.ContainsFunc(candidates, func(e GIDEntry) bool { return e.Interface != best.Interface }) {
+		return best, nil
+	}
+	for _, e := range candidates {
+		if local, err := isLocal(e); local || err != nil {
+			return e, err
+		}
+	}
+	if named {
+		return best, nil
+	}
+	return GIDEntry{}, fmt.Errorf("%w%s: this network namespace lacks the interface that has %v; "+
+		"run in the interface's namespace, or give this one an address on the port", ErrNoGID, sought(want, peer), best.GID)
 }
 
 func (e GIDEntry) matches(want GIDEntry) bool {
@@ -130,7 +172,8 @@ func (e GIDEntry) merits(peer GID) []int {
 	}
 }
 
-func noGID(table []GIDEntry, want GIDEntry, peer GID) error {
+// sought puts a selection into words.
+func sought(want GIDEntry, peer GID) string {
 	var text strings.Builder
 	if !want.GID.IsZero() {
 		fmt.Fprintf(&text, " equal to %v", want.GID)
@@ -144,11 +187,16 @@ func noGID(table []GIDEntry, want GIDEntry, peer GID) error {
 	if !peer.IsZero() {
 		fmt.Fprintf(&text, " to reach %v", peer)
 	}
+	return text.String()
+}
+
+func noGID(table []GIDEntry, want GIDEntry, peer GID) error {
+	text := sought(want, peer)
 	if len(table) == 0 {
-		return fmt.Errorf("%w%s; the table is empty: give the port's interface an address", ErrNoGID, &text)
+		return fmt.Errorf("%w%s; the table is empty: give the port's interface an address", ErrNoGID, text)
 	}
 	if table[len(table)-1].Index > maxGIDIndex {
-		fmt.Fprintf(&text, " with an index up to %d", maxGIDIndex)
+		text += fmt.Sprintf(" with an index up to %d", maxGIDIndex)
 	}
-	return fmt.Errorf("%w%s; the table has %v", ErrNoGID, &text, table)
+	return fmt.Errorf("%w%s; the table has %v", ErrNoGID, text, table)
 }

@@ -67,7 +67,7 @@ func (d *Device) resolve(p Path, number int) (route, error) {
 		return r, nil
 	}
 	var err error
-	if r.source, err = d.findGID(number, p.Source, p.GID); err != nil {
+	if r.source, err = d.findGIDCheaply(number, p.Source, p.GID); err != nil {
 		return route{}, err
 	}
 	if global || p.GID.subnet() != r.source.GID.subnet() {

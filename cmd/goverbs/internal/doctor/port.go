@@ -1,7 +1,9 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"slices"
@@ -68,38 +70,27 @@ func holder(entry uverbs.GIDEntry) *net.Interface {
 	return ifi
 }
 
-// sourceGID judges the GID that programs get by default, and returns one to use.
+// sourceGID judges the GID that programs get by default, and returns it.
 func sourceGID(dev *uverbs.Device, port uverbs.Port, ifi *net.Interface) (uverbs.GIDEntry, verdict) {
-	table, err := dev.GIDs(port.Number)
-	if err != nil {
-		return uverbs.GIDEntry{}, problemf("%v", err)
-	}
 	chosen, err := dev.SourceGID(port.Number, uverbs.GID{})
-	if port.LinkLayer == uverbs.InfiniBand {
-		if err != nil {
-			return chosen, problemf("%v", cause(err))
-		}
-		return chosen, okf("index %v", chosen)
+	ethernet := port.LinkLayer == uverbs.Ethernet
+	if err != nil && (!ethernet || !errors.Is(err, uverbs.ErrNoGID)) {
+		return chosen, problemf("%v", cause(err))
 	}
-
-	routable := func(e uverbs.GIDEntry) bool { return !e.GID.Addr().IsLinkLocalUnicast() }
-	usable := slices.DeleteFunc(table, func(e uverbs.GIDEntry) bool { return e.Type != chosen.Type || holder(e) == nil })
-	name := "INTERFACE"
-	if ifi != nil {
-		name = ifi.Name
-	}
-	addAddress := "ip address add ADDRESS/PREFIX dev " + quote(name)
-	switch i := slices.IndexFunc(usable, routable); {
-	case len(usable) == 0 && ifi == nil:
+	// A port has a GID made from its MAC address even without an IP address.
+	held := holder(chosen)
+	ifi = cmp.Or(held, ifi)
+	addAddress := func() string { return "ip address add ADDRESS/PREFIX dev " + quote(ifi.Name) }
+	switch {
+	case !ethernet:
+	case ifi == nil:
 		return chosen, problemf("the port's interface and addresses are in another network namespace; run programs there").
 			fixedBy("nsenter --target 1 --net COMMAND")
-	case len(usable) == 0:
-		return chosen, problemf("interface %s has no IP address", name).fixedBy(addAddress)
-	case i < 0:
-		return usable[0], warningf("the only addresses are link-local, so peers that use IPv4 or a router are out of reach").
-			fixedBy(addAddress)
-	case !slices.Contains(usable, chosen):
-		return usable[i], warningf("the default, index %v, is in another network namespace; have programs use index %v", chosen, usable[i])
+	case err != nil, held == nil && !slices.ContainsFunc(addresses(ifi), net.IP.IsLinkLocalUnicast):
+		return chosen, problemf("interface %s has no IP address", ifi.Name).fixedBy(addAddress())
+	case chosen.GID.Addr().IsLinkLocalUnicast():
+		return chosen, warningf("the only addresses are link-local, so peers that use IPv4 or a router are out of reach").
+			fixedBy(addAddress())
 	}
 	return chosen, okf("index %v", chosen)
 }
