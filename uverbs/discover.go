@@ -25,7 +25,8 @@ type DeviceInfo struct {
 	// Ports is the number of ports, which count from 1.
 	Ports int
 	// Driver is the kernel driver, and Path the device node. Both are zero if
-	// the kernel offers the device no node.
+	// the kernel offers the device no node. In a container, the node may be
+	// missing, or be in /dev/infiniband under another name than the kernel's.
 	Driver netlink.DriverID
 	Path   string
 }
@@ -73,7 +74,7 @@ func discover() ([]found, error) {
 		f.DeviceInfo = DeviceInfo{Name: device.Name, Index: device.Index, Ports: device.Ports}
 		var node netlink.CharDevice
 		if node, f.err = conn.Uverbs(ctx, device.Index); f.err == nil {
-			f.Driver, f.Path, f.abi = node.Driver, path.Join("/dev/infiniband", node.Name), node.ABI
+			f.Driver, f.Path, f.abi = node.Driver, sys.FindDevice(path.Join("/dev/infiniband", node.Name), node.Number), node.ABI
 			f.open = func() (kernel.Node, error) { return openNode(f.Path, node.Number) }
 		}
 	}
@@ -81,7 +82,8 @@ func discover() ([]found, error) {
 }
 
 // Open opens the device with the given name. For "" it opens the first usable
-// device that has an active port.
+// device that has an active port, preferring one that has an address in this
+// network namespace.
 func Open(name string) (*Device, error) { return OpenWithOptions(name, Options{}) }
 
 // OpenWithOptions is [Open] with options.
@@ -101,6 +103,8 @@ func OpenWithOptions(name string, options Options) (*Device, error) {
 		return refuse(fmt.Errorf("%w: %w", ErrNoDevice, err))
 	case err != nil:
 		return refuse(err)
+	case len(devices) == 0 && exclusiveMode():
+		return refuse(fmt.Errorf("%w in this network namespace%s", ErrNoDevice, exclusiveHint))
 	case len(devices) == 0:
 		return refuse(fmt.Errorf("%w: the kernel lists none; for Soft-RoCE, run "+
 			"`rdma link add rxe0 type rxe netdev INTERFACE`", ErrNoDevice))
@@ -110,28 +114,67 @@ func OpenWithOptions(name string, options Options) (*Device, error) {
 	if i := slices.IndexFunc(devices, func(f found) bool { return f.Name == name }); i >= 0 {
 		return open(devices[i], options)
 	}
-	return refuse(fmt.Errorf("%w of that name; there is %s", ErrNoDevice, deviceNames(devices)))
+	err = fmt.Errorf("%w of that name; there is %s", ErrNoDevice, deviceNames(devices))
+	if exclusiveMode() {
+		err = fmt.Errorf("%w%s", err, exclusiveHint)
+	}
+	return refuse(err)
+}
+
+const exclusiveHint = "; each device is exclusive to one network namespace, " +
+	"and `rdma dev set DEVICE netns NAMESPACE` moves it"
+
+// exclusiveMode reports whether the kernel is known to hide other namespaces' devices.
+func exclusiveMode() bool {
+	conn, err := netlink.Dial()
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	system, err := conn.System(context.Background())
+	return err == nil && system.NamespaceMode == netlink.NamespaceExclusive
 }
 
 // openActive prefers the reason why a device could not be opened to the
-// observation that the others are down.
+// observation that the others are down. A missing node is the reason only if all
+// are missing: a container is not meant to use the devices that it was not given.
 func openActive(devices []found, options Options) (*Device, error) {
-	var refusal error
+	var (
+		refusal, missing  error
+		down, addressless []found
+	)
 	for _, f := range devices {
 		d, err := open(f, options)
-		if err != nil {
+		switch {
+		case errors.Is(err, errNotPassedIn):
+			missing = firstError(missing, err)
+			continue
+		case err != nil:
 			refusal = firstError(refusal, err)
 			continue
-		}
-		if slices.ContainsFunc(d.ports, Port.active) {
+		case !slices.ContainsFunc(d.ports, Port.active):
+			down = append(down, f)
+		case len(devices) == 1 || slices.ContainsFunc(d.ports, d.hasSource):
 			return d, nil
+		default:
+			addressless = append(addressless, f)
 		}
 		refusal = firstError(refusal, d.Close())
 	}
-	if refusal != nil {
+	switch {
+	case len(addressless) > 0:
+		return open(addressless[0], options)
+	case refusal != nil:
 		return nil, refusal
+	case len(down) == 0:
+		return nil, missing
 	}
-	return nil, &Error{Op: "open", Err: fmt.Errorf("%w has an active port; there is %s", ErrNoDevice, deviceNames(devices))}
+	return nil, &Error{Op: "open", Err: fmt.Errorf("%w has an active port; there is %s", ErrNoDevice, deviceNames(down))}
+}
+
+func (d *Device) hasSource(port Port) bool {
+	_, err := d.findGID(port.Number, GIDEntry{}, GID{})
+	return port.active() && err == nil
 }
 
 func deviceNames(devices []found) string {
@@ -155,11 +198,16 @@ func (f found) provider() (driver.Provider, error) {
 	return nil, fmt.Errorf("%w for %v; there are providers for mlx5 and rxe", ErrNoProvider, f.Driver)
 }
 
+// errNotPassedIn ends the error of a device that has no node here.
+var errNotPassedIn = errors.New("pass the device node in")
+
 func openNode(path string, number uint64) (kernel.Node, error) {
 	node, err := kernel.OpenNode(path, number)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		err = fmt.Errorf("%w; in a container, pass the device node in", err)
+		err = fmt.Errorf("%w; in a container, %w", err, errNotPassedIn)
+	case errors.Is(err, syscall.ENODEV), errors.Is(err, syscall.ENXIO):
+		err = fmt.Errorf("%w; the node is stale or another device's: make it anew or, in a container, %w", err, errNotPassedIn)
 	case errors.Is(err, syscall.EACCES):
 		err = fmt.Errorf("%w; this user needs read and write access to the node", err)
 	case errors.Is(err, syscall.EPERM):

@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"math"
 	"os"
+	"path/filepath"
 	"strings"
 	"unsafe"
 
@@ -23,7 +24,7 @@ func OpenDevice(path string, number uint64) (FD, error) {
 	}
 	var stat unix.Stat_t
 	err = call("fstat", func() error { return unix.Fstat(fd, &stat) })
-	if err == nil && (stat.Mode&unix.S_IFMT != unix.S_IFCHR || uint64(stat.Rdev) != number) { //nolint:unconvert // 32 bits on MIPS
+	if err == nil && !isDevice(&stat, number) {
 		err = fmt.Errorf("not the character device %d:%d: %w", unix.Major(number), unix.Minor(number), unix.ENODEV)
 	}
 	if err != nil {
@@ -31,6 +32,30 @@ func OpenDevice(path string, number uint64) (FD, error) {
 		return -1, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
 	return FD(fd), nil
+}
+
+func isDevice(stat *unix.Stat_t, number uint64) bool {
+	return stat.Mode&unix.S_IFMT == unix.S_IFCHR && uint64(stat.Rdev) == number //nolint:unconvert // 32 bits on MIPS
+}
+
+// FindDevice returns the path of the character device with the given number: the
+// usual one, unless only another name in the same directory has that number.
+func FindDevice(usual string, number uint64) string {
+	matches := func(path string) bool {
+		var stat unix.Stat_t
+		return unix.Stat(path, &stat) == nil && isDevice(&stat, number)
+	}
+	if matches(usual) {
+		return usual
+	}
+	dir := filepath.Dir(usual)
+	entries, _ := os.ReadDir(dir) // Opening the usual path tells what is wrong.
+	for _, entry := range entries {
+		if path := filepath.Join(dir, entry.Name()); matches(path) {
+			return path
+		}
+	}
+	return usual
 }
 
 // Close closes fd.

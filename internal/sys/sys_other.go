@@ -11,6 +11,9 @@ import (
 // OpenDevice needs Linux.
 func OpenDevice(string, uint64) (FD, error) { return -1, errors.ErrUnsupported }
 
+// FindDevice returns the usual path, since there are no devices to find.
+func FindDevice(usual string, _ uint64) string { return usual }
+
 // Close needs Linux.
 func Close(FD) error { return errors.ErrUnsupported }
 

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"slices"
 	"syscall"
 
 	"github.com/goverbs/goverbs/uverbs"
@@ -21,6 +22,10 @@ func (e *exam) checkDevice(ctx context.Context, info uverbs.DeviceInfo) {
 	}
 	dev, err := uverbs.Open(info.Name)
 	switch {
+	case errors.Is(err, syscall.ENODEV) && slices.ContainsFunc(e.devices, func(d uverbs.DeviceInfo) bool { return d != info && d.Path == info.Path }):
+		// A container has another device's node under this name, which must stay.
+		e.note(s, checkNode, problemf("%v", cause(err)).fixedBy(passIn(info.Path)))
+		return
 	case errors.As(err, new(*fs.PathError)):
 		e.note(s, checkNode, problemf("%v", cause(err)).fixedBy(fixNode(info.Path, splitNumber(node.Number), err)...))
 		return
@@ -53,6 +58,8 @@ func cause(err error) error {
 
 type deviceNumber struct{ major, minor uint32 }
 
+func passIn(node string) string { return "docker run --device " + quote(node) + " IMAGE" }
+
 // fixNode returns the cure for the error from opening a device node.
 func fixNode(node string, number deviceNumber, err error) []string {
 	// The mode that the kernel gives these nodes.
@@ -64,7 +71,7 @@ func fixNode(node string, number deviceNumber, err error) []string {
 	case errors.Is(err, syscall.ENODEV), errors.Is(err, syscall.ENXIO):
 		return []string{"rm " + quote(node), create}
 	case errors.Is(err, syscall.EPERM):
-		return []string{"docker run --device " + quote(node) + " IMAGE"}
+		return []string{passIn(node)}
 	case errors.Is(err, syscall.EACCES):
 		info, err := os.Stat(node)
 		if err != nil {
