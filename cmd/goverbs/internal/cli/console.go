@@ -46,6 +46,13 @@ func (c Console) JSON(value any) error {
 	return encoder.Encode(value)
 }
 
+// NoteMissing says what the output lacks if the directory is not there, as in a container.
+func (c Console) NoteMissing(dir, lacking string) {
+	if _, err := os.Stat(dir); err != nil {
+		fmt.Fprintf(c.Err, "Without %s, there are no %s.\n", dir, lacking)
+	}
+}
+
 // Progress keeps a line of status up to date on a terminal, until stop erases it.
 func (c Console) Progress(status func() string) (stop func()) {
 	if !c.Terminal {

@@ -30,6 +30,9 @@ that a port uses by default. A device that cannot be opened is listed with the r
 				return cli.Usagef("unexpected argument %q; name a device with -d", args[0])
 			}
 			devices, err := list(ctx, only)
+			if len(devices) > 0 {
+				console.NoteMissing(deviceClass, "PCI addresses, NUMA nodes, boards or names of the GIDs' interfaces")
+			}
 			switch {
 			case err != nil:
 				return err

@@ -67,6 +67,9 @@ func (e *exam) checkMachine(ctx context.Context) (err error) {
 
 // modules looks for ConnectX adapters that have only their Ethernet driver.
 func modules() verdict {
+	if _, err := os.Stat("/sys/module"); err != nil {
+		return okf("the kernel has RDMA; without /sys, an adapter that lacks its driver goes unnoticed")
+	}
 	const functions = "/sys/bus/pci/drivers/mlx5_core/*:*"
 	// The patterns are well formed.
 	adapters, _ := filepath.Glob(functions)

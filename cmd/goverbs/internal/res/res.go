@@ -37,7 +37,11 @@ Memory keys are shown only with CAP_NET_ADMIN.`,
 			if err != nil {
 				return err
 			}
-			return selection.List(ctx, console.Out, list)
+			if err := selection.List(ctx, console.Out, list); err != nil || len(args) == 0 {
+				return err
+			}
+			console.NoteMissing("/proc/self", "names of processes")
+			return nil
 		}
 	},
 }

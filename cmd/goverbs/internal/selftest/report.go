@@ -44,7 +44,7 @@ func describe(a *adapter.Adapter) machine {
 		Atomics:  a.Supports(uverbs.FeatureAtomics),
 		CPU:      cpuModel(readText("/proc/cpuinfo")) + ", " + runtime.GOARCH,
 		Cores:    runtime.GOMAXPROCS(0),
-		Kernel:   readText("/proc/sys/kernel/osrelease"),
+		Kernel:   kernelRelease(),
 		Build:    runtime.Version(),
 	}
 	if info, ok := debug.ReadBuildInfo(); ok {

@@ -79,6 +79,11 @@ func (o *options) run(ctx context.Context, console cli.Console, args []string) e
 	if err != nil {
 		return err
 	}
+	if len(args) == 0 {
+		console.NoteMissing("/sys/class/infiniband", "counters of traffic or link errors")
+	} else {
+		console.NoteMissing("/proc/self", "names of processes")
+	}
 	if o.interval == 0 {
 		return o.print(console.Out, nil, first)
 	}

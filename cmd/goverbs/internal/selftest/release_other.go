@@ -1,0 +1,5 @@
+//go:build !linux
+
+package selftest
+
+func kernelRelease() string { return "unknown" }
