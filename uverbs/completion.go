@@ -12,25 +12,33 @@ import (
 // A Status is an error, so that [errors.Is] can find it in [Completion.Err].
 type Status uint8
 
-// The outcomes of a request.
+// The outcomes of a request. Each one's text names its usual cause.
 const (
-	StatusSuccess              = Status(driver.StatusSuccess)
-	StatusLocalLength          = Status(driver.StatusLocalLength)
-	StatusLocalOperation       = Status(driver.StatusLocalOperation)
-	StatusLocalProtection      = Status(driver.StatusLocalProtection)
-	StatusFlushed              = Status(driver.StatusFlushed)
-	StatusBind                 = Status(driver.StatusBind)
-	StatusBadResponse          = Status(driver.StatusBadResponse)
-	StatusLocalAccess          = Status(driver.StatusLocalAccess)
-	StatusRemoteInvalidRequest = Status(driver.StatusRemoteInvalidRequest)
-	StatusRemoteAccess         = Status(driver.StatusRemoteAccess)
-	StatusRemoteOperation      = Status(driver.StatusRemoteOperation)
-	StatusRetryExceeded        = Status(driver.StatusRetryExceeded)
-	StatusRNRRetryExceeded     = Status(driver.StatusRNRRetryExceeded)
-	StatusRemoteAborted        = Status(driver.StatusRemoteAborted)
-	StatusFatal                = Status(driver.StatusFatal)
-	StatusResponseTimeout      = Status(driver.StatusResponseTimeout)
-	StatusGeneral              = Status(driver.StatusGeneral)
+	StatusSuccess Status = Status(driver.StatusSuccess)
+	// StatusLocalLength means that the message does not fit its receive.
+	StatusLocalLength     Status = Status(driver.StatusLocalLength)
+	StatusLocalOperation  Status = Status(driver.StatusLocalOperation)
+	StatusLocalProtection Status = Status(driver.StatusLocalProtection)
+	// StatusFlushed means that the QP is in the error state; see [QP.Err].
+	StatusFlushed     Status = Status(driver.StatusFlushed)
+	StatusBind        Status = Status(driver.StatusBind)
+	StatusBadResponse Status = Status(driver.StatusBadResponse)
+	// StatusLocalAccess means that the peer wrote where it may not.
+	StatusLocalAccess Status = Status(driver.StatusLocalAccess)
+	// StatusRemoteInvalidRequest means that the peer's QP does not allow the
+	// operation, or that its receive is too short.
+	StatusRemoteInvalidRequest Status = Status(driver.StatusRemoteInvalidRequest)
+	// StatusRemoteAccess means a wrong key, range or rights.
+	StatusRemoteAccess    Status = Status(driver.StatusRemoteAccess)
+	StatusRemoteOperation Status = Status(driver.StatusRemoteOperation)
+	// StatusRetryExceeded means that the peer is gone, unreachable or not connected.
+	StatusRetryExceeded Status = Status(driver.StatusRetryExceeded)
+	// StatusRNRRetryExceeded means that the peer has posted no receive.
+	StatusRNRRetryExceeded Status = Status(driver.StatusRNRRetryExceeded)
+	StatusRemoteAborted    Status = Status(driver.StatusRemoteAborted)
+	StatusFatal            Status = Status(driver.StatusFatal)
+	StatusResponseTimeout  Status = Status(driver.StatusResponseTimeout)
+	StatusGeneral          Status = Status(driver.StatusGeneral)
 )
 
 var statusTexts = []string{
@@ -62,19 +70,20 @@ type CompletionFlags uint8
 // The flags of a completion.
 const (
 	// HasImm says that Imm is set.
-	HasImm = CompletionFlags(driver.HasImm)
+	HasImm CompletionFlags = CompletionFlags(driver.HasImm)
 	// HasInvalidated says that Invalidated is set.
-	HasInvalidated = CompletionFlags(driver.HasInvalidated)
+	HasInvalidated CompletionFlags = CompletionFlags(driver.HasInvalidated)
 	// HasGRH says that a datagram's buffer starts with a header for [ParseGRH].
-	HasGRH = CompletionFlags(driver.HasGRH)
+	HasGRH CompletionFlags = CompletionFlags(driver.HasGRH)
 )
 
 var completionFlagNames = []flagName[CompletionFlags]{{HasImm, "HasImm"}, {HasInvalidated, "HasInvalidated"}, {HasGRH, "HasGRH"}}
 
 func (f CompletionFlags) String() string { return flagNames(completionFlagNames, f) }
 
-// Timestamp is the moment of a completion in the device's terms. [CQ.Time]
-// converts it.
+// Timestamp is the moment at which the adapter completed a request, in its own
+// terms; [CQ.Time] converts it. For a send that is when the peer acknowledged it,
+// or on UC and UD when it left.
 type Timestamp uint64
 
 // Completion reports the end of a request. ID, Status, Op and QP are always set,

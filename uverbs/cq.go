@@ -13,19 +13,6 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
-// Clock is a source of completion timestamps.
-type Clock uint8
-
-// The clocks. If one of a QP's CQs has the real-time clock, both must.
-const (
-	NoClock = Clock(driver.NoClock)
-	// FreeRunningClock counts the adapter's cycles; the kernel relates them to its
-	// PTP clock.
-	FreeRunningClock = Clock(driver.FreeRunningClock)
-	// RealTimeClock is the time of day as the adapter keeps it.
-	RealTimeClock = Clock(driver.RealTimeClock)
-)
-
 // CQConfig describes a completion queue.
 type CQConfig struct {
 	// Depth is how many completions can wait to be polled. The default is 256.
@@ -146,6 +133,10 @@ func (cq *CQ) create() error {
 	return err
 }
 
+// Config returns the configuration that the queue was created with, with the
+// default depth filled in.
+func (cq *CQ) Config() CQConfig { return cq.config }
+
 // Depth returns how many completions the queue holds, which may be more than was asked for.
 func (cq *CQ) Depth() int { return int(cq.depth.Load()) }
 
@@ -185,18 +176,6 @@ func (cq *CQ) Resize(depth int) error {
 		cq.waiters.wake()
 		return err
 	})
-}
-
-// Time converts a completion's timestamp. Do so promptly: a free-running clock
-// wraps after some minutes. Time returns the zero time if the CQ has no Clock, or
-// is closed.
-func (cq *CQ) Time(timestamp Timestamp) time.Time {
-	cq.lock()
-	defer cq.unlock()
-	if cq.config.Clock == NoClock || cq.attention.Load()&cqClosed != 0 {
-		return time.Time{}
-	}
-	return cq.res.dev.provider.Time(driver.Clock(cq.config.Clock), uint64(timestamp))
 }
 
 // Close closes the queue, drops its completions and wakes its waiters. It returns

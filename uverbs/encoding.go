@@ -38,7 +38,7 @@ func decode[Fields, Value any](f format, data []byte, into *Value, convert func(
 		err = invalidf("these %d bytes are something else", len(data))
 	case data[1] != f.version:
 		err = invalidf("format version %d is unknown; this program reads version %d", data[1], f.version)
-	case len(data) != body+crc32.Size:
+	case len(data) < body+crc32.Size || len(bytes.TrimRight(data, "\x00")) > body+crc32.Size:
 		err = invalidf("got %d bytes, want %d", len(data), body+crc32.Size)
 	case crc32.ChecksumIEEE(data[:body]) != binary.BigEndian.Uint32(data[body:]):
 		err = invalidf("the checksum does not match: the bytes were damaged")

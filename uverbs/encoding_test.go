@@ -29,6 +29,7 @@ var (
 
 type encodable[T any] interface {
 	*T
+	encoding.BinaryAppender
 	encoding.BinaryMarshaler
 	encoding.BinaryUnmarshaler
 	encoding.TextUnmarshaler
@@ -49,7 +50,15 @@ func checkEncoding[T comparable, P encodable[T]](t *testing.T, value T, golden s
 		}
 	}
 
-	damaged := [][]byte{append(bytes.Clone(data), 0)}
+	if got, err := P(&value).AppendBinary([]byte{7}); err != nil || !bytes.Equal(got, append([]byte{7}, data...)) {
+		t.Errorf("appended %x, %v", got, err)
+	}
+	var padded T
+	if err := P(&padded).UnmarshalBinary(append(bytes.Clone(data), 0, 0, 0)); err != nil || padded != value {
+		t.Errorf("with zeros after it, decoded to %v, %v", padded, err)
+	}
+
+	damaged := [][]byte{append(bytes.Clone(data), 0, 1, 0)}
 	for i := range 8 * len(data) {
 		flipped := bytes.Clone(data)
 		flipped[i/8] ^= 1 << (i % 8)

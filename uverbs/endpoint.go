@@ -88,7 +88,14 @@ func (e Endpoint) MarshalBinary() ([]byte, error) {
 	}, e.check())
 }
 
+// AppendBinary appends the result of MarshalBinary to b.
+func (e Endpoint) AppendBinary(b []byte) ([]byte, error) {
+	data, err := e.MarshalBinary()
+	return append(b, data...), err
+}
+
 // UnmarshalBinary decodes the result of MarshalBinary, and refuses a damaged one.
+// Zeros may follow it, as they do in a connection's private data.
 func (e *Endpoint) UnmarshalBinary(data []byte) error {
 	return decode(endpointFormat, data, e, func(v endpointV1) (Endpoint, error) {
 		decoded := Endpoint{

@@ -79,8 +79,23 @@ func validChecksum(header []byte) bool {
 	return sum%0xffff == 0
 }
 
-// ReplyPath returns the way back to the sender of a datagram that qp received
-// into buffer. Replies go to wc.SourceQP, through [PD.NewAH] of the result.
+// ReplyTo returns the destination of replies to a datagram that qp received into
+// buffer. The address handle is new, and the caller's to close. A datagram does
+// not carry its sender's Q_Key, so that is taken to be the one in [QP.Config].
+func (qp *QP) ReplyTo(wc Completion, buffer []byte) (Destination, error) {
+	path, err := qp.ReplyPath(wc, buffer)
+	if err != nil {
+		return Destination{}, err
+	}
+	ah, err := qp.pd.NewAH(path)
+	if err != nil {
+		return Destination{}, err
+	}
+	return Destination{AH: ah, QP: wc.SourceQP, QKey: qp.config.QKey}, nil
+}
+
+// ReplyPath returns the path that [QP.ReplyTo] would use, for a caller that keeps
+// address handles for its peers.
 func (qp *QP) ReplyPath(wc Completion, buffer []byte) (Path, error) {
 	d := qp.res.dev
 	if qp.config.Type != UD || wc.Op != OpRecv || wc.Status != StatusSuccess {

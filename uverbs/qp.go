@@ -18,11 +18,11 @@ type QPType uint8
 // The transports.
 const (
 	// RC is a reliable connection, with every operation.
-	RC = QPType(driver.RC)
+	RC QPType = QPType(driver.RC)
 	// UC is an unreliable connection, with sends and writes.
-	UC = QPType(driver.UC)
+	UC QPType = QPType(driver.UC)
 	// UD is unreliable datagrams: sends of one packet, to any number of peers.
-	UD = QPType(driver.UD)
+	UD QPType = QPType(driver.UD)
 )
 
 func (t QPType) String() string { return nameOf([]string{RC: "RC", UC: "UC", UD: "UD"}, "QPType", t) }
@@ -242,6 +242,12 @@ func (qp *QP) Number() QPN { return qp.number }
 
 // PD returns the domain that the QP was made from.
 func (qp *QP) PD() *PD { return qp.pd }
+
+// SendCQ returns the CQ of the QP's sends.
+func (qp *QP) SendCQ() *CQ { return qp.config.SendCQ }
+
+// RecvCQ returns the CQ of the QP's receives, which may be the same.
+func (qp *QP) RecvCQ() *CQ { return qp.config.RecvCQ }
 
 // Config returns the QP's configuration, with the defaults filled in.
 func (qp *QP) Config() QPConfig { return qp.config }

@@ -57,7 +57,14 @@ var remoteFormat = format{name: "remote range", kind: 'R', version: 1}
 // MarshalBinary returns 30 bytes that every later version of this package decodes.
 func (r Remote) MarshalBinary() ([]byte, error) { return encode(remoteFormat, remoteV1(r), r.check()) }
 
+// AppendBinary appends the result of MarshalBinary to b.
+func (r Remote) AppendBinary(b []byte) ([]byte, error) {
+	data, err := r.MarshalBinary()
+	return append(b, data...), err
+}
+
 // UnmarshalBinary decodes the result of MarshalBinary, and refuses a damaged one.
+// Zeros may follow it, as they do in a connection's private data.
 func (r *Remote) UnmarshalBinary(data []byte) error {
 	return decode(remoteFormat, data, r, func(v remoteV1) (Remote, error) { return Remote(v), Remote(v).check() })
 }

@@ -8,40 +8,40 @@ type Opcode uint8
 // The operations of a [SendWR], with the transports that have them.
 const (
 	// OpSend delivers a message to the peer's next receive. RC, UC, UD.
-	OpSend = Opcode(driver.OpSend)
+	OpSend Opcode = Opcode(driver.OpSend)
 	// OpSendImm is OpSend with Imm. RC, UC, UD.
-	OpSendImm = Opcode(driver.OpSendImm)
+	OpSendImm Opcode = Opcode(driver.OpSendImm)
 	// OpSendInvalidate is OpSend, and unbinds the peer's type 2 window whose key is Invalidate. RC.
-	OpSendInvalidate = Opcode(driver.OpSendInvalidate)
+	OpSendInvalidate Opcode = Opcode(driver.OpSendInvalidate)
 	// OpWrite writes to Remote. The peer gets no completion. RC, UC.
-	OpWrite = Opcode(driver.OpWrite)
+	OpWrite Opcode = Opcode(driver.OpWrite)
 	// OpWriteImm is OpWrite, and completes the peer's next receive with Imm. RC, UC.
-	OpWriteImm = Opcode(driver.OpWriteImm)
+	OpWriteImm Opcode = Opcode(driver.OpWriteImm)
 	// OpRead reads from Remote. RC.
-	OpRead = Opcode(driver.OpRead)
+	OpRead Opcode = Opcode(driver.OpRead)
 	// OpCompareSwap stores Value in the aligned word at Remote if that equals
 	// Compare. Local, of eight bytes, gets the old word in this CPU's byte order. RC.
-	OpCompareSwap = Opcode(driver.OpCompareSwap)
+	OpCompareSwap Opcode = Opcode(driver.OpCompareSwap)
 	// OpFetchAdd adds Value to the aligned word at Remote. Local is as for OpCompareSwap. RC.
-	OpFetchAdd = Opcode(driver.OpFetchAdd)
+	OpFetchAdd Opcode = Opcode(driver.OpFetchAdd)
 	// OpAtomicWrite stores Value in the aligned word at Remote, all at once, in
 	// this CPU's byte order. RC.
-	OpAtomicWrite = Opcode(driver.OpAtomicWrite)
+	OpAtomicWrite Opcode = Opcode(driver.OpAtomicWrite)
 	// OpFlush completes when earlier writes to Remote are visible at the peer. RC.
-	OpFlush = Opcode(driver.OpFlush)
+	OpFlush Opcode = Opcode(driver.OpFlush)
 	// OpLocalInvalidate unbinds our own type 2 window whose key is Invalidate.
 	// It needs [QPConfig.Windows]. RC, and UC except on rxe.
-	OpLocalInvalidate = Opcode(driver.OpLocalInvalidate)
+	OpLocalInvalidate Opcode = Opcode(driver.OpLocalInvalidate)
 )
 
 // The operations that only completions report.
 const (
 	// OpBind is the result of [QP.Bind].
-	OpBind = Opcode(driver.OpBind)
+	OpBind Opcode = Opcode(driver.OpBind)
 	// OpRecv is a receive that took a message, or that failed.
-	OpRecv = Opcode(driver.OpRecv)
+	OpRecv Opcode = Opcode(driver.OpRecv)
 	// OpRecvWrite is a receive that a peer's OpWriteImm used up. Its buffer is untouched.
-	OpRecvWrite = Opcode(driver.OpRecvWrite)
+	OpRecvWrite Opcode = Opcode(driver.OpRecvWrite)
 )
 
 const opNop = Opcode(driver.OpNop)
@@ -64,15 +64,15 @@ const (
 	// holds its memory until a later one's completion is polled, or [QP.Drain]
 	// returns. The library asks for completions as needed and hides them, so a
 	// queue of nothing but these works, if its CQ is polled; see also [QP.WaitRoom].
-	Unsignaled = SendFlags(driver.Unsignaled)
+	Unsignaled SendFlags = SendFlags(driver.Unsignaled)
 	// Solicited wakes a receiver that is in [CQ.WaitSolicited].
-	Solicited = SendFlags(driver.Solicited)
+	Solicited SendFlags = SendFlags(driver.Solicited)
 	// Fence delays the request until earlier reads and atomics have completed.
-	Fence = SendFlags(driver.Fence)
+	Fence SendFlags = SendFlags(driver.Fence)
 	// FlushPersistent makes OpFlush wait until the writes would survive a power failure.
-	FlushPersistent = SendFlags(driver.FlushPersistent)
+	FlushPersistent SendFlags = SendFlags(driver.FlushPersistent)
 	// FlushRegion makes OpFlush cover the whole region that Remote lies in.
-	FlushRegion = SendFlags(driver.FlushRegion)
+	FlushRegion SendFlags = SendFlags(driver.FlushRegion)
 )
 
 var sendFlagNames = []flagName[SendFlags]{

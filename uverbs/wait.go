@@ -18,6 +18,16 @@ func (cq *CQ) Wait(ctx context.Context, wcs []Completion) (int, error) {
 	return n, err
 }
 
+// Next is [CQ.Wait] for one completion. If that is a failure, it also returns the
+// completion's [Completion.Err].
+func (cq *CQ) Next(ctx context.Context) (Completion, error) {
+	var wcs [1]Completion
+	if _, err := cq.Wait(ctx, wcs[:]); err != nil {
+		return Completion{}, err
+	}
+	return wcs[0], wcs[0].Err()
+}
+
 // WaitSolicited is like [CQ.Wait], but once asleep it stays so until a receive
 // fails, or completes for a message that was sent with [Solicited]. It then
 // returns the earlier completions too. It may return sooner: if completions are
