@@ -23,7 +23,7 @@ type MR struct {
 	// region comes first: providers see a *MR as a *driver.Region.
 	region driver.Region
 	tag    tag
-	permit atomic.Uint64
+	permit atomicPermit
 	addr   uint64
 	length uint64
 	memory []byte
@@ -51,6 +51,9 @@ func (mr *MR) LKey() LKey { return LKey(mr.region.LKey) }
 
 // Remote describes the whole region for a peer.
 func (mr *MR) Remote() Remote { return mr.Slice(0, mr.Len()).Remote() }
+
+// All returns the whole region, for use in a request.
+func (mr *MR) All() Slice { return mr.Slice(0, mr.Len()) }
 
 // Slice returns bytes lo to hi of the region, for use in a request. Like a slice
 // expression, it panics unless 0 <= lo <= hi <= Len().
