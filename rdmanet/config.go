@@ -1,0 +1,85 @@
+package rdmanet
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/cm"
+)
+
+// Config adjusts connections. Zero fields mean the defaults, and the two ends need
+// not agree. Its methods are safe for concurrent use, and keep a copy of it.
+type Config struct {
+	// ReadBuffer is how many bytes the peer can write ahead of Read, and WriteBuffer
+	// how many can be on their way to it. Each is from 4 KiB to 256 MiB, and 128 KiB
+	// by default. A connection locks both in memory, with one page more, and on
+	// some devices its queues.
+	ReadBuffer, WriteBuffer int
+	// QueueDepth is the size of the send queue and of the receive queue, where each
+	// small Write takes an entry. It is from 16 to 32768, and 128 by default.
+	QueueDepth int
+
+	// KeepAlive is the time between probes, which the peer's adapter answers without
+	// its program. After three go unanswered the connection fails with
+	// [syscall.ETIMEDOUT], so within four times KeepAlive of the peer's death. The
+	// default is 5 s. Negative means no probes.
+	KeepAlive time.Duration
+	// Linger is how long Close may wait for the peer's adapter to acknowledge what
+	// was written. The default is 10 s. If it is negative, Close resets the
+	// connection at once.
+	Linger time.Duration
+
+	// HandshakeTimeout is how long a listener gives a dialer to complete the
+	// handshake. The default is 30 s. Dial is limited by its context instead.
+	HandshakeTimeout time.Duration
+	// MaxPending is how many connections a listener holds that are in their
+	// handshake or wait for Accept, each with its buffers. Further requests wait,
+	// up to CM.Backlog of them. The default is 64.
+	MaxPending int
+
+	// CM is passed to the connection manager. Retries is 7 by default, as with rsockets.
+	CM cm.Options
+}
+
+const (
+	minBuffer, defaultBuffer, maxBuffer = 4 << 10, 128 << 10, 256 << 20
+	minDepth, defaultDepth, maxDepth    = 16, 128, 1 << 15
+
+	defaultKeepAlive        = 5 * time.Second
+	defaultLinger           = 10 * time.Second
+	defaultHandshakeTimeout = 30 * time.Second
+	defaultMaxPending       = 64
+	defaultRetries          = 7
+)
+
+// complete fills in the defaults and checks the rest.
+func (c *Config) complete() error {
+	c.ReadBuffer = cmp.Or(c.ReadBuffer, defaultBuffer)
+	c.WriteBuffer = cmp.Or(c.WriteBuffer, defaultBuffer)
+	c.QueueDepth = cmp.Or(c.QueueDepth, defaultDepth)
+	c.KeepAlive = cmp.Or(c.KeepAlive, defaultKeepAlive)
+	c.Linger = cmp.Or(c.Linger, defaultLinger)
+	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, defaultHandshakeTimeout)
+	c.MaxPending = cmp.Or(c.MaxPending, defaultMaxPending)
+	c.CM.Retries = cmp.Or(c.CM.Retries, defaultRetries)
+	return cmp.Or(
+		checkRange("ReadBuffer", c.ReadBuffer, minBuffer, maxBuffer),
+		checkRange("WriteBuffer", c.WriteBuffer, minBuffer, maxBuffer),
+		checkRange("QueueDepth", c.QueueDepth, minDepth, maxDepth),
+		checkRange("HandshakeTimeout", c.HandshakeTimeout, 0, math.MaxInt64),
+		checkRange("MaxPending", c.MaxPending, 1, math.MaxInt32),
+	)
+}
+
+func checkRange[T int | time.Duration](field string, value, least, most T) error {
+	switch {
+	case value < least:
+		return fmt.Errorf("%s is %v, below the minimum of %v: %w", field, value, least, syscall.EINVAL)
+	case value > most:
+		return fmt.Errorf("%s is %v, above the limit of %v: %w", field, value, most, syscall.EINVAL)
+	}
+	return nil
+}

@@ -1,0 +1,256 @@
+package rdmanet
+
+import (
+	"context"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// Conn is the [net.Conn] that Dial and Accept return. It is safe for concurrent
+// use, and concurrent Writes do not interleave. It owns its buffers, and copies to
+// and from the caller's, which need no registration. One that is never closed is
+// released only when the peer ends it.
+//
+// Apart from io.EOF, its errors are of type [*net.OpError], and match what TCP's do.
+type Conn struct {
+	queues
+	link          *cm.Conn
+	local, remote net.Addr
+	config        Config
+	// flags are those of our greeting.
+	flags greetingFlags
+	peer  greeting
+
+	// reading and writing are held for a whole call. Their holders copy without mu.
+	reading, writing sync.Mutex
+
+	mu        sync.Mutex
+	in        inbox
+	out       outbox
+	allowance allowance
+	// peerSlot is where our next offer goes.
+	peerSlot uint32
+	// span is scratch space, which would escape from a stack.
+	span                        [spanSize]byte
+	readDeadline, writeDeadline deadline
+
+	// ours is how far the program has closed the connection, told how much of that
+	// has been posted, and theirs how far the peer has.
+	ours, told, theirs closure
+	// err is why the connection has ended. Once it is set, the queues are not used.
+	err error
+
+	// polling says that a goroutine waits on the CQ, until pollContext ends. Others
+	// wait for changed, and the attendant for vacant. awaits counts all but its waits.
+	polling         bool
+	awaits          uint64
+	changed, vacant sync.Cond
+	pollContext     context.Context
+	cancelPoll      context.CancelFunc
+	completions     [batchSize]uverbs.Completion
+
+	keepAlive *time.Timer
+	// unanswered counts the probes that fell due since the peer was last heard.
+	unanswered int
+	owesProbe  bool
+
+	// ended is closed when err is set, and released when releaseErr is.
+	ended, released chan struct{}
+	releaseErr      error
+}
+
+// closure is how much of a connection one end has closed.
+type closure uint8
+
+const (
+	closedWrite closure = iota + 1
+	closedBoth
+)
+
+// maxMessage bounds the copying that a Write does before the adapter can start.
+const maxMessage = 64 << 10
+
+// Read implements [net.Conn]. What arrived before the connection ended can still
+// be read. After that comes io.EOF if the peer closed it in order, and otherwise
+// the cause: [syscall.ECONNRESET] if the peer's process exited without closing it.
+func (c *Conn) Read(b []byte) (int, error) {
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for {
+		switch {
+		case c.ours == closedBoth:
+			return 0, c.opError("read", net.ErrClosed)
+		case len(b) == 0:
+			return 0, nil
+		case c.readDeadline.passed:
+			return 0, c.opError("read", os.ErrDeadlineExceeded)
+		case c.in.buffered > 0:
+			return c.readBuffered(b[:min(len(b), c.in.buffered)]), nil
+		case c.theirs >= closedWrite:
+			return 0, io.EOF
+		case c.err != nil:
+			return 0, c.opError("read", c.err)
+		}
+		c.await()
+	}
+}
+
+func (c *Conn) readBuffered(b []byte) int {
+	ring, start := c.incoming.Bytes()[:c.in.size], c.in.start
+	c.mu.Unlock()
+	n := copy(b, ring[start:])
+	copy(b[n:], ring)
+	c.mu.Lock()
+	c.in.consume(len(b))
+	c.sendControl()
+	return len(b)
+}
+
+// Write implements [net.Conn]. It returns when all of b is on its way, and so waits
+// while the peer's read buffer is full. Once either end has closed this direction,
+// it fails with [syscall.EPIPE].
+func (c *Conn) Write(b []byte) (int, error) {
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for written := 0; ; {
+		if err := c.whyNotWrite(); err != nil {
+			return written, c.opError("write", err)
+		}
+		rest := b[written:]
+		inline := len(rest) <= maxInline
+		if n := min(len(rest), int(min(c.allowance.room(), c.out.room(inline), maxMessage))); n > 0 {
+			written += c.sendData(rest[:n], inline)
+		} else if len(b) > 0 {
+			c.await()
+		}
+		if written == len(b) {
+			return written, nil
+		}
+	}
+}
+
+func (c *Conn) whyNotWrite() error {
+	switch {
+	case c.ours == closedBoth:
+		return net.ErrClosed
+	case c.writeDeadline.passed:
+		return os.ErrDeadlineExceeded
+	case c.ours == closedWrite, c.theirs == closedBoth:
+		return syscall.EPIPE
+	}
+	return c.err
+}
+
+// sendData posts b, which has room. It returns len(b), or zero if writing has ended.
+func (c *Conn) sendData(b []byte, inline bool) int {
+	wr := uverbs.SendWR{Op: uverbs.OpWriteImm, Imm: uint32(kindData | message(len(b)))}
+	if inline {
+		wr.Inline = b
+	} else {
+		wr.Local = c.outgoing.Slice(int(c.out.next), int(c.out.next)+len(b))
+		c.mu.Unlock()
+		copy(wr.Local.Bytes(), b)
+		c.mu.Lock()
+		if c.whyNotWrite() != nil {
+			return 0
+		}
+	}
+	wr.Remote = c.allowance.take(uint32(len(b))).remote()
+	if c.post(&wr, false); c.err != nil {
+		return 0
+	}
+	c.out.noteData()
+	return len(b)
+}
+
+// CloseWrite ends the stream to the peer, which reads io.EOF after what was
+// written and can go on writing. Close must still be called.
+func (c *Conn) CloseWrite() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.ours == closedBoth:
+		return c.opError("close", net.ErrClosed)
+	case c.err != nil && c.theirs != closedBoth && c.ours != closedWrite:
+		return c.opError("close", c.err)
+	}
+	c.shut(closedWrite)
+	return nil
+}
+
+// Close implements [net.Conn]. It waits up to [Config.Linger] for what was written
+// to reach the peer's read buffer, which needs no help from the peer's program, so
+// the process may exit as soon as it returns. If that is in doubt and the peer had
+// not closed the connection itself, Close returns the reason. Unread data is dropped,
+// and the connection is released in any case.
+func (c *Conn) Close() error { return c.close(c.config.Linger) }
+
+func (c *Conn) close(linger time.Duration) error {
+	c.mu.Lock()
+	if c.ours == closedBoth {
+		c.mu.Unlock()
+		return c.opError("close", net.ErrClosed)
+	}
+	var err error
+	if linger < 0 {
+		c.end(net.ErrClosed)
+		c.shut(closedBoth)
+	} else {
+		c.shut(closedBoth)
+		err = c.deliver(linger)
+	}
+	c.readDeadline.set(time.Time{})
+	c.writeDeadline.set(time.Time{})
+	c.mu.Unlock()
+
+	if <-c.released; err == nil {
+		err = c.releaseErr
+	}
+	return c.opError("close", err)
+}
+
+func (c *Conn) shut(how closure) {
+	c.ours = how
+	c.sendControl()
+	c.interrupt()
+}
+
+// deliver ends the connection when everything, the last message too, has been
+// acknowledged. A peer that closed first gets that message as well: it may be
+// waiting for an acknowledgement of its own that was lost.
+func (c *Conn) deliver(linger time.Duration) error {
+	timer := time.AfterFunc(linger, c.locked(func() { c.end(syscall.ETIMEDOUT) }))
+	defer timer.Stop()
+	for c.err == nil && (c.told != closedBoth || c.out.outstanding() > 0) {
+		c.await()
+	}
+	if c.end(net.ErrClosed); c.out.unconfirmed && c.theirs != closedBoth {
+		return c.err
+	}
+	return nil
+}
+
+// LocalAddr returns a [*net.TCPAddr], which is what users of a net.Conn expect.
+// The port is the connection manager's, and has nothing to do with TCP's.
+func (c *Conn) LocalAddr() net.Addr { return c.local }
+
+// RemoteAddr is like [Conn.LocalAddr], for the peer.
+func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+
+func (c *Conn) opError(op string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &net.OpError{Op: op, Net: network, Source: c.local, Addr: c.remote, Err: err}
+}

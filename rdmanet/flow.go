@@ -1,0 +1,186 @@
+package rdmanet
+
+// controlReserve is how many receives are kept for messages other than data, which
+// the protocol's credits do not count. A message that finds no receive holds up
+// everything behind it, keepalives too, until the peer's program looks at its queue.
+const controlReserve = 8
+
+// An inbox accounts for the ring that the peer writes. The ring is offered half by
+// half, and the peer fills it in order with no gaps.
+type inbox struct {
+	size int
+	// From start come buffered bytes to be read, then promised ones to be written.
+	start, buffered, promised int
+	// window is how many data messages the peer may send beyond those that have
+	// arrived. arrived counts those, and granted is its value at the last grant.
+	window, arrived, granted uint16
+}
+
+func newInbox(size, receives int) inbox {
+	half := size / 2
+	return inbox{size: 2 * half, promised: half, window: uint16(receives - controlReserve)}
+}
+
+func (in *inbox) half() int { return in.size / 2 }
+
+func (in *inbox) wrap(offset int) int {
+	if offset >= in.size {
+		return offset - in.size
+	}
+	return offset
+}
+
+// arrive takes a data message whose write had the given length.
+func (in *inbox) arrive(m message, length int) error {
+	if length != m.number() {
+		return violationf("wrote %d bytes and announced %d", length, m.number())
+	}
+	if length > in.promised {
+		return violationf("wrote %d bytes with room for %d", length, in.promised)
+	}
+	in.promised -= length
+	in.buffered += length
+	in.arrived++
+	return nil
+}
+
+func (in *inbox) consume(n int) {
+	in.start = in.wrap(in.start + n)
+	in.buffered -= n
+}
+
+func (in *inbox) halfIsFree() bool { return in.buffered+in.promised <= in.half() }
+
+func (in *inbox) owesGrant() bool { return in.halfIsFree() || in.arrived-in.granted >= in.window/2 }
+
+// grant renews the peer's credits. Unlike librdmacm, which keeps a record of each
+// message until it is read, we can do so as soon as messages have arrived.
+func (in *inbox) grant() message {
+	in.granted = in.arrived
+	return kindGrant | message(in.arrived+in.window)
+}
+
+// promise returns the offset of the free half, which becomes the peer's.
+func (in *inbox) promise() int {
+	offset := in.wrap(in.start + in.buffered + in.promised)
+	in.promised += in.half()
+	return offset
+}
+
+// An allowance is what the peer has let us send.
+type allowance struct {
+	// spans are our own copies of the peer's slots. A used one has no Len.
+	spans [slotCount]span
+	// current is the span being filled, and awaited the slot that the peer writes next.
+	current, awaited int
+	// Data messages are numbered by sent, and must stay reserve short of limit.
+	window, reserve, sent, limit uint16
+}
+
+func newAllowance(peer greeting) allowance {
+	// A peer renews credits when half are used, so no more can be held back.
+	reserve := min(peer.Credits/2, max(controlReserve, peer.Credits/4))
+	return allowance{spans: [slotCount]span{peer.Buffer}, awaited: 1, window: peer.Credits, reserve: reserve, limit: peer.Credits}
+}
+
+// room returns how long the next data message may be.
+func (a *allowance) room() uint32 {
+	if a.limit-a.sent <= a.reserve {
+		return 0
+	}
+	return a.spans[a.current].Len
+}
+
+// take returns where a message goes that has room.
+func (a *allowance) take(length uint32) span {
+	s := &a.spans[a.current]
+	taken := span{s.Addr, s.Key, length}
+	s.Addr += uint64(length)
+	if s.Len -= length; s.Len == 0 {
+		a.current = (a.current + 1) % slotCount
+	}
+	a.sent++
+	return taken
+}
+
+func (a *allowance) renew(m message) error {
+	limit := uint16(m.number())
+	if credits := limit - a.sent; credits > a.window {
+		return violationf("granted %d credits of a possible %d", credits, a.window)
+	}
+	a.limit = limit
+	return nil
+}
+
+func (a *allowance) extend(s span) error {
+	if a.spans[a.awaited].Len != 0 {
+		return violationf("offered more than %d buffers at once", slotCount)
+	}
+	a.spans[a.awaited] = s
+	a.awaited = (a.awaited + 1) % slotCount
+	return nil
+}
+
+// A mark is a point in the send queue: the requests up to it, and the bytes of the
+// write buffer that they use. Both wrap around. It serves as a request's ID.
+type mark struct{ requests, bytes uint32 }
+
+func (m mark) id() uint64   { return uint64(m.requests)<<32 | uint64(m.bytes) }
+func markOf(id uint64) mark { return mark{uint32(id >> 32), uint32(id)} }
+
+// An outbox accounts for the send queue and the write buffer, which is a ring.
+type outbox struct {
+	depth, size uint32
+	// next is the offset of the first free byte.
+	next uint32
+	// signaled is the last request that asked for a completion, and acked the last that had one.
+	posted, signaled, acked mark
+	// unconfirmed says that the request lastData, or an earlier one, may not have arrived.
+	unconfirmed bool
+	lastData    uint32
+}
+
+// controlSlots of the send queue are closed to data.
+const controlSlots = 4
+
+// room returns how long the next data message may be. Half of the buffer can be
+// filled while the other is on its way.
+func (o *outbox) room(inline bool) uint32 {
+	switch {
+	case o.outstanding() >= o.depth-controlSlots:
+		return 0
+	case inline:
+		return maxInline
+	}
+	return min(o.size-(o.posted.bytes-o.acked.bytes), o.size-o.next, o.size/2)
+}
+
+// hasControlRoom leaves a slot for a writer that has seen room and is now copying.
+func (o *outbox) hasControlRoom() bool { return o.outstanding() < o.depth-1 }
+
+func (o *outbox) outstanding() uint32 { return o.posted.requests - o.acked.requests }
+
+// add counts a request that uses n bytes of the buffer, and reports whether it needs
+// a completion. Those cost wake-ups, so they come just often enough that a full
+// queue or buffer always awaits one.
+func (o *outbox) add(n uint32, awaited bool) (signal bool) {
+	o.posted = mark{o.posted.requests + 1, o.posted.bytes + n}
+	if o.next += n; o.next == o.size {
+		o.next = 0
+	}
+	signal = awaited || o.posted.requests-o.signaled.requests >= o.depth/2 || o.posted.bytes-o.signaled.bytes >= o.size/2
+	if signal {
+		o.signaled = o.posted
+	}
+	return signal
+}
+
+// noteData says that the last request carried part of the stream.
+func (o *outbox) noteData() { o.unconfirmed, o.lastData = true, o.posted.requests }
+
+func (o *outbox) ack(m mark) {
+	o.acked = m
+	if int32(m.requests-o.lastData) >= 0 {
+		o.unconfirmed = false
+	}
+}
