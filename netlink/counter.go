@@ -56,7 +56,7 @@ type OptionalCounter struct {
 	Enabled bool
 }
 
-// OptionalCounters lists the optional counters of a port.
+// OptionalCounters lists the optional counters of a port. It needs Linux 5.16.
 func (c *Conn) OptionalCounters(ctx context.Context, device DeviceIndex, port int) ([]OptionalCounter, error) {
 	statuses, err := c.counterStatuses(ctx, device, port)
 	var counters []OptionalCounter
@@ -100,7 +100,10 @@ type counterStatus struct {
 
 func (c *Conn) counterStatuses(ctx context.Context, device DeviceIndex, port int) ([]counterStatus, error) {
 	return get(ctx, c, request{
-		what: "list the optional counters of", command: abi.RDMA_NLDEV_CMD_STAT_GET_STATUS, device: some(device), port: some(port), causes: noCounters,
+		what: "list the optional counters of", command: abi.RDMA_NLDEV_CMD_STAT_GET_STATUS, device: some(device), port: some(port),
+		causes: map[syscall.Errno]error{
+			syscall.EINVAL: fmt.Errorf("the driver has no counters, or Linux is older than 5.16: %w", errors.ErrUnsupported),
+		},
 	}, decodeCounterStatuses)
 }
 

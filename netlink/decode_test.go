@@ -166,7 +166,7 @@ func capturedValues() map[string]any {
 		"6.12-mlx5/counters": mlx5Counters,
 		"6.12-mlx5/status":   []counterStatus{{"cc_rx_ce_pkts", 5, off}},
 		"6.12-mlx5/sets":     []CounterSet{{ID: 1, Port: 1, Automatic: true, QPType: some(QPRC), QPs: []uint32{263, 264}, Counters: mlx5Counters}},
-		"6.12-mlx5/event":    Event{Type: EventNetdevAttach, Device: 1, DeviceName: "rxe9", Port: some(1), Netdev: some(Netdev{3, "spare"})},
+		"6.12-mlx5/event":    Event{Type: EventNetdevAttach, Device: some[DeviceIndex](1), DeviceName: "rxe9", Port: some(1), Netdev: some(Netdev{3, "spare"})},
 	}
 }
 
@@ -214,6 +214,30 @@ func TestMalformed(t *testing.T) {
 	} {
 		if _, err := parse(encode(t, fill), decodeSystem); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+// The layout is that of fill_mon_netdev_rename, in core/nldev.c of Linux 6.13.
+func TestRenamedInterface(t *testing.T) {
+	for _, netdev := range []Optional[Netdev]{some(Netdev{4, "myeth2"}), {}} {
+		got, err := parse(encode(t, func(attrs *netlink.AttributeEncoder) {
+			if netdev.Valid {
+				attrs.Uint32(abi.RDMA_NLDEV_ATTR_NDEV_INDEX, uint32(netdev.Value.Index))
+				attrs.String(abi.RDMA_NLDEV_ATTR_NDEV_NAME, netdev.Value.Name)
+			}
+			attrs.Uint8(abi.RDMA_NLDEV_ATTR_EVENT_TYPE, 5)
+		}), decodeEvent)
+		if want := (Event{Type: EventNetdevRename, Netdev: netdev}); got != want || err != nil || got.hidden() == netdev.Valid {
+			t.Errorf("got %+v, hidden %t, error %v; want %+v, hidden only without an interface", got, got.hidden(), err, want)
+		}
+	}
+}
+
+func TestDriverNames(t *testing.T) {
+	for id, want := range map[DriverID]string{abi.RDMA_DRIVER_MLX5: "mlx5", abi.RDMA_DRIVER_RXE: "rxe", 21: "ionic", 99: "driver 99"} {
+		if got := id.String(); got != want {
+			t.Errorf("driver %d is %q, want %q", uint32(id), got, want)
 		}
 	}
 }

@@ -164,7 +164,7 @@ type DriverID uint32
 
 var driverNames = [...]string{
 	"unknown", "mlx5", "mlx4", "cxgb3", "cxgb4", "mthca", "bnxt_re", "ocrdma", "nes", "irdma", "vmw_pvrdma",
-	"qedr", "hns", "usnic", "rxe", "hfi1", "qib", "efa", "siw", "erdma", "mana",
+	"qedr", "hns", "usnic", "rxe", "hfi1", "qib", "efa", "siw", "erdma", "mana", "ionic",
 }
 
 // String returns the driver's name.
@@ -189,7 +189,7 @@ type CharDevice struct {
 
 // Uverbs returns the character device through which a device is opened.
 func (c *Conn) Uverbs(ctx context.Context, device DeviceIndex) (CharDevice, error) {
-	return c.charDevice(ctx, "uverbs", "ib_uverbs", request{what: "find the uverbs node of", device: some(device)})
+	return c.charDevice(ctx, "uverbs", "ib_uverbs", request{what: "find the uverbs node of", device: some(device), since: "5.3"})
 }
 
 // UMAD returns the character device for a port's management datagrams.

@@ -11,20 +11,25 @@ import (
 
 // Event is a change to the set of devices, or to a port's network interface.
 type Event struct {
-	Type       EventType
-	Device     DeviceIndex
+	Type EventType
+	// Device and DeviceName are absent from an [EventNetdevRename].
+	Device     Optional[DeviceIndex]
 	DeviceName string
 	Port       Optional[int]
 	Netdev     Optional[Netdev]
 }
 
+// hidden reports whether the event has only a type, which is what the kernel sends
+// about an interface in another namespace.
+func (e Event) hidden() bool { return !e.Device.Valid && !e.Netdev.Valid }
+
 // Events subscribes to the adding and removal of devices, and to their ports'
 // gaining and losing an interface. It is in force when it returns, so call it before
 // [Conn.Devices]. Before Linux 6.12 it fails with [errors.ErrUnsupported].
 //
-// Linux 6.12 sends nothing for a [Conn.Rename] or a [Conn.Move], and tells only the
-// namespace that a device belongs to: with [NamespaceShared], the others list the
-// device but get none of its events.
+// Renames are reported from Linux 6.13. Linux 6.12 sends nothing for a [Conn.Move]
+// either, and tells only the namespace that a device belongs to: with
+// [NamespaceShared], the others list the device but get none of its events.
 //
 // The sequence can be used once. The subscription lasts until the loop is left,
 // ctx ends or c is closed. A reader that falls far behind gets syscall.ENOBUFS, and
@@ -40,8 +45,7 @@ func (c *Conn) Events(ctx context.Context) (iter.Seq2[Event, error], error) {
 		for err == nil {
 			err = call.receive(func(data []byte) error {
 				event, err := parse(data, decodeEvent)
-				// The kernel sends only a type if the interface is in another namespace.
-				if err == nil && event.DeviceName != "" && !yield(event, nil) {
+				if err == nil && !event.hidden() && !yield(event, nil) {
 					return errStop
 				}
 				return err
@@ -77,7 +81,7 @@ func decodeEvent(r record) Event {
 	r.require(abi.RDMA_NLDEV_ATTR_EVENT_TYPE)
 	return Event{
 		Type:       u8[EventType](r, abi.RDMA_NLDEV_ATTR_EVENT_TYPE).Value,
-		Device:     u32[DeviceIndex](r, abi.RDMA_NLDEV_ATTR_DEV_INDEX).Value,
+		Device:     u32[DeviceIndex](r, abi.RDMA_NLDEV_ATTR_DEV_INDEX),
 		DeviceName: r.text(abi.RDMA_NLDEV_ATTR_DEV_NAME),
 		Port:       u32[int](r, abi.RDMA_NLDEV_ATTR_PORT_INDEX),
 		Netdev:     decodeNetdev(r),

@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"golang.org/x/sys/cpu"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/internal/testenv"
@@ -67,6 +68,12 @@ func run(t testing.TB, program string, args ...string) string {
 	return string(out)
 }
 
+func TestCommandNewerThanKernel(t *testing.T) {
+	ctx, conn, device := dial(t)
+	refused(t, netlink.AskOfLinux99(ctx, conn, device.Index), errors.ErrUnsupported, "needs Linux 99")
+	refused(t, netlink.AskOfLinux99(ctx, conn, device.Index+1000), syscall.ENODEV, "ask")
+}
+
 func TestDeviceAndSystemAgreeWithRdma(t *testing.T) {
 	ctx, conn, device := dial(t)
 	type description struct {
@@ -79,6 +86,13 @@ func TestDeviceAndSystemAgreeWithRdma(t *testing.T) {
 	}
 	var want []description
 	rdmatest.Check(t, json.Unmarshal([]byte(run(t, "rdma", "-j", "-d", "dev", "show", device.Name)), &want))
+	if cpu.IsBigEndian {
+		// There, rdma prints the four groups of a GUID in reverse.
+		sysfs := func(name string) string {
+			return strings.TrimSpace(string(rdmatest.Must(os.ReadFile("/sys/class/infiniband/" + device.Name + "/" + name))(t)))
+		}
+		want[0].Node, want[0].System = sysfs("node_guid"), sysfs("sys_image_guid")
+	}
 	equal(t, want, []description{{
 		device.Index, device.NodeType.String(), device.Firmware, device.NodeGUID.String(), device.SystemImageGUID.String(), device.AdaptiveModeration.Value,
 	}})

@@ -96,19 +96,20 @@ func TestEvents(t *testing.T) {
 	index := rdmatest.Must(conn.DeviceByName(ctx, "nl0"))(t).Index
 	rdmatest.Check(t, conn.DeleteLink(ctx, index))
 
+	device := netlink.Optional[netlink.DeviceIndex]{Value: index, Valid: true}
 	next, stop := iter.Pull2(events)
 	defer stop()
 	for _, want := range []netlink.Event{
-		{Type: netlink.EventRegister, Device: index, DeviceName: "nl0"},
+		{Type: netlink.EventRegister, Device: device, DeviceName: "nl0"},
 		{
-			Type: netlink.EventNetdevAttach, Device: index, DeviceName: "nl0",
+			Type: netlink.EventNetdevAttach, Device: device, DeviceName: "nl0",
 			Port: netlink.Optional[int]{Value: 1, Valid: true}, Netdev: netlink.Optional[netlink.Netdev]{Value: netdev, Valid: true},
 		},
-		{Type: netlink.EventUnregister, Device: index, DeviceName: "nl0"},
+		{Type: netlink.EventUnregister, Device: device, DeviceName: "nl0"},
 	} {
 		got, err, _ := next()
 		// An earlier test's device may still be on its way out.
-		for err == nil && got.Device != index {
+		for err == nil && got.Device != device {
 			got, err, _ = next()
 		}
 		rdmatest.Check(t, err)

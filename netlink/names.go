@@ -89,7 +89,7 @@ func (n NamespaceMode) String() string { return nameOf(n, namespaceModeNames) }
 // EventType says what an [Event] reports.
 type EventType uint8
 
-// The event types. Linux 6.12 does not report renames.
+// The event types. Renames are reported from Linux 6.13.
 const (
 	EventRegister     EventType = 0
 	EventUnregister   EventType = 1

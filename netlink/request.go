@@ -27,6 +27,8 @@ type request struct {
 	attrs       func(*netlink.AttributeEncoder)
 	// causes explains the errors that this command is known for.
 	causes map[syscall.Errno]error
+	// since is the Linux that added the command, if it has no other cause of EINVAL.
+	since string
 }
 
 func (r request) sendTo(socket *netlink.Conn) error {
@@ -81,7 +83,7 @@ func (c *Conn) explain(ctx context.Context, r request, err error) error {
 	case errno == syscall.EPERM && cause == nil:
 		cause = errors.New("this needs CAP_NET_ADMIN")
 	case errno == syscall.EINVAL && r.device.Valid:
-		// The kernel says the same of a missing device, a missing port and a bad request.
+		// The kernel says the same of a missing device, a missing port and an unknown command.
 		// A port is judged by its number, since asking about it fails if it is unwell.
 		var device Device
 		probe := c.exchange(ctx, request{command: abi.RDMA_NLDEV_CMD_GET, device: r.device}, func(data []byte) (err error) {
@@ -92,6 +94,8 @@ func (c *Conn) explain(ctx context.Context, r request, err error) error {
 			err, cause = syscall.ENODEV, nil
 		} else if probe == nil && r.port.Valid && !device.hasPort(r.port.Value) {
 			cause = errors.New("no such port")
+		} else if probe == nil && r.since != "" {
+			cause = fmt.Errorf("this needs Linux %s: %w", r.since, errors.ErrUnsupported)
 		}
 	}
 	if cause != nil {

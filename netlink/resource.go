@@ -40,9 +40,10 @@ type Context struct {
 	Owner Owner
 }
 
-// Contexts lists who has a device open.
+// Contexts lists who has a device open. It needs Linux 5.13.
 func (c *Conn) Contexts(ctx context.Context, device DeviceIndex) iter.Seq2[Context, error] {
-	return dump(ctx, c, request{what: "list the contexts of", command: abi.RDMA_NLDEV_CMD_RES_CTX_GET, device: some(device)}, decodeContexts)
+	r := request{what: "list the contexts of", command: abi.RDMA_NLDEV_CMD_RES_CTX_GET, device: some(device), since: "5.13"}
+	return dump(ctx, c, r, decodeContexts)
 }
 
 func decodeContexts(r record) []Context {
@@ -221,9 +222,10 @@ type SRQ struct {
 	Details []Detail
 }
 
-// SRQs lists a device's shared receive queues.
+// SRQs lists a device's shared receive queues. It needs Linux 5.13.
 func (c *Conn) SRQs(ctx context.Context, device DeviceIndex) iter.Seq2[SRQ, error] {
-	return dump(ctx, c, request{what: "list the SRQs of", command: abi.RDMA_NLDEV_CMD_RES_SRQ_GET, device: some(device)}, decodeSRQs)
+	r := request{what: "list the SRQs of", command: abi.RDMA_NLDEV_CMD_RES_SRQ_GET, device: some(device), since: "5.13"}
+	return dump(ctx, c, r, decodeSRQs)
 }
 
 func decodeSRQs(r record) []SRQ {

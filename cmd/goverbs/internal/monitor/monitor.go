@@ -65,7 +65,7 @@ func run(ctx context.Context, console cli.Console, only string, show func(io.Wri
 		if err != nil {
 			return err
 		}
-		if only != "" && event.Device != device.Index {
+		if only != "" && (!event.Device.Valid || event.Device.Value != device.Index) {
 			continue
 		}
 		if err := show(console.Out, event); err != nil {
@@ -90,8 +90,8 @@ func printText(w io.Writer, event netlink.Event) error {
 func printJSON(w io.Writer, event netlink.Event) error {
 	netdev := event.Netdev
 	return listing.JSONLine(w, fields.Row{
-		fields.Of("event_type", event.Type), fields.Of("rdma_index", event.Device), fields.Of("rdma_dev", event.DeviceName),
-		fields.Maybe("port", event.Port),
+		fields.Of("event_type", event.Type), fields.Maybe("rdma_index", event.Device),
+		fields.If(event.Device.Valid, "rdma_dev", event.DeviceName), fields.Maybe("port", event.Port),
 		fields.If(netdev.Valid, "netdev_idx", netdev.Value.Index), fields.If(netdev.Valid, "netdev_name", netdev.Value.Name),
 	})
 }
