@@ -2,7 +2,6 @@ package uverbs
 
 import (
 	"errors"
-	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
@@ -13,7 +12,7 @@ import (
 type AH struct {
 	// address comes first: providers see a *AH as a *driver.Address.
 	address driver.Address
-	permit  atomic.Uint64
+	permit  atomicPermit
 	pd      *PD
 	// created says that the kernel has an object for the handle.
 	created bool

@@ -3,7 +3,6 @@ package uverbs
 import (
 	"fmt"
 	"sync"
-	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/kernel"
@@ -28,7 +27,7 @@ const (
 // rxe does not enforce a window's bounds: its key reaches the whole region.
 type MW struct {
 	kind   WindowType
-	permit atomic.Uint64
+	permit atomicPermit
 	pd     *PD
 	res    resource
 

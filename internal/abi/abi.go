@@ -14,8 +14,8 @@ func Bytes[T any](v *T) []byte {
 
 // Size returns the size of a T in bytes.
 func Size[T any]() int {
-	var v T
-	return int(unsafe.Sizeof(v))
+	// A variable would be allocated if T is more aligned than a 32-bit stack.
+	return int(unsafe.Sizeof(*new(T)))
 }
 
 // View returns the start of b as a T, which must hold no pointers. The
