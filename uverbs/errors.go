@@ -114,7 +114,8 @@ func (d *Device) fail(op string, err error) error {
 	case d.isRemoval(err):
 		err = ErrDeviceRemoved
 	case errors.Is(err, syscall.EPROTONOSUPPORT):
-		err = fmt.Errorf("the kernel or its driver lacks this command: %w (%w)", errors.ErrUnsupported, err)
+		// The newest command that every program needs is the query of the GID table.
+		err = fmt.Errorf("the kernel or its driver lacks this command; goverbs needs at least Linux 5.10: %w (%w)", errors.ErrUnsupported, err)
 	case errors.As(err, &pin):
 		err = explainPinning(pin)
 	}

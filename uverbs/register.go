@@ -24,7 +24,8 @@ const (
 	// not count towards garbage collection. Releasing the region unmaps it:
 	// touching it afterwards crashes the program.
 	OffHeap
-	// HugePages is like OffHeap, from the 2 MiB pages reserved in vm.nr_hugepages.
+	// HugePages is like OffHeap, from the 2 MiB pages reserved in
+	// /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages.
 	HugePages
 )
 
@@ -78,14 +79,24 @@ func (mr *MR) allocate(size int, options AllocOptions) (err error) {
 		mr.mapping, err = sys.MapAnonymous(size, sys.Shared)
 	case HugePages:
 		mr.mapping, err = sys.MapAnonymous((size+sys.HugePageSize-1)&^(sys.HugePageSize-1), sys.SharedHuge)
-		if errors.Is(err, syscall.ENOMEM) {
-			err = fmt.Errorf("%w; reserve more huge pages with sysctl vm.nr_hugepages", err)
-		}
+		err = explainHugePages(err)
 	default:
 		return invalidf("unknown kind of memory %d", options.Memory)
 	}
 	if err == nil {
 		mr.memory = mr.mapping[:size:size]
+	}
+	return err
+}
+
+// explainHugePages does not advise vm.nr_hugepages, which counts pages of the default
+// size: 512 MiB on arm64 with 64 KiB pages, and whatever a machine was booted with.
+func explainHugePages(err error) error {
+	switch {
+	case errors.Is(err, syscall.ENOMEM):
+		return fmt.Errorf("%w; reserve more huge pages in /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages", err)
+	case errors.Is(err, syscall.ENODEV):
+		return fmt.Errorf("this machine has no huge pages of 2 MiB: %w (%w)", errors.ErrUnsupported, err)
 	}
 	return err
 }
