@@ -4,6 +4,7 @@ import (
 	"archive/zip"
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -349,12 +350,12 @@ func TestRemoteIOWaiting(t *testing.T) {
 		clear(written)
 
 		// Both buffers are still the device's, so this must not fill them yet.
-		later := make([]byte, 1000)
-		result := blocked(rdmatest.Context(t), t, r, writeAt, later[:50])
+		later := noise(200, 4)
+		behind := func(r *uverbs.RemoteIO, p []byte, _ int64) (int, error) { return r.WriteAt(p, 100) }
+		result := blocked(rdmatest.Context(t), t, r, behind, later)
 		l.unstall(t)
-		equal(t, "the next write", result(), ioResult{n: 50})
-		want := append(later[:50], noise(100, 1)[50:]...)
-		sameBytes(t, "the peer's memory", theirs, want[:1000])
+		equal(t, "the next write", result(), ioResult{n: len(later)})
+		sameBytes(t, "the peer's memory", theirs, slices.Concat(noise(100, 1), later, make([]byte, 700)))
 		rdmatest.Check(t, writeAndRead(r, theirs, noise(1000, 3), 0))
 		sameBytes(t, "the slice of the cancelled read", unread, noise(100, 2))
 	})
@@ -405,7 +406,9 @@ func TestRemoteIOInterrupted(t *testing.T) {
 				equal(t, "the count", got.n, 0)
 			}
 			cancel()
-			<-polled
+			if err := <-polled; !errors.Is(err, context.Canceled) {
+				expectError(t, err, fs.ErrClosed)
+			}
 			equal(t, "the RemoteIO's completions that the program saw", strays.Load(), 0)
 			sameBytes(t, "the slice", p, noise(100, 1))
 		})
