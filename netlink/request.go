@@ -90,11 +90,12 @@ func (c *Conn) explain(ctx context.Context, r request, err error) error {
 			device, err = parse(data, decodeDevice)
 			return err
 		})
-		if errors.Is(probe, syscall.EINVAL) {
+		switch {
+		case errors.Is(probe, syscall.EINVAL):
 			err, cause = syscall.ENODEV, nil
-		} else if probe == nil && r.port.Valid && !device.hasPort(r.port.Value) {
+		case probe == nil && r.port.Valid && !device.hasPort(r.port.Value):
 			cause = errors.New("no such port")
-		} else if probe == nil && r.since != "" {
+		case probe == nil && r.since != "":
 			cause = fmt.Errorf("this needs Linux %s: %w", r.since, errors.ErrUnsupported)
 		}
 	}
