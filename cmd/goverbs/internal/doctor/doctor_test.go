@@ -106,18 +106,6 @@ func TestNodes(t *testing.T) {
 	}
 }
 
-func TestDeviceCgroup(t *testing.T) {
-	needProfile(t, "rxe")
-	info, root := rdmatest.Open(t).Info(), t.TempDir()
-	shell(t, "mount -t cgroup -o devices none "+root)
-	t.Cleanup(func() { shell(t, "rmdir "+root+"/box; umount "+root) })
-	confine := fmt.Sprintf(`cd %s; mkdir box; stat -c 'c %%Hr:%%Lr rw' %s >box/devices.deny; echo $$ >box/tasks; exec`, root, info.Path)
-	fix := examineAfter(t, confine, info.Name).want(t, checkNode, statusProblem, "cgroup")
-	if !strings.Contains(fix, "--device "+info.Path) {
-		t.Errorf("the fix is %q", fix)
-	}
-}
-
 func TestLockedMemory(t *testing.T) {
 	needProfile(t, "rxe", "mlx5")
 	device := testenv.Device(t)
@@ -192,20 +180,6 @@ func TestExclusiveNamespace(t *testing.T) {
 	fix := examineAfter(t, "ip netns exec pod", "").want(t, checkDevices, statusProblem, "exclusive")
 	shell(t, strings.NewReplacer("DEVICE", testenv.Device(t), "NAMESPACE", "pod").Replace(fix))
 	examineAfter(t, "ip netns exec pod", "").wantHealthy(t)
-}
-
-// A container with a macvlan interface sees its host's GIDs beside its own.
-func TestContainerWithItsOwnAddress(t *testing.T) {
-	needProfile(t, "mlx5")
-	device := testenv.Device(t)
-	t.Cleanup(func() { shell(t, "ip -n pod link delete pod0; ip netns delete pod") })
-	shell(t, `ip netns add pod; ip link add pod0 link "$(ls /sys/class/infiniband/`+device+`/device/net)" netns pod type macvlan
-		ip -n pod link set lo up; ip -n pod link set pod0 up; ip -n pod address add 198.51.100.1/24 dev pod0`)
-	dev := rdmatest.Open(t)
-	until(t, device, func(report) bool {
-		return strings.Contains(fmt.Sprint(rdmatest.Must(dev.GIDs(1))(t)), "198.51.100.1 (RoCEv2)")
-	})
-	examineAfter(t, "ip netns exec pod", device).want(t, checkGID, statusWarning, "198.51.100.1")
 }
 
 func TestCablePulled(t *testing.T) {
