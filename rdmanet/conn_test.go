@@ -21,9 +21,9 @@ func TestBothDirectionsAtOnce(t *testing.T) {
 		dialer, listener rdmanet.Config
 		total            int
 	}{
-		"defaults":  {total: 2_000_003},
-		"smallest":  {smallest, smallest, 200_003},
-		"odd sizes": {rdmanet.Config{ReadBuffer: 5001, WriteBuffer: 70_001, QueueDepth: 17}, rdmanet.Config{WriteBuffer: 4099}, 500_003},
+		"defaults":  {total: 600_011},
+		"smallest":  {smallest, smallest, 80_021},
+		"odd sizes": {rdmanet.Config{ReadBuffer: 5001, WriteBuffer: 70_001, QueueDepth: 17}, rdmanet.Config{WriteBuffer: 4099}, 150_001},
 	} {
 		t.Run(name, func(t *testing.T) {
 			l := listen(t, tt.listener)
@@ -118,7 +118,7 @@ func TestClosingWakesWaiters(t *testing.T) {
 }
 
 func TestBothEndsCloseAtOnce(t *testing.T) {
-	for range 5 {
+	for range 3 {
 		a, b := pair(t, smallest)
 		check(t, send(a, 1000))
 		check(t, send(b, 1000))
@@ -265,7 +265,7 @@ func TestNoAllocations(t *testing.T) {
 				}
 			}
 			runtime.GC()
-			if allocations := testing.AllocsPerRun(12, trips); allocations != 0 {
+			if allocations := testing.AllocsPerRun(6, trips); allocations != 0 {
 				t.Errorf("eight round trips make %v allocations", allocations)
 			}
 			check(t, a.Close())

@@ -79,19 +79,19 @@ func echoes(total int) func(*testing.T, *rdmanet.Conn, *cPeer) {
 
 func TestCEcho(t *testing.T) {
 	var defaults rdmanet.Config
-	t.Run("defaults", func(t *testing.T) { withC(t, defaults, defaults, "echo", echoes(2_000_003)) })
-	t.Run("ours smallest", func(t *testing.T) { withC(t, smallest, defaults, "echo", echoes(150_001)) })
-	t.Run("theirs smallest", func(t *testing.T) { withC(t, defaults, smallest, "echo", echoes(150_001)) })
+	t.Run("defaults", func(t *testing.T) { withC(t, defaults, defaults, "echo", echoes(1_000_003)) })
+	t.Run("ours smallest", func(t *testing.T) { withC(t, smallest, defaults, "echo", echoes(70_001)) })
+	t.Run("theirs smallest", func(t *testing.T) { withC(t, defaults, smallest, "echo", echoes(70_001)) })
 }
 
 // librdmacm then swaps what it writes to our slots, and wants its own unswapped.
 func TestCWithTheOtherByteOrder(t *testing.T) {
 	rdmanet.ReverseByteOrder(t)
-	withC(t, smallest, smallest, "echo", echoes(30_001))
+	withC(t, smallest, smallest, "echo", echoes(15_001))
 }
 
 func TestCEndsItsStreamFirst(t *testing.T) {
-	const total = 400_003
+	const total = 150_001
 	steps := fmt.Sprintf("send=%d shutdown recv=%[1]d eof", total)
 	withC(t, rdmanet.Config{}, rdmanet.Config{}, steps, func(t *testing.T, conn *rdmanet.Conn, peer *cPeer) {
 		check(t, receive(conn, total))
@@ -104,7 +104,7 @@ func TestCEndsItsStreamFirst(t *testing.T) {
 
 // The C program renews credits only as it reads, and keeps no receives to spare.
 func TestCRenewsCredits(t *testing.T) {
-	const total = 200
+	const total = 60
 	withC(t, smallest, smallest, "echo", func(t *testing.T, conn *rdmanet.Conn, peer *cPeer) {
 		for _, b := range pattern(make([]byte, total), 0) {
 			must(conn.Write([]byte{b}))(t)

@@ -165,7 +165,7 @@ func (c *Conn) receive(m message, length int) error {
 		return c.in.arrive(m, length)
 	case m.kind() == kindGrant && length == spanSize:
 		// The peer can write the slot at any time, so only a copy is worth checking.
-		copy(c.span[:], c.slots().Bytes()[c.allowance.awaited*spanSize:])
+		copy(c.span[:], c.slotBytes[c.allowance.awaited*spanSize:])
 		offer, err := decodeSpan(&c.span, c.flags.order())
 		if err != nil {
 			return err

@@ -19,6 +19,7 @@ type queues struct {
 	// incoming is the read buffer, followed by the slots. Both regions are Go
 	// memory, so what has arrived can still be read when they are closed.
 	incoming, outgoing *uverbs.MR
+	slotBytes          []byte
 }
 
 // An origin is a connection to be: a [cm.Route] or a [cm.Request].
@@ -56,6 +57,7 @@ func (q *queues) allocate(dev *uverbs.Device, config *Config) (err error) {
 	if q.incoming, err = q.pd.AllocWithOptions(config.ReadBuffer+slotCount*spanSize, uverbs.RemoteWrite, zeroBased); err != nil {
 		return err
 	}
+	q.slotBytes = q.slots().Bytes()
 	if q.outgoing, err = q.pd.AllocWithOptions(config.WriteBuffer, 0, zeroBased); err != nil {
 		return err
 	}

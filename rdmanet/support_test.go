@@ -2,10 +2,12 @@ package rdmanet_test
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -14,6 +16,8 @@ import (
 	"github.com/goverbs/goverbs/internal/testenv"
 	"github.com/goverbs/goverbs/rdmanet"
 )
+
+var role = flag.String("role", "", "the part that this process plays in a test that started it")
 
 var check = rdmatest.Check
 
@@ -86,6 +90,11 @@ func eventually(t testing.TB, what string, condition func() bool) {
 			t.Fatalf("gave up waiting for %s", what)
 		}
 	}
+}
+
+// again returns the command line that runs this test once more, in a role.
+func again(t *testing.T, role string) []string {
+	return []string{must(os.Executable())(t), "-test.v", "-test.run=^" + t.Name() + "$", "-role=" + role}
 }
 
 // wantError wants a *net.OpError that matches target and has all the words.

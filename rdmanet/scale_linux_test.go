@@ -1,0 +1,264 @@
+package rdmanet_test
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/netlink"
+	"github.com/goverbs/goverbs/rdmanet"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+func processStatus(t testing.TB, field string) (value int) {
+	t.Helper()
+	_, rest, _ := strings.Cut(string(must(os.ReadFile("/proc/self/status"))(t)), "\n"+field+":")
+	must(fmt.Sscan(rest, &value))(t)
+	return value
+}
+
+// census is what the process holds, as the kernel and the runtime see it.
+type census struct {
+	Descriptors, Goroutines, PinnedKiB int
+	Kernel                             netlink.Summary
+}
+
+func takeCensus(t *testing.T) census {
+	t.Helper()
+	index := deviceIndex(t)
+	conn := must(netlink.Dial())(t)
+	defer conn.Close()
+	return census{
+		len(must(os.ReadDir("/proc/self/fd"))(t)), runtime.NumGoroutine(), processStatus(t, "VmPin"),
+		must(conn.Summary(t.Context(), index))(t),
+	}
+}
+
+func deviceIndex(t *testing.T) netlink.DeviceIndex {
+	t.Helper()
+	for _, info := range must(uverbs.Devices())(t) {
+		if info.Name == testenv.Device(t) {
+			return info.Index
+		}
+	}
+	t.Fatal("the device is not listed")
+	return 0
+}
+
+// wantCensus waits, since goroutines and the shared device end in the background.
+func wantCensus(t *testing.T, want census) {
+	t.Helper()
+	for ctx := rdmatest.Context(t); ; time.Sleep(10 * time.Millisecond) {
+		got := takeCensus(t)
+		if got.Goroutines = max(got.Goroutines, want.Goroutines); got == want {
+			return
+		}
+		if ctx.Err() != nil {
+			t.Fatalf("the process holds\n%+v, and held\n%+v", got, want)
+		}
+	}
+}
+
+// isolated runs a test in a process of its own, which has started no threads and
+// holds nothing, and which the test may change for good.
+func isolated(t *testing.T, test func()) {
+	t.Helper()
+	testenv.Guest(t)
+	testenv.Addr(t)
+	if *role != "" {
+		test()
+		return
+	}
+	args := again(t, "child")
+	out, err := exec.CommandContext(t.Context(), args[0], args[1:]...).CombinedOutput()
+	if t.Log(strings.ReplaceAll(string(out), "\n", "\n| ")); err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()+" ") {
+		t.Fatalf("child: %v", err)
+	}
+}
+
+// thousand skips the long tests unless the guest is meant for them.
+func thousand(t *testing.T) int {
+	t.Helper()
+	if os.Getenv("GOVERBS_TEST_THOUSAND") == "" {
+		t.Skip("takes a minute in a guest: set GOVERBS_TEST_THOUSAND=1")
+	}
+	return 1000
+}
+
+// serveEcho echoes on every connection until l is closed.
+func serveEcho(t *testing.T, l net.Listener, running *sync.WaitGroup) {
+	for {
+		conn, err := l.Accept()
+		if err != nil {
+			if !errors.Is(err, net.ErrClosed) {
+				t.Error(err)
+			}
+			return
+		}
+		running.Go(func() {
+			if err := errors.Join(errorOf(io.CopyBuffer(conn, conn, make([]byte, 4096))), conn.Close()); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+}
+
+// echo uses bytes that no other connection does, and closes conn.
+func echo(conn net.Conn, id, size int) error {
+	want := pattern(make([]byte, size), id<<16)
+	if err := errors.Join(errorOf(conn.Write(want)), conn.(*rdmanet.Conn).CloseWrite()); err != nil {
+		return errors.Join(err, conn.Close())
+	}
+	got, err := io.ReadAll(conn)
+	if err == nil && string(got) != string(want) {
+		err = fmt.Errorf("connection %d got other bytes back", id)
+	}
+	return errors.Join(err, conn.Close())
+}
+
+// patient lets a slow machine be busy with others for as long as it takes.
+func patient() rdmanet.Config {
+	config := smallest
+	config.KeepAlive, config.Linger, config.HandshakeTimeout = time.Minute, 5*time.Minute, 5*time.Minute
+	return config
+}
+
+func TestThousandConnectionsAtOnce(t *testing.T) {
+	count := thousand(t)
+	isolated(t, func() {
+		before, config := takeCensus(t), patient()
+		l := listen(t, config)
+		var dialing, running, clients sync.WaitGroup
+		running.Go(func() { serveEcho(t, l, &running) })
+		begin := make(chan struct{})
+		for id := range count {
+			dialing.Add(1)
+			clients.Go(func() {
+				conn, err := config.Dial(t.Context(), l.Addr().String())
+				dialing.Done()
+				if <-begin; err == nil {
+					err = echo(conn, id, 1500)
+				}
+				if err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		dialing.Wait()
+		open := takeCensus(t)
+		if t.Logf("with all open: %+v", open); open.PinnedKiB < 2*count*12 {
+			t.Error("the connections are not all open")
+		}
+		close(begin)
+		clients.Wait()
+		check(t, l.Close())
+		running.Wait()
+		wantCensus(t, before)
+
+		// Go ends no thread that it started for a system call, so this is the peak.
+		threads, limit := processStatus(t, "Threads"), 32+4*runtime.GOMAXPROCS(0)
+		if t.Logf("%d threads", threads); threads > limit {
+			t.Errorf("that is more than %d", limit)
+		}
+	})
+}
+
+func liveHeap() int {
+	runtime.GC()
+	runtime.GC()
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc)
+}
+
+// One connection stays open throughout, so that closing the device cannot hide a leak.
+func TestThousandCyclesLeakNothing(t *testing.T) {
+	count := thousand(t)
+	isolated(t, func() {
+		before, config := takeCensus(t), patient()
+		l := listen(t, config)
+		a, b := dial(t, config, l.Addr().String()), accept(t, l)
+		cycle := func(id int) {
+			dialed := must(config.Dial(t.Context(), l.Addr().String()))(t)
+			accepted := must(l.Accept())(t)
+			ends := []net.Conn{dialed, accepted}
+			first, second := ends[id%2], ends[1-id%2]
+			check(t, errors.Join(first.SetDeadline(time.Now().Add(time.Hour)), writeError(first), first.Close(), readError(second), second.Close()))
+		}
+		cycle(0)
+		open, heap := takeCensus(t), liveHeap()
+		for id := range count {
+			cycle(id)
+		}
+		wantCensus(t, open)
+		if grown := liveHeap() - heap; grown > 128<<10 {
+			t.Errorf("the heap grew by %d bytes", grown)
+		}
+		check(t, errors.Join(a.Close(), b.Close(), l.Close()))
+		wantCensus(t, before)
+	})
+}
+
+// The figures are those of docs/rdmanet.md.
+func TestLockedMemory(t *testing.T) {
+	const limitKiB, nobody = 8 << 10, 65534
+	profile := testenv.Guest(t)
+	figures := map[string][]struct {
+		config   rdmanet.Config
+		kib, fit int
+	}{
+		"rxe":  {{rdmanet.Config{}, 260, 31}, {smallest, 12, 682}},
+		"mlx5": {{rdmanet.Config{}, 312, 26}, {smallest, 20, 409}},
+	}[profile]
+	if figures == nil || os.Getpagesize() != 4096 {
+		t.Skip("the figures are for rxe and mlx5, with pages of 4 KiB")
+	}
+	isolated(t, func() {
+		check(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limitKiB << 10, Max: limitKiB << 10}))
+		check(t, syscall.Setuid(nobody))
+		// mlx5 shares a page of doorbell records among connections, which this pair pays for.
+		a, b := pair(t, smallest)
+		for _, figure := range figures {
+			before := processStatus(t, "VmPin")
+			c, d := pair(t, figure.config)
+			if kib := (processStatus(t, "VmPin") - before) / 2; kib != figure.kib {
+				t.Errorf("%+v locks %d KiB, want %d", figure.config, kib, figure.kib)
+			}
+			check(t, errors.Join(c.Close(), d.Close()))
+		}
+		check(t, errors.Join(a.Close(), b.Close()))
+
+		// Both ends count, so the one that does not fit is a dialer's or a listener's.
+		l := listen(t, rdmanet.Config{})
+		var ends []net.Conn
+		for range figures[0].fit / 2 {
+			ends = append(ends, dial(t, rdmanet.Config{}, l.Addr().String()), accept(t, l))
+		}
+		_, err := rdmanet.Dial(rdmatest.Context(t), l.Addr().String())
+		if figures[0].fit%2 == 1 {
+			wantError(t, err, syscall.ECONNREFUSED)
+			if err = errorOf(l.Accept()); !err.(*net.OpError).Temporary() { //nolint:errorlint // As net/http does.
+				t.Errorf("%v is not temporary", err)
+			}
+		}
+		wantError(t, err, syscall.ENOMEM, "ulimit -l")
+
+		check(t, errors.Join(ends[0].Close(), ends[1].Close()))
+		c, d := dial(t, rdmanet.Config{}, l.Addr().String()), accept(t, l)
+		check(t, send(c, 10))
+		check(t, receive(d, 10))
+	})
+}
