@@ -18,6 +18,8 @@ const (
 // RemoteIOConfig sizes the buffers of a [RemoteIO]. It pins Buffers times
 // BufferSize bytes, 256 KiB by default, whatever the size and number of calls.
 type RemoteIOConfig struct {
+	_ [0]func()
+
 	// Buffers is how many requests can be outstanding, for all calls together.
 	// The default is 8.
 	Buffers int
