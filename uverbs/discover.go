@@ -20,6 +20,7 @@ import (
 
 // DeviceInfo identifies a device that can be asked for by name.
 type DeviceInfo struct {
+	_     struct{}
 	Name  string
 	Index netlink.DeviceIndex
 	// Ports is the number of ports, which count from 1.
@@ -30,6 +31,9 @@ type DeviceInfo struct {
 	Driver netlink.DriverID
 	Path   string
 }
+
+// maxPorts is as many as uverbs can name, though a switchdev adapter has more.
+const maxPorts = 255
 
 // found is a listed device with what it takes to open it.
 type found struct {
@@ -71,7 +75,7 @@ func discover() ([]found, error) {
 	devices := make([]found, len(listed))
 	for i, device := range listed {
 		f := &devices[i]
-		f.DeviceInfo = DeviceInfo{Name: device.Name, Index: device.Index, Ports: device.Ports}
+		f.DeviceInfo = DeviceInfo{Name: device.Name, Index: device.Index, Ports: min(device.Ports, maxPorts)}
 		var node netlink.CharDevice
 		if node, f.err = conn.Uverbs(ctx, device.Index); f.err == nil {
 			f.Driver, f.Path, f.abi = node.Driver, sys.FindDevice(path.Join("/dev/infiniband", node.Name), node.Number), node.ABI
@@ -84,10 +88,10 @@ func discover() ([]found, error) {
 // Open opens the device with the given name. For "" it opens the first usable
 // device that has an active port, preferring one that has an address in this
 // network namespace.
-func Open(name string) (*Device, error) { return OpenWithOptions(name, Options{}) }
+func Open(name string) (*Device, error) { return OpenWithOptions(name, OpenOptions{}) }
 
 // OpenWithOptions is [Open] with options.
-func OpenWithOptions(name string, options Options) (*Device, error) {
+func OpenWithOptions(name string, options OpenOptions) (*Device, error) {
 	refuse := func(err error) (*Device, error) { return nil, &Error{Op: "open", Device: name, Err: err} }
 	options, err := options.withEnvironment()
 	if err != nil {
@@ -138,7 +142,7 @@ func exclusiveMode() bool {
 // openActive prefers the reason why a device could not be opened to the
 // observation that the others are down. A missing node is the reason only if all
 // are missing: a container is not meant to use the devices that it was not given.
-func openActive(devices []found, options Options) (*Device, error) {
+func openActive(devices []found, options OpenOptions) (*Device, error) {
 	var (
 		refusal, missing  error
 		down, addressless []found
@@ -154,6 +158,8 @@ func openActive(devices []found, options Options) (*Device, error) {
 			continue
 		case !slices.ContainsFunc(d.ports, Port.active):
 			down = append(down, f)
+		case !slices.ContainsFunc(d.ports, Port.usable):
+			refusal = firstError(refusal, d.fail("open", errRoCEOff))
 		case len(devices) == 1 || slices.ContainsFunc(d.ports, d.hasSource):
 			return d, nil
 		default:
@@ -187,7 +193,7 @@ func deviceNames(devices []found) string {
 
 func (f found) provider() (driver.Provider, error) {
 	if f.err != nil {
-		return nil, fmt.Errorf("%w (is the ib_uverbs module loaded?)", f.err)
+		return nil, f.err
 	}
 	if provider := driver.Lookup(ioctl.Driver(f.Driver)); provider != nil {
 		return provider, nil

@@ -18,6 +18,7 @@ import (
 // is ignored: addresses move between indexes, so each use looks the entry up anew.
 // Unless it gives a GID, it selects only among this network namespace's addresses.
 type GIDEntry struct {
+	_    struct{}
 	GID  GID
 	Type GIDType
 	// Interface is the index of the RoCE address's network interface, in the
@@ -54,7 +55,7 @@ func (d *Device) SourceGID(port int, peer GID) (entry GIDEntry, err error) {
 }
 
 func (d *Device) queryGIDs(port int) ([]GIDEntry, error) {
-	if err := d.checkPort(port); err != nil {
+	if err := d.checkPort(port); err != nil || d.ports[port-1].roceOff() {
 		return nil, err
 	}
 	capacity := 0
@@ -67,7 +68,7 @@ func (d *Device) queryGIDs(port int) ([]GIDEntry, error) {
 	}
 	var table []GIDEntry
 	for _, r := range reported {
-		entry := GIDEntry{GID(abi.Bytes(&r.GID)), GIDType(r.GIDType) + GIDTypeIB, count(r.NetdevIfindex), count(r.GIDIndex)}
+		entry := GIDEntry{GID: GID(abi.Bytes(&r.GID)), Type: GIDType(r.GIDType) + GIDTypeIB, Interface: count(r.NetdevIfindex), Index: count(r.GIDIndex)}
 		// InfiniBand fills unused entries with the subnet prefix.
 		if int(r.PortNum) == port && (entry.Type != GIDTypeIB || entry.GID.guid() != GUID{}) {
 			table = append(table, entry)
@@ -103,6 +104,9 @@ func (d *Device) locateGID(port int, want GIDEntry, peer GID, locate locator) (G
 		}
 		return locate(port, e)
 	})
+	if len(table) == 0 {
+		err = fmt.Errorf("%w: %w", err, d.ports[port-1].noSourceCause())
+	}
 	if err != nil {
 		return GIDEntry{}, fmt.Errorf("port %d: %w", port, err)
 	}
@@ -193,7 +197,7 @@ func sought(want GIDEntry, peer GID) string {
 func noGID(table []GIDEntry, want GIDEntry, peer GID) error {
 	text := sought(want, peer)
 	if len(table) == 0 {
-		return fmt.Errorf("%w%s; the table is empty: give the port's interface an address", ErrNoGID, text)
+		return fmt.Errorf("%w%s; the table is empty", ErrNoGID, text)
 	}
 	if table[len(table)-1].Index > maxGIDIndex {
 		text += fmt.Sprintf(" with an index up to %d", maxGIDIndex)

@@ -11,6 +11,7 @@ import (
 
 // Path is the way to a port: libibverbs' address handle attributes.
 type Path struct {
+	_ struct{}
 	// GID is the destination. InfiniBand needs it only for a global path.
 	GID GID
 	// LID is the destination on InfiniBand, or the router towards it.
@@ -85,7 +86,7 @@ func (p Path) check(ethernet bool) error {
 	levels := maxServiceLevel
 	if ethernet {
 		levels = maxPriority
-	} else if p.LID == 0 {
+	} else if p.LID == 0 || p.LID == unassignedLID {
 		return invalidf("the destination has no LID, which InfiniBand needs; is a subnet manager running?")
 	}
 	if p.FlowLabel > maxFlowLabel {

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -87,11 +88,15 @@ func (m MTU) check() error {
 // LID is an InfiniBand port's address within its subnet.
 type LID uint16
 
+// unassignedLID is what an adapter may report until a subnet manager configures it.
+const unassignedLID LID = 0xffff
+
 // PKey is an InfiniBand partition key.
 type PKey uint16
 
 // Port is the state of a port at one moment.
 type Port struct {
+	_             struct{}
 	Number        int
 	State         PortState
 	PhysicalState PhysicalState
@@ -113,6 +118,26 @@ type Port struct {
 }
 
 func (p Port) active() bool { return p.State == PortActive }
+
+// roceOff recognizes a port that carries only raw Ethernet, for which the driver
+// reports no GID table (hw/mlx5/main.c).
+func (p Port) roceOff() bool { return p.LinkLayer == Ethernet && p.GIDTableLen == 0 }
+
+func (p Port) usable() bool { return p.active() && !p.roceOff() }
+
+var errRoCEOff = fmt.Errorf("%w: RoCE is off on the port; set enable_roce with devlink, "+
+	"or in switchdev mode use a virtual function or subfunction", errors.ErrUnsupported)
+
+// noSourceCause says why a port's GID table is empty.
+func (p Port) noSourceCause() error {
+	switch {
+	case p.roceOff():
+		return errRoCEOff
+	case p.LinkLayer == InfiniBand:
+		return errors.New("the port has no GUID; for a virtual function, run `ip link set PF vf N port_guid GUID`")
+	}
+	return errors.New("give the port's interface an address")
+}
 
 // Port queries the port with the given number, counting from 1.
 func (d *Device) Port(number int) (port Port, err error) {
@@ -157,17 +182,21 @@ func (d *Device) queryPort(number int) (Port, error) {
 	}, nil
 }
 
-// choosePort checks number, or for zero picks the first active port.
+// choosePort checks number, or for zero picks the first usable port.
 func (d *Device) choosePort(number int) (int, error) {
-	if number != 0 {
-		return number, d.checkPort(number)
-	}
-	for number := 1; d.info.Ports > 1 && number <= d.info.Ports; number++ {
-		if port, err := d.queryPort(number); err != nil || port.active() {
-			return number, err
+	for n := 1; number == 0 && d.info.Ports > 1 && n <= d.info.Ports; n++ {
+		if port, err := d.queryPort(n); err != nil || port.usable() {
+			return n, err
 		}
 	}
-	return 1, nil
+	number = cmp.Or(number, 1)
+	if err := d.checkPort(number); err != nil {
+		return 0, err
+	}
+	if d.ports[number-1].roceOff() {
+		return 0, errRoCEOff
+	}
+	return number, nil
 }
 
 // PKeys returns a port's partition table, in the order of its indexes. The kernel

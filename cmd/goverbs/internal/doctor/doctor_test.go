@@ -204,6 +204,14 @@ func TestNoSubnetManager(t *testing.T) {
 	}
 }
 
+// The model always has RoCE.
+func TestRoCEOff(t *testing.T) {
+	port := uverbs.Port{LinkLayer: uverbs.Ethernet, State: uverbs.PortActive}
+	if v := portState(subject{"mlx5_0", 1}, port, nil); v.Status != statusProblem || !strings.Contains(v.Fix[0], "enable_roce") {
+		t.Errorf("got %+v", v)
+	}
+}
+
 func TestFaultyAdapter(t *testing.T) {
 	m, device := model(t)
 	t.Cleanup(func() { rdmatest.Check(t, m.SetMischief(remote.Mischief{})) })

@@ -45,6 +45,9 @@ func (e *exam) netdev(ctx context.Context, dev *uverbs.Device, number int) (*net
 
 func portState(s subject, port uverbs.Port, ifi *net.Interface) verdict {
 	switch {
+	case port.LinkLayer == uverbs.Ethernet && port.GIDTableLen == 0:
+		return problemf("RoCE is off on the port; in switchdev mode it stays off, and a virtual function or subfunction has it").
+			fixedBy("devlink dev param set pci/ADDRESS name enable_roce value true cmode driverinit", "devlink dev reload pci/ADDRESS")
 	case port.State == uverbs.PortActive:
 		return okf("active, %v", port.LinkLayer)
 	case port.LinkLayer == uverbs.InfiniBand && port.PhysicalState == uverbs.LinkUp:
