@@ -4,6 +4,7 @@ package mmio
 
 import (
 	"encoding/binary"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,28 +14,24 @@ import (
 // fileRegister returns a register of size bytes in a file, and a function that
 // reads the words of the file from the register on.
 func fileRegister(t *testing.T, size int) (Register, func() []uint64) {
-	const offset = 0x800
-	path := filepath.Join(t.TempDir(), "registers")
-	file, err := os.Create(path)
+	// Drivers encode in an offset what it maps, so it may not fit 32 bits.
+	const page, offset = 1 << 33, 0x800
+	file, err := os.Create(filepath.Join(t.TempDir(), "registers"))
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer file.Close()
-	if err := file.Truncate(int64(os.Getpagesize())); err != nil {
+	t.Cleanup(func() { _ = file.Close() })
+	if err := file.Truncate(page + int64(os.Getpagesize())); err != nil {
 		t.Fatal(err)
 	}
-	mapping, err := Map(int(file.Fd()), 0, os.Getpagesize())
+	mapping, err := Map(int(file.Fd()), page, os.Getpagesize())
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(mapping.Close)
 	return mapping.Register(offset, size), func() []uint64 {
-		data, err := os.ReadFile(path)
 		words := make([]uint64, 64)
-		if err == nil {
-			_, err = binary.Decode(data[offset:], binary.NativeEndian, words)
-		}
-		if err != nil {
+		if err := binary.Read(io.NewSectionReader(file, page+offset, int64(binary.Size(words))), binary.NativeEndian, words); err != nil {
 			t.Fatal(err)
 		}
 		return words
@@ -77,6 +74,15 @@ func TestBurstOne(t *testing.T) {
 	register.BurstOne(&record, 9, &Block{1, 2, 3, 4, 5, 6, 7, 8})
 	if got := read()[:9]; record != 9 || !slices.Equal(got, []uint64{1, 2, 3, 4, 5, 6, 7, 8, 0}) {
 		t.Fatalf("record %d, register %v", record, got)
+	}
+}
+
+func TestPublish(t *testing.T) {
+	var records [2]uint32
+	LoadFence()
+	Acquire()
+	if Publish(&records[0], 0x81020304); records != [2]uint32{0x81020304} {
+		t.Fatalf("records %#x", records)
 	}
 }
 
