@@ -126,7 +126,7 @@ func TestSystemCalls(t *testing.T) {
 	const (
 		tracedVar, mark, batches = "GOVERBS_TEST_TRACED", "/goverbs-test-mark", 5
 		// Go's scheduler makes these whenever it takes the CPU from a goroutine.
-		scheduling = "futex,sched_yield,nanosleep,getpid,tgkill,rt_sigreturn,clock_gettime"
+		scheduling = "/^(futex|sched_yield|nanosleep|getpid|tgkill|(rt_)?sigreturn|clock_gettime)"
 	)
 	needsKernel(t, "a simulated device has no system calls to count")
 	if os.Getenv(tracedVar) != "" {

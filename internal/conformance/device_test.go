@@ -38,12 +38,13 @@ func TestGuestProfile(t *testing.T) {
 	dev := rdmatest.Open(t)
 	port := firstPort(t, dev)
 	profile, _, _ := strings.Cut(os.Getenv(testenv.GuestVar), ",")
-	if simulated {
+	if simulated != nil {
 		profile = "simulated " + port.LinkLayer.String()
 	}
 	equal(t, profile, traits{dev.Attr().Features, port.LinkLayer, dev.Info().Ports, port.GRHRequired}, map[string]traits{
 		"rxe":           {rxe, uverbs.Ethernet, 1, true},
 		"mlx5":          {mlx5, uverbs.Ethernet, 1, true},
+		"mlx5-ece":      {mlx5, uverbs.Ethernet, 1, true},
 		"mlx5-nowc":     {mlx5, uverbs.Ethernet, 1, true},
 		"mlx5-fewuars":  {mlx5, uverbs.Ethernet, 1, true},
 		"mlx5-uar4k":    {mlx5, uverbs.Ethernet, 1, true},
@@ -151,7 +152,7 @@ func TestOpen(t *testing.T) {
 		expectError(t, errorOf(uverbs.Open("absent0")), uverbs.ErrNoDevice, "absent0", name)
 	})
 	t.Run("conservative", func(t *testing.T) {
-		dev := rdmatest.Must(uverbs.OpenWithOptions(name, uverbs.Options{Conservative: true}))(t)
+		dev := rdmatest.Must(uverbs.OpenWithOptions(name, uverbs.OpenOptions{Conservative: true}))(t)
 		defer dev.Close()
 		newLink(t, dev, uverbs.QPConfig{}).ping(t)
 	})

@@ -9,8 +9,8 @@ import (
 	"github.com/goverbs/goverbs/uverbs/uverbstest"
 )
 
-// simulated says that the device is one of package uverbstest.
-var simulated bool
+// simulated is the adapter behind the device, or nil if a kernel is.
+var simulated *uverbstest.Adapter
 
 // TestMain runs the suite on the device that is named. With none, outside a guest,
 // it runs it on a simulated device of each kind.
@@ -19,14 +19,14 @@ func TestMain(m *testing.M) {
 		fmt.Printf("conformance: on the kernel's device %q\n", name)
 		os.Exit(m.Run())
 	}
-	simulated = true
 	os.Exit(max(simulate(m, "RoCE", uverbstest.Config{}), simulate(m, "InfiniBand", uverbstest.Config{InfiniBand: true})))
 }
 
 func simulate(m *testing.M, kind string, config uverbstest.Config) (status int) {
 	fabric := uverbstest.NewFabric(config)
 	defer fabric.Close()
-	name := fabric.NewAdapter().Name()
+	simulated = fabric.NewAdapter()
+	name := simulated.Name()
 	fmt.Printf("conformance: on the simulated %s device %q; %s names a real one\n", kind, name, testenv.DeviceVar)
 	if err := os.Setenv(testenv.DeviceVar, name); err != nil {
 		fmt.Println(err)
@@ -38,7 +38,7 @@ func simulate(m *testing.M, kind string, config uverbstest.Config) (status int) 
 // needsKernel skips a test on a simulated device.
 func needsKernel(t *testing.T, why string) {
 	t.Helper()
-	if simulated {
+	if simulated != nil {
 		t.Skip("needs a kernel: " + why)
 	}
 }
@@ -46,7 +46,7 @@ func needsKernel(t *testing.T, why string) {
 // needsKnownDevice skips a test unless the device is simulated or in a guest.
 func needsKnownDevice(t *testing.T) {
 	t.Helper()
-	if !simulated {
+	if simulated == nil {
 		testenv.Guest(t)
 	}
 }

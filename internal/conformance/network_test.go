@@ -117,13 +117,16 @@ func TestChangingAddresses(t *testing.T) {
 }
 
 func TestLinkDown(t *testing.T) {
-	testenv.Guest(t)
+	needsKnownDevice(t)
 	dev := rdmatest.Open(t)
 	var setLink func(up bool)
-	if isRXE(dev) {
+	switch {
+	case simulated != nil:
+		setLink = simulated.SetLink
+	case isRXE(dev):
 		name := netdevOf(t, dev).name
 		setLink = func(up bool) { ip(t, "link set "+name+" carrier "+map[bool]string{true: "on", false: "off"}[up]) }
-	} else {
+	default:
 		model := rdmatest.Must(remote.Open(dev.Name()))(t)
 		setLink = func(up bool) { rdmatest.Check(t, model.SetLink(1, up)) }
 	}

@@ -5,6 +5,8 @@ package plainmlx5_test
 import (
 	"bytes"
 	"errors"
+	"runtime"
+	"strings"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/plainmlx5"
@@ -39,6 +41,18 @@ func connect(t *testing.T, config uverbs.CQConfig) (*uverbs.QP, *uverbs.CQ, *pla
 		t.Fatal(err)
 	}
 	return qp, cq, plain.QP(uint32(qp.Number()))
+}
+
+// This device is not a simulation, so the provider takes it for hardware.
+func TestArchitectureWithoutBarriers(t *testing.T) {
+	if mmio.Supported {
+		t.Skip("this architecture has them")
+	}
+	plain := plainmlx5.New()
+	defer plain.Close()
+	if _, err := uverbs.Open(plain.Name()); !errors.Is(err, errors.ErrUnsupported) || !strings.Contains(err.Error(), runtime.GOARCH) {
+		t.Errorf("got error %v, want ErrUnsupported for %s", err, runtime.GOARCH)
+	}
 }
 
 // Entries of three blocks straddle the end of the send ring, and the CQ laps too.

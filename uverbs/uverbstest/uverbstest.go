@@ -9,7 +9,9 @@
 // The device is driven by the mlx5 provider, which this package imports, and a
 // model of a ConnectX runs its requests. They run after the post has returned, on
 // another goroutine, so the race detector can report a program that touches posted
-// memory before the completion. An idle fabric uses no CPU.
+// memory before the completion. It does not see what a peer's writes, reads and
+// atomics do at their target, which the owner may be using at the time. An idle
+// fabric uses no CPU.
 //
 // An adapter opens only by its name: [uverbs.Devices] does not list it, and
 // uverbs.Open("") never chooses it. Packages cm, rdmanet and netlink need a kernel,
@@ -26,8 +28,10 @@ import (
 
 // Config describes a fabric.
 type Config struct {
-	// InfiniBand gives each port a LID and one GID. The default is RoCE, with GIDs
-	// of both versions for an IPv4, an IPv6 and a link-local address.
+	_ [0]func()
+
+	// InfiniBand gives each port a LID, one GID and four P_Keys. The default is RoCE,
+	// with GIDs of both versions for an IPv4, an IPv6 and a link-local address.
 	InfiniBand bool
 }
 
@@ -65,7 +69,8 @@ func (a *Adapter) SetLink(up bool) {
 }
 
 // SetReachable cuts the adapter off from all others, or joins it to them again.
-// Its port stays active and nobody is told: to its peers, the host has crashed.
+// Its port stays active and nobody is told: to its peers, it is gone as if its host
+// had crashed.
 func (a *Adapter) SetReachable(reachable bool) {
 	a.sim.Alter(func(d *engine.Device) { d.SetIsolated(!reachable) })
 }
@@ -80,10 +85,11 @@ func (a *Adapter) HoldCompletions() (release func()) {
 	return sync.OnceFunc(func() { a.sim.Alter((*engine.Device).Release) })
 }
 
-// SetReordering has the second half of each RDMA write to this adapter arrive a
-// millisecond before the first, or stops that. It exposes a program that takes a
-// write's last bytes as the sign that all are there. Aligned words stay whole,
-// writes stay in order, and a completion still follows all its bytes.
+// SetReordering has each RDMA write or read of this adapter's memory move its second
+// half a millisecond before its first, or stops that. It exposes a program that takes
+// a write's last bytes as the sign that all are there, or a read for a snapshot.
+// Aligned words stay whole, requests stay in order, and a completion still follows
+// all its bytes.
 func (a *Adapter) SetReordering(on bool) {
 	a.sim.Alter(func(d *engine.Device) { d.SetReordering(on) })
 }

@@ -110,10 +110,7 @@ func Publish(slot, entry []byte) {
 type spans [][]byte
 
 // copyFrom copies src to s, starting skip bytes into s.
-func (s spans) copyFrom(skip int, src ...[]byte) { s.move(copyPlain, skip, src) }
-
-// move is copyFrom with a choice of how bytes are copied.
-func (s spans) move(how copier, skip int, src spans) {
+func (s spans) copyFrom(skip int, src ...[]byte) {
 	var from []byte
 	for _, to := range s {
 		n := min(skip, len(to))
@@ -125,8 +122,7 @@ func (s spans) move(how copier, skip int, src spans) {
 				}
 				from, src = src[0], src[1:]
 			}
-			n := min(len(to), len(from))
-			how.copy(to[:n], from[:n])
+			n := copy(to, from)
 			to, from = to[n:], from[n:]
 		}
 	}

@@ -90,7 +90,7 @@ func (q *qp) releaseCompletions() {
 	}
 }
 
-// SetReordering has the end of each RDMA write to the device's memory arrive
+// SetReordering has each RDMA write or read of the device's memory reach its end
 // before its start, or stops that.
 func (d *Device) SetReordering(on bool) {
 	d.lock()
@@ -98,35 +98,21 @@ func (d *Device) SetReordering(on bool) {
 	d.reordering = on
 }
 
-// writeBackwards fills the second half of s, and after a pause the first. The
-// whole fabric pauses, so that nothing overtakes the write.
-func (s spans) writeBackwards(src spans) {
+// runBackwards moves the second half of length bytes, and after a pause the first.
+// The whole fabric pauses, so that nothing overtakes the transfer.
+func (t transfer) runBackwards(length int) {
 	const longEnoughToBeSeen = time.Millisecond
-	length := 0
-	for _, span := range s {
-		length += len(span)
-	}
 	if length <= wordSize {
-		s.move(copyToShared, 0, src)
+		t.run(0, length)
 		return
 	}
-	// The cut must not tear a word.
-	lead := unaligned(s[0])
-	cut := lead + (length-lead)/2&^(wordSize-1)
-	if cut == 0 {
-		cut = wordSize
+	// The cut is at the first word's edge from the middle on, and so tears none.
+	cut := length / 2
+	cut += (unaligned(t.shared[0]) - cut) & (wordSize - 1)
+	if cut >= length {
+		cut -= wordSize
 	}
-	first, second := src.cut(cut)
-	s.move(copyToShared, cut, second)
+	t.run(cut, length)
 	time.Sleep(longEnoughToBeSeen)
-	s.move(copyToShared, 0, first)
-}
-
-// cut returns the bytes of s before an offset, and the rest.
-func (s spans) cut(at int) (before, after spans) {
-	for _, span := range s {
-		n := min(at, len(span))
-		before, after, at = append(before, span[:n]), append(after, span[n:]), at-n
-	}
-	return before, after
+	t.run(0, cut)
 }

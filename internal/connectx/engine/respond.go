@@ -28,13 +28,10 @@ func (q *qp) respond(m *message) syndrome {
 		return q.respondToWriteImmediate(m, *target, allowed)
 	case !allowed:
 		return q.refuse(remoteAccess, EventAccessError)
-	case m.right == RemoteWrite:
-		q.write(m, *target)
-	case m.right == RemoteRead:
-		m.local.move(copyFromShared, 0, *target)
-		m.spoil(m.local)
-	default:
+	case m.right == RemoteAtomic:
 		m.swap(*target)
+	default:
+		q.access(m, *target)
 	}
 	return success
 }
@@ -55,14 +52,19 @@ func (m *message) place(dst spans, skip int, src spans) {
 	m.spoil(dst)
 }
 
-// write places the payload of an RDMA write.
-func (q *qp) write(m *message, target spans) {
+// access executes an RDMA write or read of q's memory.
+func (q *qp) access(m *message, target spans) {
+	t, length := transfer{target, m.local, m.right == RemoteWrite}, int(m.length)
 	if q.dev.reordering {
-		target.writeBackwards(m.local)
+		t.runBackwards(length)
 	} else {
-		target.move(copyToShared, 0, m.local)
+		t.run(0, length)
 	}
-	m.spoil(target)
+	if t.writes {
+		m.spoil(target)
+	} else {
+		m.spoil(m.local)
+	}
 }
 
 // spoil does any mischief that is due to a payload that has been placed.
@@ -79,14 +81,14 @@ func (m *message) spoil(dst spans) {
 // is the mode that the kernel selects.
 func (m *message) swap(target spans) {
 	var before, after [atomicSize]byte
-	spans{before[:]}.move(copyFromShared, 0, target)
+	transfer{target, spans{before[:]}, false}.run(0, atomicSize)
 	value := binary.NativeEndian.Uint64(before[:])
 	if m.opcode == opFetchAdd {
 		binary.NativeEndian.PutUint64(after[:], value+m.operand)
-		target.move(copyToShared, 0, spans{after[:]})
+		transfer{target, spans{after[:]}, true}.run(0, atomicSize)
 	} else if value == m.compare {
 		binary.NativeEndian.PutUint64(after[:], m.operand)
-		target.move(copyToShared, 0, spans{after[:]})
+		transfer{target, spans{after[:]}, true}.run(0, atomicSize)
 	}
 	m.place(m.local, 0, spans{before[:]})
 }
@@ -101,7 +103,7 @@ func (q *qp) respondToWriteImmediate(m *message, target spans, allowed bool) syn
 		q.failReceive(r, localAccess)
 		return remoteAccess
 	}
-	q.write(m, target)
+	q.access(m, target)
 	e := m.completion(m.length)
 	q.complete(q.receiveCQ, &e, r.counter, success)
 	return success

@@ -8,47 +8,78 @@ import (
 	"github.com/goverbs/goverbs/internal/race"
 )
 
-// A copier is a way to copy bytes. The target of a write, a read or an atomic is
-// shared: its owner has posted nothing, and may rightly be looking at it. So its
-// aligned words are never torn, and the race detector is not told. Memory that a
-// request names locally belongs to the device, and the detector sees its use.
-type copier uint8
-
-const (
-	copyPlain copier = iota
-	copyToShared
-	copyFromShared
-)
-
 const wordSize = 8
 
-// copy takes slices of one length.
-func (c copier) copy(to, from []byte) {
-	switch c {
-	case copyPlain:
-		copy(to, from)
-	case copyToShared:
-		i := 0
-		for lead := unaligned(to); i < len(to); {
-			if i >= lead && len(to)-i >= wordSize {
-				storeWord(to[i:], binary.NativeEndian.Uint64(from[i:]))
-				i += wordSize
-			} else {
-				storeByte(&to[i], from[i])
-				i++
+// A transfer is the data of a write, a read or an atomic. The responder's memory is
+// shared: its owner has posted nothing, and may rightly be using it. So its aligned
+// words are never torn, and the race detector is not told. The local memory belongs
+// to the device, and the detector sees its use.
+type transfer struct {
+	shared, local spans
+	writes        bool
+}
+
+// run moves bytes lo to hi.
+func (t transfer) run(lo, hi int) {
+	shared, local := cursor{spans: t.shared, offset: lo}, cursor{spans: t.local, offset: lo}
+	for lo < hi {
+		span := shared.next(hi - lo)
+		lo += len(span)
+		for len(span) > 0 {
+			size := wordSize
+			switch whole := len(span) >= wordSize && unaligned(span) == 0; {
+			case whole && t.writes:
+				storeWord(span, local.readWord())
+			case whole:
+				local.writeWord(loadWord(span))
+			case t.writes:
+				storeByte(&span[0], local.next(1)[0])
+				size = 1
+			default:
+				local.next(1)[0] = loadByte(&span[0])
+				size = 1
 			}
+			span = span[size:]
 		}
-	case copyFromShared:
-		i := 0
-		for lead := unaligned(from); i < len(from); {
-			if i >= lead && len(from)-i >= wordSize {
-				binary.NativeEndian.PutUint64(to[i:], loadWord(from[i:]))
-				i += wordSize
-			} else {
-				to[i] = loadByte(&from[i])
-				i++
-			}
-		}
+	}
+}
+
+// A cursor is an offset from the start of one of some spans.
+type cursor struct {
+	spans         spans
+	index, offset int
+}
+
+// peek returns the bytes up to the end of a span. There must be some left.
+func (c *cursor) peek() []byte {
+	for c.offset >= len(c.spans[c.index]) {
+		c.offset -= len(c.spans[c.index])
+		c.index++
+	}
+	return c.spans[c.index][c.offset:]
+}
+
+// next steps over at least one byte and at most limit, and returns them.
+func (c *cursor) next(limit int) []byte {
+	rest := c.peek()
+	rest = rest[:min(limit, len(rest))]
+	c.offset += len(rest)
+	return rest
+}
+
+func (c *cursor) readWord() uint64 {
+	var word [wordSize]byte
+	for n := 0; n < wordSize; {
+		n += copy(word[n:], c.next(wordSize-n))
+	}
+	return binary.NativeEndian.Uint64(word[:])
+}
+
+func (c *cursor) writeWord(value uint64) {
+	var word [wordSize]byte
+	binary.NativeEndian.PutUint64(word[:], value)
+	for n := 0; n < wordSize; {
+		n += copy(c.next(wordSize-n), word[n:])
 	}
 }
 
