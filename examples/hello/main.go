@@ -1,6 +1,6 @@
 // Hello moves data by RDMA between two queue pairs of one device, with a WRITE, a
-// READ and a SEND, and verifies each. It exits with status 3 if the machine has no
-// RDMA device.
+// READ and a SEND, and verifies each. If the machine has no RDMA device, it says so
+// and uses a simulated one.
 package main
 
 import (
@@ -10,11 +10,13 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"os"
 	"time"
 
 	_ "github.com/goverbs/goverbs/provider/all"
 	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/uverbstest"
 )
 
 const size = 64 << 10
@@ -22,11 +24,8 @@ const size = 64 << 10
 func main() {
 	name := flag.String("d", "", "the RDMA `device` (default: the first with an active port)")
 	flag.Parse()
-	if err := run(*name); err != nil {
+	if err := run(os.Stdout, *name); err != nil {
 		fmt.Fprintln(os.Stderr, "hello:", err)
-		if *name == "" && errors.Is(err, uverbs.ErrNoDevice) {
-			os.Exit(3)
-		}
 		os.Exit(1)
 	}
 }
@@ -57,25 +56,30 @@ func newSide(dev *uverbs.Device) (s side, err error) {
 	return s, err
 }
 
-// await waits for one request to succeed.
-func (s side) await(ctx context.Context) error {
-	var wcs [1]uverbs.Completion
-	if _, err := s.cq.Wait(ctx, wcs[:]); err != nil {
-		return err
-	}
-	return wcs[0].Err()
+// noDevices reports whether the machine has no RDMA at all. A device that is down
+// or cannot be opened is an error to report, not a reason to simulate.
+func noDevices() bool {
+	devices, err := uverbs.Devices()
+	return len(devices) == 0 && (err == nil || errors.Is(err, errors.ErrUnsupported))
 }
 
-func run(name string) error {
+func run(out io.Writer, name string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 
+	kind := "device"
+	if name == "" && noDevices() {
+		fmt.Fprintln(out, "This machine has no RDMA device.")
+		fabric := uverbstest.NewFabric(uverbstest.Config{})
+		defer fabric.Close()
+		kind, name = "simulated device", fabric.NewAdapter().Name()
+	}
 	dev, err := uverbs.Open(name)
 	if err != nil {
 		return err
 	}
 	defer dev.Close() // closes everything made from it
-	fmt.Printf("device %q, driver %v\n", dev.Name(), dev.Info().Driver)
+	fmt.Fprintf(out, "Using %s %q, driver %v.\n", kind, dev.Name(), dev.Info().Driver)
 
 	us, err := newSide(dev)
 	if err != nil {
@@ -92,7 +96,7 @@ func run(name string) error {
 		if err := transfer(ctx, op, us, peer); err != nil {
 			return err
 		}
-		fmt.Printf("%-5v  %d bytes verified\n", op, size)
+		fmt.Fprintf(out, "%-5v  %d bytes verified\n", op, size)
 	}
 	return nil
 }
@@ -102,18 +106,18 @@ func transfer(ctx context.Context, op uverbs.Opcode, us, peer side) error {
 	rand.Read(us.mr.Bytes())
 	rand.Read(peer.mr.Bytes())
 	if op == uverbs.OpSend {
-		if _, err := peer.qp.PostRecv(uverbs.RecvWR{Local: peer.mr.Slice(0, size)}); err != nil {
+		if _, err := peer.qp.PostRecv(uverbs.RecvWR{Local: peer.mr.All()}); err != nil {
 			return err
 		}
 	}
-	if _, err := us.qp.PostSend(uverbs.SendWR{Op: op, Local: us.mr.Slice(0, size), Remote: peer.mr.Remote()}); err != nil {
+	if _, err := us.qp.PostSend(uverbs.SendWR{Op: op, Local: us.mr.All(), Remote: peer.mr.Remote()}); err != nil {
 		return err
 	}
-	if err := us.await(ctx); err != nil {
+	if _, err := us.cq.Next(ctx); err != nil {
 		return err
 	}
 	if op == uverbs.OpSend {
-		if err := peer.await(ctx); err != nil {
+		if _, err := peer.cq.Next(ctx); err != nil {
 			return err
 		}
 	}

@@ -1,13 +1,52 @@
 package main
 
 import (
+	"errors"
+	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
-func TestHello(t *testing.T) {
-	if err := run(testenv.Device(t)); err != nil {
+// hello runs the program, and returns what it says before its three transfers.
+func hello(t *testing.T, name string) string {
+	t.Helper()
+	const transfers = "write  65536 bytes verified\nread   65536 bytes verified\nsend   65536 bytes verified\n"
+	var out strings.Builder
+	if err := run(&out, name); err != nil {
 		t.Fatal(err)
+	}
+	heading, ok := strings.CutSuffix(out.String(), transfers)
+	if !ok {
+		t.Fatalf("the output is:\n%s", &out)
+	}
+	return heading
+}
+
+func TestRealDevice(t *testing.T) {
+	name := testenv.Device(t)
+	if got, want := hello(t, name), "Using device "+strconv.Quote(name); !strings.HasPrefix(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+	if noDevices() {
+		t.Errorf("left to choose, it would pass over %s", name)
+	}
+}
+
+func TestSimulatedDevice(t *testing.T) {
+	if devices, _ := uverbs.Devices(); len(devices) != 0 {
+		t.Skip("needs a machine without RDMA")
+	}
+	if got, want := hello(t, ""), "This machine has no RDMA device.\nUsing simulated device"; !strings.HasPrefix(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestMissingDeviceIsNotSimulated(t *testing.T) {
+	var out strings.Builder
+	if err := run(&out, "absent0"); !errors.Is(err, uverbs.ErrNoDevice) || out.Len() != 0 {
+		t.Errorf("got error %v and output %q, want ErrNoDevice alone", err, &out)
 	}
 }
