@@ -24,6 +24,7 @@ var Profiles = []Profile{
 	{"mlx5-uar4k", firmware.Profile{UAR4K: true}},
 	{"mlx5-noatomic", firmware.Profile{NoAtomics: true}},
 	{"mlx5-realtime", firmware.Profile{RealTime: true}},
+	{"mlx5-ece", firmware.Profile{ECE: true}},
 	{"mlx5-ib", firmware.Profile{InfiniBand: true}},
 	{"mlx5-grh", firmware.Profile{InfiniBand: true, NeedsGRH: true}},
 	{"mlx5-2port", firmware.Profile{InfiniBand: true, SecondPort: true}},

@@ -102,6 +102,8 @@ func (f *Firmware) generalCapabilities() []byte {
 	), when(p.RealTime,
 		capability{"sq_ts_format", 0x440, 2, bothClocks},
 		capability{"rq_ts_format", 0x442, 2, bothClocks},
+	), when(p.ECE,
+		capability{"ece_support", 0xa3, 1, 1},
 	), when(p.InfiniBand,
 		capability{"ib_virt", 0x1a2, 1, 1}, // ports are queried by command, not by MAD
 	), when(!p.InfiniBand, ethernetGeneral...))

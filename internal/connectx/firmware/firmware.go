@@ -28,6 +28,7 @@ type Profile struct {
 	NoAtomics   bool
 	UAR4K       bool
 	RealTime    bool
+	ECE         bool
 	UARs        int // the most that can be allocated, the kernel's included; zero fills the BAR
 }
 
@@ -60,6 +61,8 @@ type session struct {
 	// The contexts that objects were created with, for queries.
 	qpContexts, srqContexts map[uint32][]byte
 	tests                   remote.Server
+	// ece has the options of the QPs that take part in ECE.
+	ece map[uint32]uint32
 }
 
 // New adds an adapter to a fabric.
@@ -93,6 +96,7 @@ func (f *Firmware) Reset() {
 		frameSize:   defaultFrameSize,
 		qpContexts:  make(map[uint32][]byte),
 		srqContexts: make(map[uint32][]byte),
+		ece:         make(map[uint32]uint32),
 	}
 	copy(f.description[:], "ConnectX model")
 }

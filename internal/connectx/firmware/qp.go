@@ -64,6 +64,7 @@ func (f *Firmware) createQP(r request) error {
 	}
 	f.qpContexts[number] = slices.Clone(context[:ifc.QP.Size])
 	f.recordQP(r, number, ifc.QP)
+	f.offerECE(r, number)
 	return r.created(number, nil)
 }
 
@@ -76,20 +77,25 @@ func (f *Firmware) recordQP(r request, number uint32, layout *ifc.Layout) {
 	case layout == nil:
 		f.record(r, nil, nil, objectField("qpn", number))
 	default:
-		f.record(r, layout, qpContext.Bytes(r.in), objectField("qpn", number),
-			record.Field{Name: "opt_param_mask", Value: qpOptional.Get(r.in)})
+		first := []record.Field{objectField("qpn", number), {Name: "opt_param_mask", Value: qpOptional.Get(r.in)}}
+		f.record(r, layout, qpContext.Bytes(r.in), append(first, eceFields(r)...)...)
 	}
 }
 
 func (f *Firmware) destroyQP(r request) error {
 	delete(f.qpContexts, r.object())
+	delete(f.ece, r.object())
 	return f.device.DestroyQP(r.object())
 }
 
 func modifies(name string, t engine.Transition) command {
 	return command{name, withContext, short, func(f *Firmware, r request) error {
 		f.recordQP(r, r.object(), ifc.QP)
-		return f.device.ModifyQP(r.object(), t, engine.Optional(qpOptional.Get(r.in)), f.decodeAttr(qpContext.Bytes(r.in)))
+		err := f.device.ModifyQP(r.object(), t, engine.Optional(qpOptional.Get(r.in)), f.decodeAttr(qpContext.Bytes(r.in)))
+		if err == nil {
+			f.negotiateECE(r)
+		}
+		return err
 	}}
 }
 
