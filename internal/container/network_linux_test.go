@@ -36,6 +36,9 @@ func awaitGID(t *testing.T, dev *uverbs.Device, address string) (entry uverbs.GI
 // hostGID is the entry of the address that the guest gave its device.
 func hostGID(t *testing.T, dev *uverbs.Device) uverbs.GIDEntry {
 	t.Helper()
+	if rdmatest.Must(dev.Port(1))(t).LinkLayer != uverbs.Ethernet {
+		t.Skip("only RoCE addresses belong to a network namespace")
+	}
 	return awaitGID(t, dev, testenv.Addr(t).String())
 }
 
