@@ -1,24 +1,43 @@
 # Each target first installs the Debian packages that it needs, and says so.
 
-# Every package must compile on these too: 32-bit, big-endian, and without RDMA.
-PLATFORMS = linux/arm64 linux/386 linux/s390x darwin/arm64 windows/amd64
+# Every package must compile on these, with or without RDMA.
+PLATFORMS = $(filter linux/%,$(shell go tool dist list)) darwin/arm64 freebsd/amd64 windows/amd64
+# The architectures with assembly, then big-endian and 32-bit ones without, each
+# with the name of its emulator.
+EMULATED = arm64/aarch64 ppc64le/ppc64le riscv64/riscv64 s390x/s390x arm/arm
 # How long make soak walks at random on each device, whose guest has two hours in all.
 SOAK = 10m
 
 MODULES = . bench
 
-.PHONY: demo test soak lint generate bench-mlx5 bench-rxe
+.PHONY: demo test test-host test-guests test-emulated soak lint generate bench-mlx5 bench-rxe
 
 demo:
 	@scripts/demo
 
+# Neither half keeps two cores busy all the time, so they run side by side.
 test:
-	@scripts/require guest compiler peers
-	go test -race ./...
-	CGO_ENABLED=0 GOVERBS_TEST_BOOT=1 go test -count=1 -p=2 -timeout=30m ./...
+	@scripts/require guest foreign compiler peers
+	@$(MAKE) --no-print-directory -j2 test-guests test-host test-emulated
+
+test-host:
+	@scripts/require guest foreign compiler peers
+	GORACE=atexit_sleep_ms=0 go test -race -vet=off ./...
+	CGO_ENABLED=0 GOVERBS_TEST_BOOT=1 go test -vet=off -count=1 -p=2 -timeout=30m ./...
 	CGO_ENABLED=1 go -C bench test ./...
 	go -C bench run ./rxe -trips 10 -runs 1 >/dev/null
+
+test-guests:
+	@scripts/require guest foreign compiler peers
 	go run ./internal/cmd/guesttest
+
+test-emulated:
+	@scripts/require foreign
+	@set -e; for e in $(EMULATED); do \
+		echo "mlx5 on a simulated device, on $${e%/*}"; \
+		CGO_ENABLED=0 GOARCH=$${e%/*} go test -vet=off -count=1 -ldflags=-w -exec qemu-$${e#*/} \
+			./mmio ./internal/conformance ./internal/plainmlx5; \
+	done
 
 soak:
 	@scripts/require guest compiler

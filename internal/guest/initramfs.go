@@ -80,8 +80,8 @@ func buildInit(ctx context.Context, goarch string) ([]byte, error) {
 		return nil, err
 	}
 	defer unlock()
-	program := programs.Program{Name: "init", Source: filepath.Join(root, "internal", "guest", "init")}
-	path, err := build(ctx, program, goarch, dir)
+	program := programs.Program{Name: "init", Source: filepath.Join(root, "internal", "guest", "init"), GOARCH: goarch}
+	path, err := program.Build(ctx, dir)
 	if err != nil {
 		return nil, err
 	}

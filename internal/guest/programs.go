@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"os"
-	"os/exec"
 	"path/filepath"
 
 	"github.com/goverbs/goverbs/internal/guest/cache"
@@ -37,25 +36,14 @@ func BuildPrograms(ctx context.Context, arch, dir string) error {
 		if p.IsC() && machine.foreign() {
 			continue
 		}
-		path, err := build(ctx, p, arch, cached)
+		p.GOARCH = arch
+		path, err := p.Build(ctx, cached)
 		if err == nil {
 			err = copyProgram(filepath.Join(dir, p.Name), path)
 		}
 		errs = append(errs, err)
 	}
 	return errors.Join(errs...)
-}
-
-func build(ctx context.Context, p programs.Program, goarch, dir string) (string, error) {
-	if p.IsC() {
-		return p.Build(ctx, dir)
-	}
-	target := filepath.Join(dir, p.Name)
-	cmd := exec.CommandContext(ctx, "go", "build", "-buildvcs=false", "-ldflags=-w", "-o", target)
-	cmd.Dir = p.Source
-	cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0", "GOARCH="+goarch)
-	_, err := capture(cmd)
-	return target, err
 }
 
 func copyProgram(dst, src string) error {

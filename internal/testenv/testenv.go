@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"testing"
 
@@ -105,14 +106,15 @@ func Program(t testing.TB, name string) string {
 // directory in cmd or examples, or after its C file in testdata/c.
 func Built(t testing.TB, name string) string {
 	t.Helper()
-	if dir := os.Getenv(BinVar); dir != "" {
-		path := filepath.Join(dir, name)
-		if _, err := os.Stat(path); err != nil {
-			t.Fatalf("%s was not built beforehand: %v", name, err)
-		}
-		return path
-	}
-	if inGuest() {
+	dir := os.Getenv(BinVar)
+	switch _, err := os.Stat(filepath.Join(dir, name)); {
+	case dir != "" && err == nil:
+		return filepath.Join(dir, name)
+	case inGuest() && runtime.GOARCH != "amd64":
+		t.Skipf("%s was not built for %s", name, runtime.GOARCH)
+	case dir != "":
+		t.Fatalf("%s was not built beforehand: %v", name, err)
+	case inGuest():
 		t.Fatalf("%s cannot be built in a guest, and %s is unset", name, BinVar)
 	}
 	all, err := programs.List(t.Context())

@@ -4,7 +4,6 @@ package main
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,7 +24,10 @@ func (j job) execute(ctx context.Context, dir string, opts options) *report {
 }
 
 func (j job) runAll(ctx context.Context, dir string, opts options, r *report) error {
-	cfg := guest.Config{Kernel: j.kernel, Devices: strings.Split(j.device, ","), CPUs: j.cpus, Programs: dir}
+	cfg := guest.Config{Arch: j.arch, Kernel: j.kernel, Devices: strings.Split(j.device, ","), CPUs: j.cpus}
+	if j.arch == "" {
+		cfg.Programs = dir
+	}
 	if j.race {
 		cfg.MemoryMiB = 2 * guest.DefaultMemoryMiB // for the detector's shadow memory
 	}
@@ -35,10 +37,10 @@ func (j job) runAll(ctx context.Context, dir string, opts options, r *report) er
 	if err != nil {
 		return err
 	}
-	for i, t := range j.targets {
+	for i, t := range j.tasks {
 		if err := j.runOne(ctx, g, dir, t, opts, r); err != nil {
 			_ = g.Close() // err already holds what it would return
-			for _, rest := range j.targets[i+1:] {
+			for _, rest := range j.tasks[i+1:] {
 				err = errors.Join(err, fmt.Errorf("not run: %s", rest.path))
 			}
 			return err
@@ -47,22 +49,32 @@ func (j job) runAll(ctx context.Context, dir string, opts options, r *report) er
 	return g.Close()
 }
 
-func (j job) runOne(ctx context.Context, g *guest.Guest, dir string, t target, opts options, r *report) error {
+func (j job) runOne(ctx context.Context, g *guest.Guest, dir string, t task, opts options, r *report) error {
 	// The binary's own limit comes first: it names the test that hangs.
 	const grace = 30 * time.Second
 	runCtx, cancel := withTimeout(ctx, opts.timeout+grace)
 	defer cancel()
+	run := opts.run
+	if run == "" {
+		run = pattern(t.only)
+	} else {
+		t.suite = suite{}
+	}
 	var stdout, stderr bytes.Buffer
+	start := time.Now()
 	status, runErr := g.Run(runCtx, guest.Command{
 		Args: []string{
-			j.binary(dir, t), "-test.v=test2json", "-test.paniconexit0", "-test.run=" + cmp.Or(opts.run, j.run),
+			j.binary(dir, t.target), "-test.v=test2json", "-test.paniconexit0", "-test.run=" + run, "-test.skip=" + pattern(t.except),
 			fmt.Sprint("-test.count=", opts.count), fmt.Sprint("-test.timeout=", opts.timeout),
 		},
 		Env: j.env, Dir: t.dir, Stdout: &stdout, Stderr: &stderr,
 	})
 	// What an interrupted run printed is still worth showing.
 	events, err := parse(context.WithoutCancel(ctx), &stdout)
-	r.addPackage(t.path, events, stderr.String(), status == 0 && runErr == nil)
+	r.addPackage(t.path, events, stderr.String(), status == 0 && runErr == nil, time.Since(start))
+	if status == 0 {
+		r.require(t.path, t.only, events)
+	}
 	return errors.Join(runErr, err)
 }
 

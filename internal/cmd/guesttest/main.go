@@ -5,7 +5,7 @@
 //	go run ./internal/cmd/guesttest
 //	go run ./internal/cmd/guesttest -rows 6.12/rxe -run Write -v ./uverbs
 //
-// It takes each package whose tests import internal/testenv.
+// The rows in matrix.go choose among the packages whose tests import internal/testenv.
 package main
 
 import (

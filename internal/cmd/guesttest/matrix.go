@@ -2,65 +2,97 @@
 
 package main
 
-// A row is one boot of a guest, and the tests to run in it.
-type row struct {
-	kernel   string
-	device   string   // profiles, joined by commas
-	cpus     int      // one by default
-	env      []string // KEY=value
-	race     bool
-	packages []string // patterns relative to the module; all by default
-	run      string   // as for go test -run
-}
+import "slices"
 
 const (
-	conformance = "./internal/conformance/..."
+	everything  = "./..."
+	cm          = "./cm"
+	tool        = "./cmd/goverbs"
+	toolParts   = "./cmd/goverbs/internal/..."
+	doctor      = "./cmd/goverbs/internal/doctor/..."
+	examples    = "./examples/..."
+	conformance = "./internal/conformance"
+	model       = "./internal/connectx"
+	container   = "./internal/container"
+	machine     = "./internal/guest"
 	interop     = "./internal/interop"
 	safety      = "./internal/safety"
-	model       = "./internal/connectx"
-	tool        = "./cmd/goverbs/..."
-	doctor      = "./cmd/goverbs/internal/doctor/..."
+	mmio        = "./mmio"
 	netlink     = "./netlink"
-	examples    = "./examples/..."
+	rdmanet     = "./rdmanet"
+	simulator   = "./uverbs/uverbstest"
 )
 
-func in(packages ...string) []string { return packages }
+// Each provider runs everything on the newest kernel. Other rows leave out slow
+// tests whose outcome their difference cannot change.
+var (
+	shortSafety  = except(safety, "Million", "CreateCloseCycles", "FaultAtEvery", "SpinningWait")
+	shortInterop = except(interop, "Differential/sweep/RC", "Differential/sweep/UC")
+	shortTool    = except(tool, "Perf", "SelftestCatches", "PingPongPeerLeaves")
+	shortNetlink = except(netlink, "TenThousand")
+	shortStreams = except(rdmanet, "Thousand")
 
-// modelProfile is what of the model's own tests a variant of it needs.
-const modelProfile = "Profile|PingPong"
+	// What crosses the wire or the kernel's interface, for another byte order or word size.
+	cmLayouts     = only(cm, "KernelSees", "PrivateData", "ReadDepths", "Retries", "Timers", "TOS", "Addresses")
+	streamLayouts = only(rdmanet, "BothDirections", "HalfClose", "NoAllocations", "GreetingLayout")
 
-// The longest rows come first, so that the two guests finish together.
+	modelProfile = only(model, "Profile", "PingPong")
+)
+
+// What in the conformance suite a trait of the adapter bears on.
+var (
+	doorbells = []string{"Batch", "RingWrap", "Shared", "SingleOwner", "Wake", "Wait", "Window", "NoAllocation"}
+	polling   = []string{"EntrySizes", "Resize", "RequestFailure", "Overrun", "SRQ", "Timestamps", "Datagram"}
+	paths     = []string{"Connect", "Datagram", "LIDs", "Multicast", "ModifyAndQuery", "Refused", "ReplyTo"}
+	ports     = []string{"TwoPorts", "Partitions", "LinkDown", "AgreesWithSysfs"}
+	atomics   = []string{"Unsupported", "Atomics", "Connect", "ModifyAndQuery", "Refused", "Region", "Window"}
+)
+
+func conforms(tests ...[]string) suite {
+	return only(conformance, append(slices.Concat(tests...), "GuestProfile", "Transfer")...)
+}
+
+// The longest rows come first, so that the guests finish together.
 var matrix = []row{
-	{kernel: "6.12", device: "mlx5", packages: in(conformance, interop, safety, tool, netlink, examples)},
-	{kernel: "6.1", device: "mlx5", packages: in(conformance, interop, safety, tool, netlink, examples)},
-	{kernel: "6.12", device: "rxe"},
-	{kernel: "6.1", device: "rxe"},
-	{kernel: "6.12", device: "mlx5-ib", packages: in(conformance, interop, safety, tool, netlink, examples)},
-	{kernel: "6.12", device: "rxe", cpus: 2, race: true, packages: in(safety)},
-	{kernel: "6.12", device: "mlx5", cpus: 2, race: true, packages: in(safety)},
+	{kernel: "6.12", device: "rxe", suites: []suite{all(everything), none(model), none(mmio), none(simulator)}},
+	{kernel: "6.12", device: "mlx5", suites: []suite{all(everything), none(model), none(mmio), none(simulator)}},
+	{kernel: "6.1", device: "rxe", suites: []suite{
+		all(everything), none(model), none(mmio), none(simulator), shortSafety, shortTool, shortStreams,
+	}},
+	{kernel: "6.1", device: "mlx5", suites: []suite{
+		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(cm), streamLayouts, all(container),
+		except(model, "Pyverbs", "Perftest"),
+	}},
+	{kernel: "6.12", device: "mlx5-ib", suites: []suite{
+		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(examples), all(model),
+	}},
+	{kernel: "6.12", device: "mlx5-realtime,mlx5", cpus: 2, suites: []suite{all(conformance), all(model), only(cm, "TwoDevices")}},
 
-	// The conformance suite on other adapters, and on none.
-	{kernel: "6.12", device: "mlx5", cpus: 2, packages: in(conformance)},
-	{kernel: "6.12", device: "mlx5", env: []string{"GOVERBS_CONSERVATIVE=1"}, packages: in(conformance)},
-	{kernel: "6.12", device: "mlx5-realtime", packages: in(conformance)},
-	{kernel: "6.1", device: "mlx5-2port", packages: in(conformance)},
-	{kernel: "6.12", device: "mlx5-grh", packages: in(conformance)},
-	{kernel: "6.12", device: "mlx5-nowc", packages: in(conformance)},
-	{kernel: "6.12", device: "mlx5-fewuars", packages: in(conformance)},
-	{kernel: "6.12", device: "mlx5-uar4k", packages: in(conformance)},
-	{kernel: "6.1", device: "mlx5-noatomic", packages: in(conformance)},
-	{kernel: "6.12", device: "none", packages: in(conformance), run: "NoDevice"},
-	{kernel: "6.12", device: "none", packages: in(doctor)},
+	// With one processor for goroutines, the test of spinning has no race to show.
+	{kernel: "6.12", device: "rxe", cpus: 2, race: true, suites: []suite{except(safety, "SpinningWait"), only(conformance, "RemoteIO")}},
+	{kernel: "6.12", device: "mlx5", cpus: 2, race: true, suites: []suite{except(safety, "SpinningWait")}},
 
-	// Outside software on the ConnectX model.
-	{kernel: "6.1", device: "mlx5", packages: in(model)},
-	{kernel: "6.12", device: "mlx5,mlx5", cpus: 2, packages: in(model)},
-	{kernel: "6.12", device: "mlx5-realtime", packages: in(model), run: "Profile|Pyverbs|WallClock"},
-	{kernel: "6.12", device: "mlx5-ib", packages: in(model)},
-	{kernel: "6.1", device: "mlx5-2port", packages: in(model), run: "Profile|Libmlx5|PingPong|Perftest|Rebind"},
-	{kernel: "6.12", device: "mlx5-grh", packages: in(model), run: modelProfile},
-	{kernel: "6.12", device: "mlx5-nowc", packages: in(model), run: modelProfile},
-	{kernel: "6.12", device: "mlx5-fewuars", packages: in(model), run: modelProfile},
-	{kernel: "6.12", device: "mlx5-uar4k", packages: in(model), run: modelProfile},
-	{kernel: "6.1", device: "mlx5-noatomic", packages: in(model), run: modelProfile},
+	// Big-endian, 64 KiB pages, and 32 bits.
+	{arch: "s390x", kernel: "6.1", device: "rxe", suites: []suite{all(machine), all(conformance), shortNetlink, cmLayouts, streamLayouts}},
+	{arch: "ppc64le", kernel: "6.12", device: "rxe", suites: []suite{
+		all(machine), all(conformance), shortNetlink, cmLayouts, streamLayouts,
+		only(safety, "Scavenger", "Madvise", "ReadOnlyMappings", "MappingPast", "WhatTheCaller", "LockedMemory"),
+	}},
+	{arch: "arm64", kernel: "6.12", device: "rxe", suites: []suite{all(machine), all(conformance), streamLayouts}},
+	{arch: "386", kernel: "6.12", device: "rxe", suites: []suite{
+		all(machine), all(conformance), shortNetlink, cmLayouts, streamLayouts, only(safety, "Absurd", "Bounds", "Mangled", "RandomWalk"),
+	}},
+	{arch: "arm", kernel: "6.12", device: "rxe", suites: []suite{conforms(atomics, []string{"NoAllocation", "SRQ", "Datagram"}), streamLayouts}},
+
+	// Other adapters, and none.
+	{kernel: "6.1", device: "mlx5-2port", suites: []suite{conforms(paths, ports), only(model, "Profile", "PingPong", "Libmlx5", "Rebind")}},
+	{kernel: "6.12", device: "mlx5-grh", suites: []suite{conforms(paths), modelProfile}},
+	{kernel: "6.12", device: "mlx5-nowc", suites: []suite{conforms(doorbells), modelProfile}},
+	{kernel: "6.12", device: "mlx5-fewuars", suites: []suite{conforms(doorbells), modelProfile}},
+	{kernel: "6.12", device: "mlx5-uar4k", suites: []suite{conforms(doorbells), modelProfile}},
+	{kernel: "6.1", device: "mlx5-noatomic", suites: []suite{conforms(atomics), modelProfile}},
+	{kernel: "6.12", device: "mlx5-ece", suites: []suite{conforms(paths), modelProfile}},
+	{kernel: "6.12", device: "mlx5", env: []string{"GOVERBS_CONSERVATIVE=1"}, suites: []suite{conforms(doorbells, polling)}},
+	{arch: "386", kernel: "6.12", device: "mlx5", suites: []suite{only(mmio, "AdapterIsRefused")}},
+	{kernel: "6.12", device: "none", suites: []suite{only(conformance, "NoDevice"), all(doctor)}},
 }

@@ -4,6 +4,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -14,6 +15,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/goverbs/goverbs/internal/guest"
 	"github.com/goverbs/goverbs/internal/testenv/programs"
 )
 
@@ -23,7 +25,7 @@ const self = programs.Module + "/internal/cmd/guesttest"
 // A job is a row with the packages that it is to test.
 type job struct {
 	row
-	targets []target
+	tasks []task
 }
 
 // A target is a package with tests.
@@ -32,24 +34,21 @@ type target struct {
 	dir  string
 }
 
-func (r row) name() string {
-	parts := []string{r.kernel, r.device}
-	if r.cpus > 1 {
-		parts = append(parts, fmt.Sprint(r.cpus, "cpus"))
-	}
-	if r.race {
-		parts = append(parts, "race")
-	}
-	return strings.Join(append(parts, r.env...), "/")
+// A task is one run of a target's tests.
+type task struct {
+	target
+	suite
 }
+
+func (r row) goarch() string { return cmp.Or(r.arch, guest.DefaultArch) }
 
 // binary returns where a target's tests are built for this row.
 func (r row) binary(dir string, t target) string {
-	variant := "static.d"
+	variant := r.goarch()
 	if r.race {
-		variant = "race.d"
+		variant += "-race"
 	}
-	return filepath.Join(dir, variant, t.path, filepath.Base(t.dir)+".test")
+	return filepath.Join(dir, variant+".d", t.path, filepath.Base(t.dir)+".test")
 }
 
 // plan returns what is left of the rows by the user's choice of rows and packages.
@@ -58,34 +57,54 @@ func plan(ctx context.Context, rows []row, opts options) ([]job, error) {
 	if err != nil {
 		return nil, err
 	}
-	patterns := opts.packages
-	if len(patterns) == 0 {
-		patterns = []string{root + "/..."}
-	}
-	chosen, err := findTargets(ctx, "", patterns)
+	known, err := findTargets(ctx, root, []string{everything})
 	if err != nil {
 		return nil, err
+	}
+	chosen := known
+	if len(opts.packages) > 0 {
+		if chosen, err = findTargets(ctx, "", opts.packages); err != nil {
+			return nil, err
+		}
 	}
 	var jobs []job
 	for _, r := range rows {
 		if !opts.rows.MatchString(r.name()) {
 			continue
 		}
-		targets := chosen
-		if len(r.packages) > 0 {
-			if targets, err = findTargets(ctx, root, r.packages); err != nil {
-				return nil, fmt.Errorf("row %s: %w", r.name(), err)
-			}
-			targets = slices.DeleteFunc(targets, func(t target) bool { return !slices.Contains(chosen, t) })
+		tasks, err := r.tasks(known)
+		if err != nil {
+			return nil, err
 		}
-		if len(targets) > 0 {
-			jobs = append(jobs, job{r, targets})
+		if tasks = slices.DeleteFunc(tasks, func(t task) bool { return !slices.Contains(chosen, t.target) }); len(tasks) > 0 {
+			jobs = append(jobs, job{r, tasks})
 		}
 	}
 	if len(jobs) == 0 {
 		return nil, errors.New("no row matches; -list prints them")
 	}
 	return jobs, nil
+}
+
+func (r row) tasks(known []target) ([]task, error) {
+	var tasks []task
+	for _, s := range r.suites {
+		if !slices.ContainsFunc(known, s.has) {
+			return nil, fmt.Errorf("row %s: no test in %s imports internal/testenv", r.name(), s.packages)
+		}
+		tasks = slices.DeleteFunc(tasks, func(t task) bool { return s.has(t.target) })
+		for _, t := range known {
+			if s.has(t) && !s.none {
+				tasks = append(tasks, task{t, s})
+			}
+		}
+	}
+	return tasks, nil
+}
+
+func (s suite) has(t target) bool {
+	tree, isTree := strings.CutSuffix(s.packages, "...")
+	return t.path == s.packages || isTree && strings.HasPrefix(t.path+"/", tree)
 }
 
 // findTargets returns the packages whose tests import testenv, directly or not.
@@ -124,8 +143,8 @@ func findTargets(ctx context.Context, dir string, patterns []string) ([]target, 
 func buildTests(ctx context.Context, dir string, jobs []job) error {
 	built := map[string]bool{}
 	for _, j := range jobs {
-		for _, t := range j.targets {
-			binary := j.binary(dir, t)
+		for _, t := range j.tasks {
+			binary := j.binary(dir, t.target)
 			if built[binary] {
 				continue
 			}
@@ -136,7 +155,7 @@ func buildTests(ctx context.Context, dir string, jobs []job) error {
 			}
 			cmd := exec.CommandContext(ctx, "go", "test", "-c", "-vet=off", "-ldflags=-w", fmt.Sprint("-race=", j.race), "-o", binary)
 			cmd.Dir = t.dir
-			cmd.Env = append(cmd.Environ(), cgo)
+			cmd.Env = append(cmd.Environ(), cgo, "GOARCH="+j.goarch())
 			if out, err := cmd.CombinedOutput(); err != nil {
 				return fmt.Errorf("build the tests of %s: %w\n%s", t.path, err, out)
 			}

@@ -13,6 +13,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/testenv"
 )
@@ -59,7 +60,7 @@ type report struct {
 }
 
 // addPackage records a run of a test binary; ok says whether it exited with 0.
-func (r *report) addPackage(path string, events []event, stderr string, ok bool) {
+func (r *report) addPackage(path string, events []event, stderr string, ok bool, took time.Duration) {
 	var count tally
 	running := map[string][]string{} // the output of each test that has not ended
 	for _, e := range events {
@@ -107,9 +108,20 @@ func (r *report) addPackage(path string, events []event, stderr string, ok bool)
 		r.text.WriteString(stderr)
 	}
 	if count != (tally{}) {
-		fmt.Fprintf(&r.text, "%s  %s: %v\n", verdict, path, count)
+		fmt.Fprintf(&r.text, "%s  %s: %v (%v)\n", verdict, path, count, took.Round(time.Second))
 	}
 	r.tally.add(count)
+}
+
+// require fails each name that no test had, so that renaming a test cannot take
+// it out of a row unnoticed.
+func (r *report) require(path string, names []string, events []event) {
+	for _, name := range names {
+		if !slices.ContainsFunc(events, func(e event) bool { return strings.HasPrefix(e.Test, "Test"+name) }) {
+			r.tally.failed++
+			fmt.Fprintf(&r.text, "FAIL  %s: the row asks for Test%s, and there is none\n", path, name)
+		}
+	}
 }
 
 // show prints a test's output, unless all output is printed anyway.

@@ -22,6 +22,7 @@ func TestReport(t *testing.T) {
 		name, stdout, stderr string
 		exitedBadly, verbose bool
 		guestErr             error
+		only                 []string
 		want                 tally
 		shown                []string
 		hidden               string
@@ -35,6 +36,10 @@ func TestReport(t *testing.T) {
 		{
 			name: "skip", stdout: pass + skip + host, want: tally{passed: 1, skipped: 1},
 			shown: []string{"skip  ./p TestC: a_test.go:3: needs Linux 6.2"}, hidden: "TestD",
+		},
+		{
+			name: "renamed test", stdout: pass, only: []string{"A", "Z"}, want: tally{passed: 1, failed: 1},
+			shown: []string{"asks for TestZ"}, hidden: "TestA",
 		},
 		{name: "only skips", stdout: skip, want: tally{failed: 1, skipped: 1}, shown: []string{"no test ran"}, hidden: "RUN"},
 		{
@@ -56,7 +61,8 @@ func TestReport(t *testing.T) {
 				t.Fatal(err)
 			}
 			r := report{verbose: tt.verbose}
-			r.addPackage("./p", events, tt.stderr, !tt.exitedBadly)
+			r.addPackage("./p", events, tt.stderr, !tt.exitedBadly, 0)
+			r.require("./p", tt.only, events)
 			r.conclude(tt.guestErr)
 			if r.tally != tt.want {
 				t.Errorf("got %v, want %v", r.tally, tt.want)

@@ -3,6 +3,7 @@
 package programs
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io/fs"
@@ -21,6 +22,7 @@ const Module = "github.com/goverbs/goverbs"
 type Program struct {
 	Name   string
 	Source string // a Go package's directory, or a C file
+	GOARCH string // of a Go program; by default, the environment's
 }
 
 // Root returns the module's directory, as seen from the working directory.
@@ -75,7 +77,7 @@ func (p Program) Build(ctx context.Context, dir string) (string, error) {
 	} else {
 		cmd = exec.CommandContext(ctx, "go", "build", "-buildvcs=false", "-ldflags=-w", "-o", target)
 		cmd.Dir = p.Source
-		cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0")
+		cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0", "GOARCH="+cmp.Or(p.GOARCH, os.Getenv("GOARCH")))
 	}
 	if out, err := cmd.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("build %s: %w\n%s", p.Name, err, out)
