@@ -15,6 +15,7 @@ import (
 
 // Counter is a named count.
 type Counter struct {
+	_     struct{}
 	Name  string
 	Value uint64
 }
@@ -46,12 +47,13 @@ func decodeCounters(r record) []Counter {
 	r.require(abi.RDMA_NLDEV_ATTR_STAT_HWCOUNTERS)
 	return entries(r, abi.RDMA_NLDEV_ATTR_STAT_HWCOUNTERS, abi.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY, func(r record) Counter {
 		r.require(abi.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_NAME, abi.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_VALUE)
-		return Counter{r.text(abi.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_NAME), u64[uint64](r, abi.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_VALUE).Value}
+		return Counter{Name: r.text(abi.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_NAME), Value: u64[uint64](r, abi.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_VALUE).Value}
 	})
 }
 
 // OptionalCounter is a counter that costs something, and so counts only on request.
 type OptionalCounter struct {
+	_       struct{}
 	Name    string
 	Enabled bool
 }
@@ -61,7 +63,7 @@ func (c *Conn) OptionalCounters(ctx context.Context, device DeviceIndex, port in
 	statuses, err := c.counterStatuses(ctx, device, port)
 	var counters []OptionalCounter
 	for _, status := range statuses {
-		counters = append(counters, OptionalCounter{status.name, status.enabled.Value})
+		counters = append(counters, OptionalCounter{Name: status.name, Enabled: status.enabled.Value})
 	}
 	return counters, err
 }
@@ -128,7 +130,8 @@ const (
 
 // CounterSet counts for some QPs, apart from the rest of their port.
 type CounterSet struct {
-	ID   uint32
+	_    struct{}
+	ID   CounterSetID
 	Port int
 	// Automatic says that [Conn.SetGrouping] made it. QPType and Owner are then
 	// what its QPs have in common.
@@ -136,7 +139,7 @@ type CounterSet struct {
 	QPType    Optional[QPType]
 	Owner     Owner
 	// QPs has their numbers.
-	QPs      []uint32
+	QPs      []QPN
 	Counters []Counter
 }
 
@@ -156,18 +159,18 @@ func decodeCounterSets(r record) []CounterSet {
 			Automatic: u32[uint32](r, abi.RDMA_NLDEV_ATTR_STAT_MODE).Value == modeAuto,
 			QPType:    u8[QPType](r, abi.RDMA_NLDEV_ATTR_RES_TYPE),
 			Owner:     decodeOwner(r),
-			QPs: entries(r, abi.RDMA_NLDEV_ATTR_RES_QP, abi.RDMA_NLDEV_ATTR_RES_QP_ENTRY, func(r record) uint32 {
+			QPs: entries(r, abi.RDMA_NLDEV_ATTR_RES_QP, abi.RDMA_NLDEV_ATTR_RES_QP_ENTRY, func(r record) QPN {
 				r.require(abi.RDMA_NLDEV_ATTR_RES_LQPN)
-				return u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_LQPN).Value
+				return u32[QPN](r, abi.RDMA_NLDEV_ATTR_RES_LQPN).Value
 			}),
 			Counters: decodeCounters(r),
 		}
 	})
 }
 
-func decodeCounterID(r record) uint32 {
+func decodeCounterID(r record) CounterSetID {
 	r.require(abi.RDMA_NLDEV_ATTR_STAT_COUNTER_ID)
-	return u32[uint32](r, abi.RDMA_NLDEV_ATTR_STAT_COUNTER_ID).Value
+	return u32[CounterSetID](r, abi.RDMA_NLDEV_ATTR_STAT_COUNTER_ID).Value
 }
 
 // aboutQPs encodes a request about QP counters, whose attributes are all numbers.
@@ -185,10 +188,10 @@ func aboutQPs(numbers map[uint16]uint32) func(*netlink.AttributeEncoder) {
 //
 // A driver that cannot count by QP, has no set left or is refused by its firmware
 // gives [errors.ErrUnsupported]: the kernel does not tell these apart.
-func (c *Conn) CountQP(ctx context.Context, device DeviceIndex, port int, qp uint32) (set uint32, err error) {
+func (c *Conn) CountQP(ctx context.Context, device DeviceIndex, port int, qp QPN) (set CounterSetID, err error) {
 	r := request{
 		what: fmt.Sprintf("count QP %d of", qp), command: abi.RDMA_NLDEV_CMD_STAT_SET, device: some(device), port: some(port),
-		attrs: aboutQPs(map[uint16]uint32{abi.RDMA_NLDEV_ATTR_STAT_MODE: modeManual, abi.RDMA_NLDEV_ATTR_RES_LQPN: qp}),
+		attrs: aboutQPs(map[uint16]uint32{abi.RDMA_NLDEV_ATTR_STAT_MODE: modeManual, abi.RDMA_NLDEV_ATTR_RES_LQPN: uint32(qp)}),
 		causes: map[syscall.Errno]error{
 			syscall.ENOENT: errors.New("there is no such QP"),
 			syscall.EINVAL: errors.New("the port groups its QPs automatically, or the QP is on another port"),
@@ -208,10 +211,10 @@ func (c *Conn) CountQP(ctx context.Context, device DeviceIndex, port int, qp uin
 }
 
 // UncountQP takes a QP out of a set. The set goes with its last QP.
-func (c *Conn) UncountQP(ctx context.Context, device DeviceIndex, port int, qp, set uint32) error {
+func (c *Conn) UncountQP(ctx context.Context, device DeviceIndex, port int, qp QPN, set CounterSetID) error {
 	return c.change(ctx, request{
 		what: fmt.Sprintf("stop counting QP %d of", qp), command: abi.RDMA_NLDEV_CMD_STAT_DEL, device: some(device), port: some(port),
-		attrs:  aboutQPs(map[uint16]uint32{abi.RDMA_NLDEV_ATTR_STAT_COUNTER_ID: set, abi.RDMA_NLDEV_ATTR_RES_LQPN: qp}),
+		attrs:  aboutQPs(map[uint16]uint32{abi.RDMA_NLDEV_ATTR_STAT_COUNTER_ID: uint32(set), abi.RDMA_NLDEV_ATTR_RES_LQPN: uint32(qp)}),
 		causes: map[syscall.Errno]error{syscall.ENOENT: errors.New("there is no such QP")},
 	})
 }

@@ -81,50 +81,51 @@ func zeroed(names string) (counters []Counter) {
 // capturedValues are what rdma(8) and sysfs showed at the time of the capture, and
 // where they show nothing, what the kernel's source sends.
 func capturedValues() map[string]any {
-	n := some[uint32]
+	n, lkey, rkey := some[ResourceID], some[LKey], some[RKey]
 	pid := func(pid int) Owner { return Owner{PID: some(pid)} }
 	core, driver := Owner{Kernel: "ib_core"}, Owner{Kernel: "mlx5_ib"}
 	on, off := some(true), some(false)
 	gsi := QP{Number: 1, Port: some(1), Type: QPGSI, State: QPRTS, Owner: core}
-	rc := func(number, pd uint32, owner int) QP {
+	rc := func(number QPN, pd ResourceID, owner int) QP {
 		return QP{
-			Number: number, Port: some(1), Type: QPRC, State: QPInit, RemoteNumber: n(0), RecvPSN: n(0),
+			Number: number, Port: some(1), Type: QPRC, State: QPInit, PeerQP: some[QPN](0), RecvPSN: some[PSN](0),
 			Migration: some(MigrationMigrated), PD: n(pd), Owner: pid(owner),
 		}
 	}
-	listener := func(id uint32, owner int, source, destination string) CMID {
+	listener := func(id ResourceID, owner int, source, destination string) CMID {
 		return CMID{
 			ID: id, Port: some(1), State: CMListen, PortSpace: SpaceTCP, Owner: pid(owner),
 			Source: netip.MustParseAddrPort(source), Destination: netip.MustParseAddrPort(destination),
 		}
 	}
 	port := func(netdev string) Port {
-		return Port{Number: 1, State: PortActive, PhysicalState: PhysicalLinkUp, Netdev: some(Netdev{2, netdev})}
+		return Port{Number: 1, State: PortActive, PhysicalState: LinkUp, Interface: some(Interface{Index: 2, Name: netdev})}
 	}
+	rxeGUID, mlx5GUID := GUID{0xa8, 0xcf, 0x1f, 0xff, 0xfe, 0xf3, 0x77, 0x38}, GUID{2, 0, 0, 0, 0, 0xc5, 0, 0x10}
 	mlx5Counters := zeroed("rx_write_requests rx_read_requests rx_atomic_requests rx_dct_connect out_of_buffer")
 	return map[string]any{
 		"6.1-rxe/device": Device{
-			Name: "rxe0", Ports: 1, NodeType: NodeAdapter, Protocol: "roce", NodeGUID: 0xa8cf1ffffef37738, SystemImageGUID: 0xa8cf1ffffef37738,
+			Name: "rxe0", Ports: 1, NodeType: NodeAdapter, Protocol: "roce", NodeGUID: rxeGUID, SystemImageGUID: rxeGUID,
 			Capabilities: bits(1, 2, 4, 5, 6, 10, 11, 12, 13, 17, 21, 24), AdaptiveModeration: off,
 		},
 		"6.1-rxe/port":    port("dummy-rxe0"),
 		"6.1-rxe/chardev": CharDevice{Name: "uverbs0", Number: 0xe7c0, ABI: 2, Driver: 14},
 		"6.1-rxe/system":  System{NamespaceMode: NamespaceShared, CopyOnFork: on, PrivilegedQKey: off},
-		"6.1-rxe/summary": Summary{some(4), some(2), some(3), some(2), some(1), some(3), some(1)},
+		"6.1-rxe/summary": Summary{PDs: some(4), CQs: some(2), QPs: some(3), CMIDs: some(2), MRs: some(1), Contexts: some(3), SRQs: some(1)},
 		"6.1-rxe/qp":      []QP{rc(17, 3, 101), rc(18, 3, 101), gsi},
 		"6.1-rxe/cq": []CQ{
 			{ID: 0, Depth: 1023, Users: 2, PollContext: some(PollUnboundWorkqueue), AdaptiveModeration: off, Owner: core},
 			{ID: 1, Depth: 15, Users: 4, AdaptiveModeration: off, Context: n(2), Owner: pid(101)},
 		},
-		"6.1-rxe/mr": []MR{{Length: 4096, LocalKey: n(0x2ee), RemoteKey: n(0), PD: n(3), Owner: pid(101)}},
+		"6.1-rxe/mr": []MR{{Length: 4096, LKey: lkey(0x2ee), RKey: rkey(0), PD: n(3), Owner: pid(101)}},
 		"6.1-rxe/pd": []PD{
-			{ID: 0, Users: 1, LocalDMAKey: n(0x179), Owner: core},
-			{ID: 1, LocalDMAKey: n(0), Context: n(0), Owner: pid(95)},
-			{ID: 2, LocalDMAKey: n(0), Context: n(1), Owner: pid(98)},
-			{ID: 3, Users: 4, LocalDMAKey: n(0), Context: n(2), Owner: pid(101)},
+			{ID: 0, Users: 1, DMALKey: lkey(0x179), Owner: core},
+			{ID: 1, DMALKey: lkey(0), Context: n(0), Owner: pid(95)},
+			{ID: 2, DMALKey: lkey(0), Context: n(1), Owner: pid(98)},
+			{ID: 3, Users: 4, DMALKey: lkey(0), Context: n(2), Owner: pid(101)},
 		},
-		"6.1-rxe/srq":   []SRQ{{QPs: []QPRange{{17, 18}}, PD: n(3), Owner: pid(101)}},
-		"6.1-rxe/ctx":   []Context{{0, pid(95)}, {1, pid(98)}, {2, pid(101)}},
+		"6.1-rxe/srq":   []SRQ{{QPs: []QPRange{{First: 17, Last: 18}}, PD: n(3), Owner: pid(101)}},
+		"6.1-rxe/ctx":   []Context{{ID: 0, Owner: pid(95)}, {ID: 1, Owner: pid(98)}, {ID: 2, Owner: pid(101)}},
 		"6.1-rxe/cm_id": []CMID{listener(0, 95, "192.0.2.1:7000", "0.0.0.0:0"), listener(1, 98, "[fd00:4791::1]:7001", "[::]:0")},
 		"6.1-rxe/counters": zeroed(`sent_pkts rcvd_pkts duplicate_request out_of_seq_request rcvd_rnr_err send_rnr_err rcvd_seq_err
 			ack_deferred retry_exceeded_err retry_rnr_exceeded_err completer_retry_err send_err link_downed rdma_sends rdma_recvs`),
@@ -132,13 +133,13 @@ func capturedValues() map[string]any {
 
 		"6.12-mlx5/device": Device{
 			Name: "mlx5_0", Ports: 1, NodeType: NodeAdapter, Protocol: "roce", Firmware: "16.35.1000",
-			NodeGUID: 0x0200000000c50010, SystemImageGUID: 0x0200000000c50010,
+			NodeGUID: mlx5GUID, SystemImageGUID: mlx5GUID,
 			Capabilities: bits(5, 10, 11, 12, 17, 20, 21, 24, 26, 29), AdaptiveModeration: on,
 		},
 		"6.12-mlx5/port":    port("eth0"),
 		"6.12-mlx5/chardev": CharDevice{Name: "uverbs0", Number: 0xe7c0, ABI: 1, Driver: 1},
 		"6.12-mlx5/system":  System{NamespaceMode: NamespaceShared, CopyOnFork: on, PrivilegedQKey: off, Events: true},
-		"6.12-mlx5/summary": Summary{some(6), some(5), some(3), some(2), some(1), some(3), some(3)},
+		"6.12-mlx5/summary": Summary{PDs: some(6), CQs: some(5), QPs: some(3), CMIDs: some(2), MRs: some(1), Contexts: some(3), SRQs: some(3)},
 		"6.12-mlx5/qp":      []QP{rc(263, 5, 147), rc(264, 5, 147), gsi},
 		"6.12-mlx5/cq": []CQ{
 			{ID: 0, Depth: 1023, Users: 3, PollContext: some(PollUnboundWorkqueue), AdaptiveModeration: on, Owner: core},
@@ -147,26 +148,26 @@ func capturedValues() map[string]any {
 			{ID: 3, Depth: 255, Users: 2, PollContext: some(PollSoftIRQ), AdaptiveModeration: on, Owner: driver},
 			{ID: 4, Depth: 15, Users: 4, AdaptiveModeration: off, Context: n(2), Owner: pid(147)},
 		},
-		"6.12-mlx5/mr": []MR{{Length: 4096, LocalKey: n(0x100400), RemoteKey: n(0x100400), PD: n(5), Owner: pid(147)}},
+		"6.12-mlx5/mr": []MR{{Length: 4096, LKey: lkey(0x100400), RKey: rkey(0x100400), PD: n(5), Owner: pid(147)}},
 		"6.12-mlx5/pd": []PD{
-			{ID: 0, Users: 2, LocalDMAKey: n(0x100101), Owner: core},
-			{ID: 1, Users: 2, LocalDMAKey: n(0x100202), Owner: driver},
-			{ID: 2, Users: 1, LocalDMAKey: n(0x100303), Owner: driver},
-			{ID: 3, LocalDMAKey: n(0), Context: n(0), Owner: pid(141)},
-			{ID: 4, LocalDMAKey: n(0), Context: n(1), Owner: pid(144)},
-			{ID: 5, Users: 4, LocalDMAKey: n(0), Context: n(2), Owner: pid(147)},
+			{ID: 0, Users: 2, DMALKey: lkey(0x100101), Owner: core},
+			{ID: 1, Users: 2, DMALKey: lkey(0x100202), Owner: driver},
+			{ID: 2, Users: 1, DMALKey: lkey(0x100303), Owner: driver},
+			{ID: 3, DMALKey: lkey(0), Context: n(0), Owner: pid(141)},
+			{ID: 4, DMALKey: lkey(0), Context: n(1), Owner: pid(144)},
+			{ID: 5, Users: 4, DMALKey: lkey(0), Context: n(2), Owner: pid(147)},
 		},
 		"6.12-mlx5/srq": []SRQ{
 			{ID: 0, Type: SRQXRC, PD: n(1), CQ: n(1), Owner: driver},
 			{ID: 1, PD: n(1), Owner: driver},
-			{ID: 2, QPs: []QPRange{{263, 264}}, PD: n(5), Owner: pid(147)},
+			{ID: 2, QPs: []QPRange{{First: 263, Last: 264}}, PD: n(5), Owner: pid(147)},
 		},
-		"6.12-mlx5/ctx":      []Context{{0, pid(141)}, {1, pid(144)}, {2, pid(147)}},
+		"6.12-mlx5/ctx":      []Context{{ID: 0, Owner: pid(141)}, {ID: 1, Owner: pid(144)}, {ID: 2, Owner: pid(147)}},
 		"6.12-mlx5/cm_id":    []CMID{listener(0, 141, "192.0.2.1:7000", "0.0.0.0:0"), listener(1, 144, "[fd00:4791::1]:7001", "[::]:0")},
 		"6.12-mlx5/counters": mlx5Counters,
 		"6.12-mlx5/status":   []counterStatus{{"cc_rx_ce_pkts", 5, off}},
-		"6.12-mlx5/sets":     []CounterSet{{ID: 1, Port: 1, Automatic: true, QPType: some(QPRC), QPs: []uint32{263, 264}, Counters: mlx5Counters}},
-		"6.12-mlx5/event":    Event{Type: EventNetdevAttach, Device: some[DeviceIndex](1), DeviceName: "rxe9", Port: some(1), Netdev: some(Netdev{3, "spare"})},
+		"6.12-mlx5/sets":     []CounterSet{{ID: 1, Port: 1, Automatic: true, QPType: some(QPRC), QPs: []QPN{263, 264}, Counters: mlx5Counters}},
+		"6.12-mlx5/event":    Event{Type: EventInterfaceAttach, Device: some[DeviceIndex](1), DeviceName: "rxe9", Port: some(1), Interface: some(Interface{Index: 3, Name: "spare"})},
 	}
 }
 
@@ -220,7 +221,7 @@ func TestMalformed(t *testing.T) {
 
 // The layout is that of fill_mon_netdev_rename, in core/nldev.c of Linux 6.13.
 func TestRenamedInterface(t *testing.T) {
-	for _, netdev := range []Optional[Netdev]{some(Netdev{4, "myeth2"}), {}} {
+	for _, netdev := range []Optional[Interface]{some(Interface{Index: 4, Name: "myeth2"}), {}} {
 		got, err := parse(encode(t, func(attrs *netlink.AttributeEncoder) {
 			if netdev.Valid {
 				attrs.Uint32(abi.RDMA_NLDEV_ATTR_NDEV_INDEX, uint32(netdev.Value.Index))
@@ -228,7 +229,7 @@ func TestRenamedInterface(t *testing.T) {
 			}
 			attrs.Uint8(abi.RDMA_NLDEV_ATTR_EVENT_TYPE, 5)
 		}), decodeEvent)
-		if want := (Event{Type: EventNetdevRename, Netdev: netdev}); got != want || err != nil || got.hidden() == netdev.Valid {
+		if want := (Event{Type: EventInterfaceRename, Interface: netdev}); got != want || err != nil || got.hidden() == netdev.Valid {
 			t.Errorf("got %+v, hidden %t, error %v; want %+v, hidden only without an interface", got, got.hidden(), err, want)
 		}
 	}
@@ -262,7 +263,7 @@ func TestDetails(t *testing.T) {
 			return nil
 		})
 	}), decodeDetails)
-	want := []Detail{{"odp", "implicit"}, {"flags", "0xff"}, {"depth", "255"}, {"skew", "-2"}}
+	want := []Detail{{Name: "odp", Value: "implicit"}, {Name: "flags", Value: "0xff"}, {Name: "depth", Value: "255"}, {Name: "skew", Value: "-2"}}
 	if diff := cmp.Diff(want, got); diff != "" || err != nil {
 		t.Errorf("error %v (-want +got):\n%s", err, diff)
 	}
@@ -276,7 +277,7 @@ func TestTraffic(t *testing.T) {
 		"a/ports/2/counters/symbol_error":   {Data: []byte("N/A (no PMA)\n")},
 	}
 	got, err := readTraffic(class, "a", 1)
-	if diff := cmp.Diff([]Counter{{"link_downed", 3}, {"port_xmit_bytes", 20_000_000_000}}, got); diff != "" || err != nil {
+	if diff := cmp.Diff([]Counter{{Name: "link_downed", Value: 3}, {Name: "port_xmit_bytes", Value: 20_000_000_000}}, got); diff != "" || err != nil {
 		t.Errorf("error %v (-want +got):\n%s", err, diff)
 	}
 	for device, want := range map[string]error{"a": errors.ErrUnsupported, "b": syscall.ENODEV, "../a": fs.ErrInvalid} {

@@ -15,17 +15,9 @@ import (
 // does not change.
 type DeviceIndex uint32
 
-// GUID is a 64-bit identifier of a node, a system or a subnet.
-type GUID uint64
-
-// String returns four groups of hexadecimal digits, such as 0002:c903:0001:e0f0.
-func (g GUID) String() string {
-	digits := fmt.Sprintf("%016x", uint64(g))
-	return digits[:4] + ":" + digits[4:8] + ":" + digits[8:12] + ":" + digits[12:]
-}
-
 // Device describes an RDMA device.
 type Device struct {
+	_     struct{}
 	Index DeviceIndex
 	Name  string
 	// Ports is the number of ports, which count from 1.
@@ -75,41 +67,43 @@ func decodeDevice(r record) Device {
 		NodeType:           u8[NodeType](r, abi.RDMA_NLDEV_ATTR_DEV_NODE_TYPE).Value,
 		Protocol:           r.text(abi.RDMA_NLDEV_ATTR_DEV_PROTOCOL),
 		Firmware:           r.text(abi.RDMA_NLDEV_ATTR_FW_VERSION),
-		NodeGUID:           u64[GUID](r, abi.RDMA_NLDEV_ATTR_NODE_GUID).Value,
-		SystemImageGUID:    u64[GUID](r, abi.RDMA_NLDEV_ATTR_SYS_IMAGE_GUID).Value,
+		NodeGUID:           decodeGUID(r, abi.RDMA_NLDEV_ATTR_NODE_GUID).Value,
+		SystemImageGUID:    decodeGUID(r, abi.RDMA_NLDEV_ATTR_SYS_IMAGE_GUID).Value,
 		Capabilities:       u64[uint64](r, abi.RDMA_NLDEV_ATTR_CAP_FLAGS).Value,
 		AdaptiveModeration: r.flag(abi.RDMA_NLDEV_ATTR_DEV_DIM),
 		Parent:             r.text(abi.RDMA_NLDEV_ATTR_PARENT_NAME),
 	}
 }
 
-// Netdev is a network interface.
-type Netdev struct {
+// Interface is a network interface.
+type Interface struct {
+	_     struct{}
 	Index int
 	Name  string
 }
 
-func decodeNetdev(r record) Optional[Netdev] {
+func decodeInterface(r record) Optional[Interface] {
 	index := u32[int](r, abi.RDMA_NLDEV_ATTR_NDEV_INDEX)
 	if !index.Valid {
-		return Optional[Netdev]{}
+		return Optional[Interface]{}
 	}
-	return some(Netdev{index.Value, r.text(abi.RDMA_NLDEV_ATTR_NDEV_NAME)})
+	return some(Interface{Index: index.Value, Name: r.text(abi.RDMA_NLDEV_ATTR_NDEV_NAME)})
 }
 
 // Port describes a port of a device.
 type Port struct {
+	_             struct{}
 	Number        int
 	State         PortState
 	PhysicalState PhysicalState
-	// Netdev is absent if the port has none, or has it in another namespace.
-	Netdev Optional[Netdev]
+	// Interface is absent if the port has none, or has it in another namespace.
+	Interface Optional[Interface]
 
 	// The rest is reported for InfiniBand only.
 
 	SubnetPrefix Optional[GUID]
-	// LID is the port's local identifier, and SMLID its subnet manager's.
-	LID, SMLID Optional[uint32]
+	// LID is the port's local identifier, and ManagerLID its subnet manager's.
+	LID, ManagerLID Optional[LID]
 	// LMC is the number of low bits of LID that select a path.
 	LMC Optional[uint8]
 	// Capabilities has PortInfo's CapabilityMask, and above it CapabilityMask2.
@@ -150,10 +144,10 @@ func decodePort(r record) Port {
 		Number:        u32[int](r, abi.RDMA_NLDEV_ATTR_PORT_INDEX).Value,
 		State:         u8[PortState](r, abi.RDMA_NLDEV_ATTR_PORT_STATE).Value,
 		PhysicalState: u8[PhysicalState](r, abi.RDMA_NLDEV_ATTR_PORT_PHYS_STATE).Value,
-		Netdev:        decodeNetdev(r),
-		SubnetPrefix:  u64[GUID](r, abi.RDMA_NLDEV_ATTR_SUBNET_PREFIX),
-		LID:           u32[uint32](r, abi.RDMA_NLDEV_ATTR_LID),
-		SMLID:         u32[uint32](r, abi.RDMA_NLDEV_ATTR_SM_LID),
+		Interface:     decodeInterface(r),
+		SubnetPrefix:  decodeGUID(r, abi.RDMA_NLDEV_ATTR_SUBNET_PREFIX),
+		LID:           u32[LID](r, abi.RDMA_NLDEV_ATTR_LID),
+		ManagerLID:    u32[LID](r, abi.RDMA_NLDEV_ATTR_SM_LID),
 		LMC:           u8[uint8](r, abi.RDMA_NLDEV_ATTR_LMC),
 		Capabilities:  u64[uint64](r, abi.RDMA_NLDEV_ATTR_CAP_FLAGS),
 	}
@@ -177,6 +171,7 @@ func (d DriverID) String() string {
 
 // CharDevice describes a character device under /dev/infiniband.
 type CharDevice struct {
+	_ struct{}
 	// Name is the node's file name, such as "uverbs0".
 	Name string
 	// Number is the device number, as stat reports it.

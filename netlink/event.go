@@ -11,17 +11,18 @@ import (
 
 // Event is a change to the set of devices, or to a port's network interface.
 type Event struct {
+	_    struct{}
 	Type EventType
-	// Device and DeviceName are absent from an [EventNetdevRename].
+	// Device and DeviceName are absent from an [EventInterfaceRename].
 	Device     Optional[DeviceIndex]
 	DeviceName string
 	Port       Optional[int]
-	Netdev     Optional[Netdev]
+	Interface  Optional[Interface]
 }
 
 // hidden reports whether the event has only a type, which is what the kernel sends
 // about an interface in another namespace.
-func (e Event) hidden() bool { return !e.Device.Valid && !e.Netdev.Valid }
+func (e Event) hidden() bool { return !e.Device.Valid && !e.Interface.Valid }
 
 // Events subscribes to the adding and removal of devices, and to their ports'
 // gaining and losing an interface. It is in force when it returns, so call it before
@@ -84,6 +85,6 @@ func decodeEvent(r record) Event {
 		Device:     u32[DeviceIndex](r, abi.RDMA_NLDEV_ATTR_DEV_INDEX),
 		DeviceName: r.text(abi.RDMA_NLDEV_ATTR_DEV_NAME),
 		Port:       u32[int](r, abi.RDMA_NLDEV_ATTR_PORT_INDEX),
-		Netdev:     decodeNetdev(r),
+		Interface:  decodeInterface(r),
 	}
 }

@@ -145,7 +145,7 @@ func TestOwner(t *testing.T) {
 	ctx, conn, device := dial(t)
 	side := rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{Type: uverbs.RC})
 	qps := rdmatest.Must(collect(conn.AllQPs(ctx, device.Index)))(t)
-	i := slices.IndexFunc(qps, func(qp netlink.QP) bool { return qp.Number == uint32(side.QP.Number()) })
+	i := slices.IndexFunc(qps, func(qp netlink.QP) bool { return qp.Number == netlink.QPN(side.QP.Number()) })
 	if i < 0 {
 		t.Fatalf("QP %d is not among %+v", side.QP.Number(), qps)
 	}
@@ -218,7 +218,7 @@ func TestCallsNestAndOverlapWithoutLeaks(t *testing.T) {
 }
 
 // crowd creates QPs on Soft-RoCE, and returns their numbers in order.
-func crowd(t testing.TB, n int) (numbers []uint32) {
+func crowd(t testing.TB, n int) (numbers []netlink.QPN) {
 	t.Helper()
 	if testenv.Guest(t) != "rxe" {
 		t.Skip("the size of a dump is no matter of the driver, and Soft-RoCE is quickest")
@@ -228,7 +228,7 @@ func crowd(t testing.TB, n int) (numbers []uint32) {
 	srq := rdmatest.Must(pd.NewSRQ(uverbs.SRQConfig{Depth: 1}))(t)
 	for range n {
 		qp := rdmatest.Must(pd.NewQP(uverbs.QPConfig{Type: uverbs.RC, SendCQ: cq, SRQ: srq, SendDepth: 1}))(t)
-		numbers = append(numbers, uint32(qp.Number()))
+		numbers = append(numbers, netlink.QPN(qp.Number()))
 	}
 	slices.Sort(numbers)
 	return numbers
@@ -237,7 +237,7 @@ func crowd(t testing.TB, n int) (numbers []uint32) {
 func TestTenThousandQPs(t *testing.T) {
 	ctx, conn, device := dial(t)
 	want := crowd(t, 10_000)
-	var got []uint32
+	var got []netlink.QPN
 	for qp, err := range conn.QPs(ctx, device.Index) {
 		rdmatest.Check(t, err)
 		if qp.Owner.Kernel == "" {
@@ -307,7 +307,7 @@ func TestCounterSets(t *testing.T) {
 	equal(t, nil, sets())
 	equal(t, 0, rdmatest.Must(conn.Grouping(ctx, device.Index, 1))(t))
 
-	qp := uint32(rdmatest.NewSide(t, dev, uverbs.QPConfig{Type: uverbs.RC}).QP.Number())
+	qp := netlink.QPN(rdmatest.NewSide(t, dev, uverbs.QPConfig{Type: uverbs.RC}).QP.Number())
 	id, err := conn.CountQP(ctx, device.Index, 1, qp)
 	// mlx5 counts by QP whenever it has counters at all.
 	if _, missing := os.Stat("/sys/class/infiniband/" + device.Name + "/ports/1/hw_counters"); profile == "rxe" || missing != nil {
@@ -316,7 +316,7 @@ func TestCounterSets(t *testing.T) {
 	}
 	rdmatest.Check(t, err)
 	refused(t, errorOf(conn.CountQP(ctx, device.Index, 1, qp)), syscall.EEXIST, "already")
-	if got := sets(); len(got) != 1 || got[0].ID != id || got[0].Automatic || !slices.Equal(got[0].QPs, []uint32{qp}) || len(got[0].Counters) == 0 {
+	if got := sets(); len(got) != 1 || got[0].ID != id || got[0].Automatic || !slices.Equal(got[0].QPs, []netlink.QPN{qp}) || len(got[0].Counters) == 0 {
 		t.Errorf("after counting QP %d in set %d: %+v", qp, id, got)
 	}
 	rdmatest.Check(t, conn.UncountQP(ctx, device.Index, 1, qp, id))

@@ -19,7 +19,7 @@ import (
 )
 
 // spareInterface makes an interface, whose removal takes any link on it along.
-func spareInterface(t *testing.T) netlink.Netdev {
+func spareInterface(t *testing.T) netlink.Interface {
 	t.Helper()
 	if testenv.Guest(t) != "rxe" {
 		t.Skip("needs Soft-RoCE")
@@ -27,7 +27,7 @@ func spareInterface(t *testing.T) netlink.Netdev {
 	const name = "nl-spare"
 	run(t, "ip", "link", "add", name, "up", "type", "dummy")
 	t.Cleanup(func() { run(t, "ip", "link", "del", name) })
-	return netlink.Netdev{Index: rdmatest.Must(net.InterfaceByName(name))(t).Index, Name: name}
+	return netlink.Interface{Index: rdmatest.Must(net.InterfaceByName(name))(t).Index, Name: name}
 }
 
 // eventually repeats a call for as long as the kernel is still at work.
@@ -53,7 +53,7 @@ func TestLinkLife(t *testing.T) {
 	rdmatest.Check(t, conn.AddLink(ctx, "nl0", "rxe", netdev.Name))
 	refused(t, conn.AddLink(ctx, "nl1", "rxe", netdev.Name), syscall.EEXIST, "already")
 	device := rdmatest.Must(conn.DeviceByName(ctx, "nl0"))(t)
-	equal(t, netdev, rdmatest.Must(conn.Ports(ctx, device.Index))(t)[0].Netdev.Value)
+	equal(t, netdev, rdmatest.Must(conn.Ports(ctx, device.Index))(t)[0].Interface.Value)
 
 	refused(t, conn.Rename(ctx, device.Index, existing.Name), syscall.EEXIST, "is taken")
 	longest := strings.Repeat("x", 63)
@@ -102,8 +102,8 @@ func TestEvents(t *testing.T) {
 	for _, want := range []netlink.Event{
 		{Type: netlink.EventRegister, Device: device, DeviceName: "nl0"},
 		{
-			Type: netlink.EventNetdevAttach, Device: device, DeviceName: "nl0",
-			Port: netlink.Optional[int]{Value: 1, Valid: true}, Netdev: netlink.Optional[netlink.Netdev]{Value: netdev, Valid: true},
+			Type: netlink.EventInterfaceAttach, Device: device, DeviceName: "nl0",
+			Port: netlink.Optional[int]{Value: 1, Valid: true}, Interface: netlink.Optional[netlink.Interface]{Value: netdev, Valid: true},
 		},
 		{Type: netlink.EventUnregister, Device: device, DeviceName: "nl0"},
 	} {

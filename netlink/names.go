@@ -36,16 +36,16 @@ type PortState uint8
 
 // The port states.
 const (
-	PortDown        PortState = 1
-	PortInit        PortState = 2
-	PortArmed       PortState = 3
-	PortActive      PortState = 4
-	PortActiveDefer PortState = 5
+	PortDown           PortState = 1
+	PortInit           PortState = 2
+	PortArmed          PortState = 3
+	PortActive         PortState = 4
+	PortActiveDeferred PortState = 5
 )
 
 var portStateNames = map[PortState]string{
 	PortDown: "DOWN", PortInit: "INIT", PortArmed: "ARMED", PortActive: "ACTIVE",
-	PortActiveDefer: "ACTIVE_DEFER",
+	PortActiveDeferred: "ACTIVE_DEFER",
 }
 
 func (p PortState) String() string { return nameOf(p, portStateNames) }
@@ -55,18 +55,18 @@ type PhysicalState uint8
 
 // The physical states.
 const (
-	PhysicalSleep    PhysicalState = 1
-	PhysicalPolling  PhysicalState = 2
-	PhysicalDisabled PhysicalState = 3
-	PhysicalTraining PhysicalState = 4
-	PhysicalLinkUp   PhysicalState = 5
-	PhysicalRecovery PhysicalState = 6
-	PhysicalTest     PhysicalState = 7
+	LinkSleeping   PhysicalState = 1
+	LinkPolling    PhysicalState = 2
+	LinkDisabled   PhysicalState = 3
+	LinkTraining   PhysicalState = 4
+	LinkUp         PhysicalState = 5
+	LinkRecovering PhysicalState = 6
+	LinkTesting    PhysicalState = 7
 )
 
 var physicalStateNames = map[PhysicalState]string{
-	PhysicalSleep: "SLEEP", PhysicalPolling: "POLLING", PhysicalDisabled: "DISABLED", PhysicalTraining: "PORT_CONFIGURATION_TRAINING",
-	PhysicalLinkUp: "LINK_UP", PhysicalRecovery: "LINK_ERROR_RECOVER", PhysicalTest: "PHY_TEST",
+	LinkSleeping: "SLEEP", LinkPolling: "POLLING", LinkDisabled: "DISABLED", LinkTraining: "PORT_CONFIGURATION_TRAINING",
+	LinkUp: "LINK_UP", LinkRecovering: "LINK_ERROR_RECOVER", LinkTesting: "PHY_TEST",
 }
 
 func (p PhysicalState) String() string { return nameOf(p, physicalStateNames) }
@@ -91,17 +91,17 @@ type EventType uint8
 
 // The event types. Renames are reported from Linux 6.13.
 const (
-	EventRegister     EventType = 0
-	EventUnregister   EventType = 1
-	EventNetdevAttach EventType = 2
-	EventNetdevDetach EventType = 3
-	EventRename       EventType = 4
-	EventNetdevRename EventType = 5
+	EventRegister        EventType = 0
+	EventUnregister      EventType = 1
+	EventInterfaceAttach EventType = 2
+	EventInterfaceDetach EventType = 3
+	EventRename          EventType = 4
+	EventInterfaceRename EventType = 5
 )
 
 var eventTypeNames = map[EventType]string{
-	EventRegister: "REGISTER", EventUnregister: "UNREGISTER", EventNetdevAttach: "NETDEV_ATTACH", EventNetdevDetach: "NETDEV_DETACH",
-	EventRename: "RENAME", EventNetdevRename: "NETDEV_RENAME",
+	EventRegister: "REGISTER", EventUnregister: "UNREGISTER", EventInterfaceAttach: "NETDEV_ATTACH", EventInterfaceDetach: "NETDEV_DETACH",
+	EventRename: "RENAME", EventInterfaceRename: "NETDEV_RENAME",
 }
 
 func (e EventType) String() string { return nameOf(e, eventTypeNames) }

@@ -13,6 +13,7 @@ import (
 // Owner is who created a resource. Both fields are absent if that was a thread
 // which has ended, or which is outside the caller's PID namespace.
 type Owner struct {
+	_ struct{}
 	// PID is the ID of the creating thread, which in a Go program is seldom that
 	// of the process: see [Owner.Process].
 	PID Optional[int]
@@ -21,7 +22,7 @@ type Owner struct {
 }
 
 func decodeOwner(r record) Owner {
-	return Owner{u32[int](r, abi.RDMA_NLDEV_ATTR_RES_PID), r.text(abi.RDMA_NLDEV_ATTR_RES_KERN_NAME)}
+	return Owner{PID: u32[int](r, abi.RDMA_NLDEV_ATTR_RES_PID), Kernel: r.text(abi.RDMA_NLDEV_ATTR_RES_KERN_NAME)}
 }
 
 // Process looks up, in /proc, the ID and the name of the owning process.
@@ -46,6 +47,7 @@ func (o Owner) Process() (pid int, name string, err error) {
 
 // Detail is something that a driver adds about a resource.
 type Detail struct {
+	_    struct{}
 	Name string
 	// Value is text, or a number in the base that the driver asks for.
 	Value string
@@ -92,7 +94,7 @@ func decodeDetails(r record) (details []Detail) {
 		if !name.Valid {
 			r.fail("a driver's detail has no name")
 		}
-		details = append(details, Detail{name.Value, value})
+		details = append(details, Detail{Name: name.Value, Value: value})
 		name, hex = Optional[string]{}, false
 	}
 	if name.Valid {

@@ -13,6 +13,7 @@ import (
 
 // Summary counts a device's resources.
 type Summary struct {
+	_                                         struct{}
 	PDs, CQs, QPs, CMIDs, MRs, Contexts, SRQs Optional[int]
 }
 
@@ -36,7 +37,8 @@ func decodeSummary(r record) Summary {
 
 // Context is one opening of a device by a process.
 type Context struct {
-	ID    uint32
+	_     struct{}
+	ID    ResourceID
 	Owner Owner
 }
 
@@ -49,19 +51,21 @@ func (c *Conn) Contexts(ctx context.Context, device DeviceIndex) iter.Seq2[Conte
 func decodeContexts(r record) []Context {
 	return entries(r, abi.RDMA_NLDEV_ATTR_RES_CTX, abi.RDMA_NLDEV_ATTR_RES_CTX_ENTRY, func(r record) Context {
 		r.require(abi.RDMA_NLDEV_ATTR_RES_CTXN)
-		return Context{ID: u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_CTXN).Value, Owner: decodeOwner(r)}
+		return Context{ID: u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_CTXN).Value, Owner: decodeOwner(r)}
 	})
 }
 
 // PD is a protection domain.
 type PD struct {
-	ID uint32
+	_  struct{}
+	ID ResourceID
 	// Users is the number of resources in it.
 	Users int
 	// The keys are shown only with CAP_NET_ADMIN.
-	LocalDMAKey, UnsafeGlobalRemoteKey Optional[uint32]
+	DMALKey          Optional[LKey]
+	UnsafeGlobalRKey Optional[RKey]
 	// Context is the ID of its [Context].
-	Context Optional[uint32]
+	Context Optional[ResourceID]
 	Owner   Owner
 }
 
@@ -74,24 +78,26 @@ func decodePDs(r record) []PD {
 	return entries(r, abi.RDMA_NLDEV_ATTR_RES_PD, abi.RDMA_NLDEV_ATTR_RES_PD_ENTRY, func(r record) PD {
 		r.require(abi.RDMA_NLDEV_ATTR_RES_PDN, abi.RDMA_NLDEV_ATTR_RES_USECNT)
 		return PD{
-			ID:                    u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_PDN).Value,
-			Users:                 u64[int](r, abi.RDMA_NLDEV_ATTR_RES_USECNT).Value,
-			LocalDMAKey:           u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_LOCAL_DMA_LKEY),
-			UnsafeGlobalRemoteKey: u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_UNSAFE_GLOBAL_RKEY),
-			Context:               u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_CTXN),
-			Owner:                 decodeOwner(r),
+			ID:               u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_PDN).Value,
+			Users:            u64[int](r, abi.RDMA_NLDEV_ATTR_RES_USECNT).Value,
+			DMALKey:          u32[LKey](r, abi.RDMA_NLDEV_ATTR_RES_LOCAL_DMA_LKEY),
+			UnsafeGlobalRKey: u32[RKey](r, abi.RDMA_NLDEV_ATTR_RES_UNSAFE_GLOBAL_RKEY),
+			Context:          u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_CTXN),
+			Owner:            decodeOwner(r),
 		}
 	})
 }
 
 // MR is a memory region.
 type MR struct {
-	ID     uint32
+	_      struct{}
+	ID     ResourceID
 	Length uint64
 	// The keys are shown only with CAP_NET_ADMIN.
-	LocalKey, RemoteKey Optional[uint32]
+	LKey Optional[LKey]
+	RKey Optional[RKey]
 	// PD is the ID of its [PD].
-	PD      Optional[uint32]
+	PD      Optional[ResourceID]
 	Owner   Owner
 	Details []Detail
 }
@@ -105,20 +111,21 @@ func decodeMRs(r record) []MR {
 	return entries(r, abi.RDMA_NLDEV_ATTR_RES_MR, abi.RDMA_NLDEV_ATTR_RES_MR_ENTRY, func(r record) MR {
 		r.require(abi.RDMA_NLDEV_ATTR_RES_MRN, abi.RDMA_NLDEV_ATTR_RES_MRLEN)
 		return MR{
-			ID:        u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_MRN).Value,
-			Length:    u64[uint64](r, abi.RDMA_NLDEV_ATTR_RES_MRLEN).Value,
-			LocalKey:  u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_LKEY),
-			RemoteKey: u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_RKEY),
-			PD:        u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_PDN),
-			Owner:     decodeOwner(r),
-			Details:   decodeDetails(r),
+			ID:      u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_MRN).Value,
+			Length:  u64[uint64](r, abi.RDMA_NLDEV_ATTR_RES_MRLEN).Value,
+			LKey:    u32[LKey](r, abi.RDMA_NLDEV_ATTR_RES_LKEY),
+			RKey:    u32[RKey](r, abi.RDMA_NLDEV_ATTR_RES_RKEY),
+			PD:      u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_PDN),
+			Owner:   decodeOwner(r),
+			Details: decodeDetails(r),
 		}
 	})
 }
 
 // CQ is a completion queue.
 type CQ struct {
-	ID    uint32
+	_     struct{}
+	ID    ResourceID
 	Depth int
 	// Users is the number of queues that complete on it.
 	Users int
@@ -126,7 +133,7 @@ type CQ struct {
 	PollContext        Optional[PollContext]
 	AdaptiveModeration Optional[bool]
 	// Context is the ID of its [Context].
-	Context Optional[uint32]
+	Context Optional[ResourceID]
 	Owner   Owner
 	Details []Detail
 }
@@ -140,12 +147,12 @@ func decodeCQs(r record) []CQ {
 	return entries(r, abi.RDMA_NLDEV_ATTR_RES_CQ, abi.RDMA_NLDEV_ATTR_RES_CQ_ENTRY, func(r record) CQ {
 		r.require(abi.RDMA_NLDEV_ATTR_RES_CQN, abi.RDMA_NLDEV_ATTR_RES_CQE, abi.RDMA_NLDEV_ATTR_RES_USECNT)
 		return CQ{
-			ID:                 u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_CQN).Value,
+			ID:                 u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_CQN).Value,
 			Depth:              u32[int](r, abi.RDMA_NLDEV_ATTR_RES_CQE).Value,
 			Users:              u64[int](r, abi.RDMA_NLDEV_ATTR_RES_USECNT).Value,
 			PollContext:        u8[PollContext](r, abi.RDMA_NLDEV_ATTR_RES_POLL_CTX),
 			AdaptiveModeration: r.flag(abi.RDMA_NLDEV_ATTR_DEV_DIM),
-			Context:            u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_CTXN),
+			Context:            u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_CTXN),
 			Owner:              decodeOwner(r),
 			Details:            decodeDetails(r),
 		}
@@ -154,19 +161,21 @@ func decodeCQs(r record) []CQ {
 
 // QP is a queue pair.
 type QP struct {
-	Number uint32
+	_      struct{}
+	Number QPN
 	// Port is absent until the QP has been given one.
 	Port Optional[int]
 	Type QPType
 	// Subtype is the driver's name for a QP of type [QPDriver].
 	Subtype string
 	State   QPState
-	SendPSN uint32
-	// RemoteNumber, RecvPSN and Migration are reported for connected types.
-	RemoteNumber, RecvPSN Optional[uint32]
-	Migration             Optional[MigrationState]
+	SendPSN PSN
+	// PeerQP, RecvPSN and Migration are reported for connected types.
+	PeerQP    Optional[QPN]
+	RecvPSN   Optional[PSN]
+	Migration Optional[MigrationState]
 	// PD is the ID of its [PD].
-	PD      Optional[uint32]
+	PD      Optional[ResourceID]
 	Owner   Owner
 	Details []Detail
 }
@@ -191,33 +200,37 @@ func decodeQPs(r record) []QP {
 	return entries(r, abi.RDMA_NLDEV_ATTR_RES_QP, abi.RDMA_NLDEV_ATTR_RES_QP_ENTRY, func(r record) QP {
 		r.require(abi.RDMA_NLDEV_ATTR_RES_LQPN, abi.RDMA_NLDEV_ATTR_RES_TYPE, abi.RDMA_NLDEV_ATTR_RES_STATE, abi.RDMA_NLDEV_ATTR_RES_SQ_PSN)
 		return QP{
-			Number:       u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_LQPN).Value,
-			Port:         u32[int](r, abi.RDMA_NLDEV_ATTR_PORT_INDEX),
-			Type:         u8[QPType](r, abi.RDMA_NLDEV_ATTR_RES_TYPE).Value,
-			Subtype:      r.text(abi.RDMA_NLDEV_ATTR_RES_SUBTYPE),
-			State:        u8[QPState](r, abi.RDMA_NLDEV_ATTR_RES_STATE).Value,
-			SendPSN:      u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_SQ_PSN).Value,
-			RemoteNumber: u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_RQPN),
-			RecvPSN:      u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_RQ_PSN),
-			Migration:    u8[MigrationState](r, abi.RDMA_NLDEV_ATTR_RES_PATH_MIG_STATE),
-			PD:           u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_PDN),
-			Owner:        decodeOwner(r),
-			Details:      decodeDetails(r),
+			Number:    u32[QPN](r, abi.RDMA_NLDEV_ATTR_RES_LQPN).Value,
+			Port:      u32[int](r, abi.RDMA_NLDEV_ATTR_PORT_INDEX),
+			Type:      u8[QPType](r, abi.RDMA_NLDEV_ATTR_RES_TYPE).Value,
+			Subtype:   r.text(abi.RDMA_NLDEV_ATTR_RES_SUBTYPE),
+			State:     u8[QPState](r, abi.RDMA_NLDEV_ATTR_RES_STATE).Value,
+			SendPSN:   u32[PSN](r, abi.RDMA_NLDEV_ATTR_RES_SQ_PSN).Value,
+			PeerQP:    u32[QPN](r, abi.RDMA_NLDEV_ATTR_RES_RQPN),
+			RecvPSN:   u32[PSN](r, abi.RDMA_NLDEV_ATTR_RES_RQ_PSN),
+			Migration: u8[MigrationState](r, abi.RDMA_NLDEV_ATTR_RES_PATH_MIG_STATE),
+			PD:        u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_PDN),
+			Owner:     decodeOwner(r),
+			Details:   decodeDetails(r),
 		}
 	})
 }
 
 // QPRange is the QP numbers from First to Last, both included.
-type QPRange struct{ First, Last uint32 }
+type QPRange struct {
+	_           struct{}
+	First, Last QPN
+}
 
 // SRQ is a shared receive queue.
 type SRQ struct {
-	ID   uint32
+	_    struct{}
+	ID   ResourceID
 	Type SRQType
 	// QPs are those that receive from it.
 	QPs []QPRange
 	// PD is the ID of its [PD], and CQ that of its [CQ] if its type has one.
-	PD, CQ  Optional[uint32]
+	PD, CQ  Optional[ResourceID]
 	Owner   Owner
 	Details []Detail
 }
@@ -232,11 +245,11 @@ func decodeSRQs(r record) []SRQ {
 	return entries(r, abi.RDMA_NLDEV_ATTR_RES_SRQ, abi.RDMA_NLDEV_ATTR_RES_SRQ_ENTRY, func(r record) SRQ {
 		r.require(abi.RDMA_NLDEV_ATTR_RES_SRQN, abi.RDMA_NLDEV_ATTR_RES_TYPE)
 		return SRQ{
-			ID:      u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_SRQN).Value,
+			ID:      u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_SRQN).Value,
 			Type:    u8[SRQType](r, abi.RDMA_NLDEV_ATTR_RES_TYPE).Value,
 			QPs:     entries(r, abi.RDMA_NLDEV_ATTR_RES_QP, abi.RDMA_NLDEV_ATTR_RES_QP_ENTRY, decodeQPRange),
-			PD:      u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_PDN),
-			CQ:      u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_CQN),
+			PD:      u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_PDN),
+			CQ:      u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_CQN),
 			Owner:   decodeOwner(r),
 			Details: decodeDetails(r),
 		}
@@ -244,21 +257,22 @@ func decodeSRQs(r record) []SRQ {
 }
 
 func decodeQPRange(r record) QPRange {
-	if only := u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_LQPN); only.Valid {
-		return QPRange{only.Value, only.Value}
+	if only := u32[QPN](r, abi.RDMA_NLDEV_ATTR_RES_LQPN); only.Valid {
+		return QPRange{First: only.Value, Last: only.Value}
 	}
 	r.require(abi.RDMA_NLDEV_ATTR_MIN_RANGE, abi.RDMA_NLDEV_ATTR_MAX_RANGE)
-	return QPRange{u32[uint32](r, abi.RDMA_NLDEV_ATTR_MIN_RANGE).Value, u32[uint32](r, abi.RDMA_NLDEV_ATTR_MAX_RANGE).Value}
+	return QPRange{First: u32[QPN](r, abi.RDMA_NLDEV_ATTR_MIN_RANGE).Value, Last: u32[QPN](r, abi.RDMA_NLDEV_ATTR_MAX_RANGE).Value}
 }
 
 // CMID is an endpoint of the connection manager.
 type CMID struct {
-	ID        uint32
+	_         struct{}
+	ID        ResourceID
 	Port      Optional[int]
 	State     CMState
 	PortSpace PortSpace
 	// QP is the number of its QP, once it has one.
-	QP     Optional[uint32]
+	QP     Optional[QPN]
 	QPType Optional[QPType]
 	// Source and Destination are invalid if unset, or not IP addresses.
 	Source, Destination netip.AddrPort
@@ -275,11 +289,11 @@ func decodeCMIDs(r record) []CMID {
 	return entries(r, abi.RDMA_NLDEV_ATTR_RES_CM_ID, abi.RDMA_NLDEV_ATTR_RES_CM_ID_ENTRY, func(r record) CMID {
 		r.require(abi.RDMA_NLDEV_ATTR_RES_CM_IDN, abi.RDMA_NLDEV_ATTR_RES_STATE, abi.RDMA_NLDEV_ATTR_RES_PS)
 		return CMID{
-			ID:          u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_CM_IDN).Value,
+			ID:          u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_CM_IDN).Value,
 			Port:        u32[int](r, abi.RDMA_NLDEV_ATTR_PORT_INDEX),
 			State:       u8[CMState](r, abi.RDMA_NLDEV_ATTR_RES_STATE).Value,
 			PortSpace:   u32[PortSpace](r, abi.RDMA_NLDEV_ATTR_RES_PS).Value,
-			QP:          u32[uint32](r, abi.RDMA_NLDEV_ATTR_RES_LQPN),
+			QP:          u32[QPN](r, abi.RDMA_NLDEV_ATTR_RES_LQPN),
 			QPType:      u8[QPType](r, abi.RDMA_NLDEV_ATTR_RES_TYPE),
 			Source:      r.address(abi.RDMA_NLDEV_ATTR_RES_SRC_ADDR),
 			Destination: r.address(abi.RDMA_NLDEV_ATTR_RES_DST_ADDR),

@@ -12,6 +12,7 @@ import (
 
 // System holds the settings of the RDMA subsystem.
 type System struct {
+	_             struct{}
 	NamespaceMode NamespaceMode
 	// CopyOnFork says that registered memory stays with the parent across a fork.
 	CopyOnFork Optional[bool]

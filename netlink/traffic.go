@@ -60,10 +60,10 @@ func readTraffic(class fs.FS, device string, port int) ([]Counter, error) {
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", file.Name(), err)
 		}
-		counter := Counter{file.Name(), value}
+		counter := Counter{Name: file.Name(), Value: value}
 		if stem, ok := strings.CutSuffix(counter.Name, "_data"); ok {
 			const bytesPerUnit = 4
-			counter = Counter{stem + "_bytes", value * bytesPerUnit}
+			counter = Counter{Name: stem + "_bytes", Value: value * bytesPerUnit}
 		}
 		counters = append(counters, counter)
 	}

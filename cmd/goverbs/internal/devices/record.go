@@ -78,23 +78,23 @@ func newDeviceAttr(a uverbs.DeviceAttr) *DeviceAttr {
 }
 
 type port struct {
-	Number        int     `json:"port"`
-	State         string  `json:"state"`
-	PhysicalState string  `json:"physical_state"`
-	Netdev        string  `json:"netdev,omitempty"`
-	NetdevIndex   int     `json:"netdev_index,omitempty"`
-	SubnetPrefix  string  `json:"subnet_prefix,omitempty"`
-	LID           *uint32 `json:"lid,omitempty"`
-	ManagerLID    *uint32 `json:"sm_lid,omitempty"`
-	LMC           *uint8  `json:"lmc,omitempty"`
+	Number        int          `json:"port"`
+	State         string       `json:"state"`
+	PhysicalState string       `json:"physical_state"`
+	Netdev        string       `json:"netdev,omitempty"`
+	NetdevIndex   int          `json:"netdev_index,omitempty"`
+	SubnetPrefix  string       `json:"subnet_prefix,omitempty"`
+	LID           *netlink.LID `json:"lid,omitempty"`
+	ManagerLID    *netlink.LID `json:"sm_lid,omitempty"`
+	LMC           *uint8       `json:"lmc,omitempty"`
 	*PortAttr
 }
 
 func newPort(p netlink.Port) port {
 	record := port{
 		Number: p.Number, State: p.State.String(), PhysicalState: p.PhysicalState.String(),
-		Netdev: p.Netdev.Value.Name, NetdevIndex: p.Netdev.Value.Index,
-		LID: pointer(p.LID), ManagerLID: pointer(p.SMLID), LMC: pointer(p.LMC),
+		Netdev: p.Interface.Value.Name, NetdevIndex: p.Interface.Value.Index,
+		LID: pointer(p.LID), ManagerLID: pointer(p.ManagerLID), LMC: pointer(p.LMC),
 	}
 	if p.SubnetPrefix.Valid {
 		record.SubnetPrefix = p.SubnetPrefix.Value.String()

@@ -36,8 +36,8 @@ func (e *exam) checkPort(ctx context.Context, dev *uverbs.Device, number int) {
 func (e *exam) netdev(ctx context.Context, dev *uverbs.Device, number int) (*net.Interface, error) {
 	ports, err := e.conn.Ports(ctx, dev.Info().Index)
 	for _, port := range ports {
-		if port.Number == number && port.Netdev.Valid {
-			return net.InterfaceByIndex(port.Netdev.Value.Index)
+		if port.Number == number && port.Interface.Valid {
+			return net.InterfaceByIndex(port.Interface.Value.Index)
 		}
 	}
 	return nil, err

@@ -126,7 +126,7 @@ func (f Field) cell() string {
 		return ""
 	case []string:
 		return strings.Join(value, ",")
-	case []uint32:
+	case []netlink.QPN:
 		numbers := make([]string, len(value))
 		for i, number := range value {
 			numbers[i] = fmt.Sprint(number)

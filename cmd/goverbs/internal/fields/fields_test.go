@@ -14,7 +14,7 @@ import (
 
 func TestListsInCells(t *testing.T) {
 	var out strings.Builder
-	err := Print(&out, listing.Format{}, []Row{{Of("lqpn", []uint32{263, 264})}, {Of("lqpn", []string{"1-3", "5"})}})
+	err := Print(&out, listing.Format{}, []Row{{Of("lqpn", []netlink.QPN{263, 264})}, {Of("lqpn", []string{"1-3", "5"})}})
 	if want := "LQPN\n263,264\n1-3,5\n"; out.String() != want || err != nil {
 		t.Errorf("got %q and %v, want %q", out.String(), err, want)
 	}

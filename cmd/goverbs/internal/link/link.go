@@ -73,9 +73,9 @@ func ports(ctx context.Context, conn *netlink.Conn, device netlink.Device) (rows
 	for _, p := range ports {
 		rows = append(rows, fields.Row{
 			fields.Of("port", p.Number), fields.Maybe("subnet_prefix", p.SubnetPrefix),
-			fields.Maybe("lid", p.LID), fields.Maybe("sm_lid", p.SMLID), fields.Maybe("lmc", p.LMC),
+			fields.Maybe("lid", p.LID), fields.Maybe("sm_lid", p.ManagerLID), fields.Maybe("lmc", p.LMC),
 			fields.Of("state", p.State), fields.Of("physical_state", p.PhysicalState),
-			fields.If(p.Netdev.Valid, "netdev", p.Netdev.Value.Name), fields.If(p.Netdev.Valid, "netdev_index", p.Netdev.Value.Index),
+			fields.If(p.Interface.Valid, "netdev", p.Interface.Value.Name), fields.If(p.Interface.Valid, "netdev_index", p.Interface.Value.Index),
 		})
 	}
 	return rows, err
@@ -87,7 +87,8 @@ func (o *options) remove(ctx context.Context, console cli.Console, conn *netlink
 		return err
 	}
 	held, err := holders(ctx, conn, device.Index)
-	if err != nil {
+	// Before Linux 5.13 the kernel does not list them.
+	if err != nil && !errors.Is(err, errors.ErrUnsupported) {
 		return err
 	}
 	if len(held) > 0 {

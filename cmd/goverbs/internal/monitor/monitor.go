@@ -80,15 +80,15 @@ func printText(w io.Writer, event netlink.Event) error {
 	if event.Port.Valid {
 		line += fmt.Sprintf(" port %d", event.Port.Value)
 	}
-	if event.Netdev.Valid {
-		line += " netdev " + event.Netdev.Value.Name
+	if event.Interface.Valid {
+		line += " netdev " + event.Interface.Value.Name
 	}
 	_, err := fmt.Fprintln(w, cli.Text(line))
 	return err
 }
 
 func printJSON(w io.Writer, event netlink.Event) error {
-	netdev := event.Netdev
+	netdev := event.Interface
 	return listing.JSONLine(w, fields.Row{
 		fields.Of("event_type", event.Type), fields.Maybe("rdma_index", event.Device),
 		fields.If(event.Device.Valid, "rdma_dev", event.DeviceName), fields.Maybe("port", event.Port),

@@ -115,13 +115,13 @@ func driverField(detail netlink.Detail) fields.Field {
 	return fields.Of(name, detail.Value)
 }
 
-func key(name string, value netlink.Optional[uint32]) fields.Field {
+func key[T netlink.LKey | netlink.RKey](name string, value netlink.Optional[T]) fields.Field {
 	return fields.If(value.Valid, name, fmt.Sprintf("%#x", value.Value))
 }
 
 func qp(q netlink.QP) description {
 	return description{q.Owner, q.Details, fields.Row{
-		fields.Maybe("port", q.Port), fields.Of("lqpn", q.Number), fields.Maybe("rqpn", q.RemoteNumber),
+		fields.Maybe("port", q.Port), fields.Of("lqpn", q.Number), fields.Maybe("rqpn", q.PeerQP),
 		fields.Of("type", q.Type), fields.If(q.Subtype != "", "subtype", q.Subtype), fields.Of("state", q.State),
 		fields.Maybe("rq-psn", q.RecvPSN), fields.Of("sq-psn", q.SendPSN), fields.Maybe("path-mig-state", q.Migration),
 		fields.Maybe("pdn", q.PD),
@@ -137,14 +137,14 @@ func cq(c netlink.CQ) description {
 
 func mr(m netlink.MR) description {
 	return description{m.Owner, m.Details, fields.Row{
-		fields.Of("mrn", m.ID), key("rkey", m.RemoteKey), key("lkey", m.LocalKey), fields.Of("mrlen", m.Length), fields.Maybe("pdn", m.PD),
+		fields.Of("mrn", m.ID), key("rkey", m.RKey), key("lkey", m.LKey), fields.Of("mrlen", m.Length), fields.Maybe("pdn", m.PD),
 	}}
 }
 
 func pd(p netlink.PD) description {
 	return description{p.Owner, nil, fields.Row{
-		fields.Of("pdn", p.ID), key("local_dma_lkey", p.LocalDMAKey), fields.Of("users", p.Users),
-		key("unsafe_global_rkey", p.UnsafeGlobalRemoteKey), fields.Maybe("ctxn", p.Context),
+		fields.Of("pdn", p.ID), key("local_dma_lkey", p.DMALKey), fields.Of("users", p.Users),
+		key("unsafe_global_rkey", p.UnsafeGlobalRKey), fields.Maybe("ctxn", p.Context),
 	}}
 }
 

@@ -56,7 +56,7 @@ type group struct {
 type groupID struct {
 	device netlink.DeviceIndex
 	port   int
-	set    uint32
+	set    netlink.CounterSetID
 }
 
 func (o *options) run(ctx context.Context, console cli.Console, args []string) error {
