@@ -77,6 +77,7 @@ func (ah *AH) free() {}
 
 // Destination is where a datagram goes.
 type Destination struct {
+	_    struct{}
 	AH   *AH
 	QP   QPN
 	QKey QKey

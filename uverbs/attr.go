@@ -57,6 +57,7 @@ func (f Features) String() string { return flagNames(featureNames, f) }
 
 // DeviceAttr holds a device's identity and limits.
 type DeviceAttr struct {
+	_                         struct{}
 	Firmware                  string
 	NodeGUID, SystemImageGUID GUID
 	VendorID, PartID          uint32

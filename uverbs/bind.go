@@ -7,6 +7,7 @@ import (
 
 // BindWR is a request to bind a window.
 type BindWR struct {
+	_ struct{}
 	// ID comes back in the request's completion.
 	ID     uint64
 	Flags  SendFlags

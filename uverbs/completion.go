@@ -89,6 +89,7 @@ type Timestamp uint64
 // Completion reports the end of a request. ID, Status, Op and QP are always set,
 // also for a failure.
 type Completion struct {
+	_ struct{}
 	// ID is the request's.
 	ID     uint64
 	Status Status
@@ -124,8 +125,10 @@ func (c Completion) Err() error {
 	return c.failure("")
 }
 
-func (c Completion) failure(device string) error {
-	return &Error{Op: fmt.Sprintf("%v with ID %d on QP %d", c.Op, c.ID, c.QP), Device: device, Err: c.statusError()}
+func (c Completion) failure(device string) error { return c.wrap(device, c.statusError()) }
+
+func (c Completion) wrap(device string, err error) error {
+	return &Error{Op: fmt.Sprintf("%v with ID %d on QP %d", c.Op, c.ID, c.QP), Device: device, Err: err}
 }
 
 func (c Completion) statusError() error {

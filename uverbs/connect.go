@@ -12,6 +12,7 @@ const NoRetries = -1
 // ConnectOptions adjust a connection. Zero fields mean the defaults. [Path] and
 // [QPAttr] describe them further.
 type ConnectOptions struct {
+	_ [0]func()
 	// Source selects the local address, which must be the one that the peer was
 	// given. The default is the one in [QP.Endpoint], or else the best for the peer.
 	Source GIDEntry
@@ -32,7 +33,7 @@ type ConnectOptions struct {
 	// ReadDepth is by default the most that both ends can handle. More is refused.
 	ReadDepth int
 	// AckTimeout is 67 ms by default and Retries 6, so that a dead peer is
-	// noticed in about half a second.
+	// noticed in half a second, or some seconds if the firmware enforces a longer timeout.
 	AckTimeout time.Duration
 	Retries    int
 	// RNRTimer is 640 µs by default and RNRRetries 7, which means that a send

@@ -15,6 +15,7 @@ import (
 
 // CQConfig describes a completion queue.
 type CQConfig struct {
+	_ [0]func()
 	// Depth is how many completions can wait to be polled. The default is 256.
 	// The sum of the depths of the queues that complete here is always enough.
 	// Less is allowed, but a CQ that overflows fails for good with [ErrOverrun];

@@ -15,15 +15,16 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
-// Options adjust how a device is driven.
-type Options struct {
+// OpenOptions adjust how a device is driven.
+type OpenOptions struct {
+	_ [0]func()
 	// Conservative gives up speed for the most cautious way to drive an adapter:
 	// on mlx5, no BlueFlame, and every memory barrier that rdma-core has. Setting
 	// GOVERBS_CONSERVATIVE=1 in the environment selects it too.
 	Conservative bool
 }
 
-func (o Options) withEnvironment() (Options, error) {
+func (o OpenOptions) withEnvironment() (OpenOptions, error) {
 	const variable = "GOVERBS_CONSERVATIVE"
 	if text := os.Getenv(variable); text != "" {
 		on, err := strconv.ParseBool(text)
@@ -66,7 +67,7 @@ type Device struct {
 // reachable: hardware may use memory that the program has forgotten.
 var openDevices sync.Map
 
-func open(f found, options Options) (*Device, error) {
+func open(f found, options OpenOptions) (*Device, error) {
 	d := &Device{info: f.DeviceInfo, channels: map[int]*kernel.Channel{}, closed: make(chan struct{})}
 	d.ledger.init()
 	d.events.init()
@@ -82,7 +83,7 @@ func open(f found, options Options) (*Device, error) {
 	return d, nil
 }
 
-func (d *Device) start(f found, options Options) error {
+func (d *Device) start(f found, options OpenOptions) error {
 	provider, err := f.provider()
 	if err != nil {
 		return err

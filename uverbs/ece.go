@@ -10,6 +10,7 @@ import (
 // negotiates it. By hand, one end gives the other's offer to [QP.Modify] and
 // answers with its own, which the other end then gives to Modify.
 type ECE struct {
+	_ struct{}
 	// Vendor is zero for a device that takes no part.
 	Vendor, Options uint32
 }

@@ -11,8 +11,11 @@ type QPN uint32
 // PSN is a packet sequence number, of 24 bits.
 type PSN uint32
 
-// QKey is the key that a datagram must carry for a UD QP to accept it.
+// QKey is the key that a datagram must carry for a UD QP to accept it. Giving a QP
+// one with the top bit set may need CAP_NET_RAW.
 type QKey uint32
+
+const controlledQKey QKey = 1 << 31
 
 const max24 = 1<<24 - 1
 
@@ -27,6 +30,7 @@ func check24[T QPN | PSN](field string, value T) error {
 // be built from the numbers that another protocol carries: QP, PSN, and GID on
 // RoCE or LID on InfiniBand. The other fields may be left zero, for unknown.
 type Endpoint struct {
+	_  struct{}
 	QP QPN
 	// PSN is the first sequence number that the QP sends.
 	PSN PSN

@@ -14,6 +14,7 @@ import (
 // package's Err values, a [Status], a [syscall.Errno], [os.ErrClosed] or
 // [errors.ErrUnsupported].
 type Error struct {
+	_ struct{}
 	// Op is what was attempted, such as "create QP".
 	Op string
 	// Device is the device's name, if one was chosen.

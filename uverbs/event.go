@@ -65,6 +65,7 @@ func (t EventType) String() string { return nameOf(eventNames, "EventType", t) }
 // Event is something that happened to a device or to one of its objects. It needs
 // no acknowledgement.
 type Event struct {
+	_    struct{}
 	Type EventType
 	Port int
 	QP   *QP

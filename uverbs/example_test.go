@@ -232,7 +232,7 @@ func ExampleQP_Err() {
 	fmt.Println("the QP was refused:", errors.Is(client.qp.Err(), uverbs.StatusRemoteAccess))
 	// Output:
 	// refused: true flushed: false
-	// refused: false flushed: true
+	// refused: true flushed: true
 	// the QP was refused: true
 }
 

@@ -1,13 +1,62 @@
 package uverbs
 
+import "fmt"
+
 // Err returns the first failure polled for the QP since it was created or reset,
-// or nil. It is the cause of the [StatusFlushed] completions that follow it.
+// or nil. It is the cause of the [StatusFlushed] completions that follow it. After
+// [QP.Fail], unless a request had failed, it matches StatusFlushed and the reason.
 // With two CQs, a flush may be polled from one before its cause is from the other.
 func (qp *QP) Err() error {
-	if first := qp.cause(); first.Status != StatusSuccess {
-		return first.failure(qp.res.dev.info.Name)
+	first, name := qp.cause(), qp.res.dev.info.Name
+	if reason := qp.flushedBy(); reason != nil && (first.Status == StatusSuccess || first.Status == StatusFlushed) {
+		return &Error{Op: qp.res.name, Device: name, Err: reason}
+	}
+	if first.Status != StatusSuccess {
+		return first.failure(name)
 	}
 	return nil
+}
+
+// Fail moves the QP to [StateError], which flushes its requests. The reason then
+// shows in [QP.Err], and in the errors of [CQ.Next] and [RemoteIO] for those flushes.
+// The first one given stays until a reset. Any goroutine may call Fail, also with SingleOwner.
+func (qp *QP) Fail(reason error) error {
+	return qp.control("fail "+qp.res.name, func() error {
+		if reason == nil {
+			return invalidf("the reason is nil")
+		}
+		if err := (move{qp.state, StateError}).check(qp.config.Type, 0); err != nil {
+			return err
+		}
+		qp.failureMu.Lock()
+		qp.failReason = firstError(qp.failReason, reason)
+		qp.failureMu.Unlock()
+		return qp.modify(QPChange{State: StateError})
+	})
+}
+
+// flushedBy returns nil unless Fail has given a reason.
+func (qp *QP) flushedBy() error {
+	qp.failureMu.Lock()
+	defer qp.failureMu.Unlock()
+	if qp.failReason == nil {
+		return nil
+	}
+	return flushed{qp.failReason}
+}
+
+// flushed is [StatusFlushed] with its cause.
+type flushed struct{ cause error }
+
+func (f flushed) Error() string   { return "flushed: " + f.cause.Error() }
+func (f flushed) Unwrap() []error { return []error{StatusFlushed, f.cause} }
+
+// whyFlushed returns StatusFlushed, with as much of its cause as is known.
+func (qp *QP) whyFlushed(first Completion) error {
+	if first.Status != StatusSuccess && first.Status != StatusFlushed {
+		return flushed{fmt.Errorf("after a failed %v: %w", first.Op, first.statusError())}
+	}
+	return firstError(qp.flushedBy(), StatusFlushed)
 }
 
 func (qp *QP) cause() Completion {

@@ -2,16 +2,17 @@ package uverbs
 
 import (
 	"encoding/hex"
-	"fmt"
 	"net/netip"
 	"strings"
+
+	"github.com/goverbs/goverbs/netlink"
 )
 
 // GUID is an adapter's 64-bit identifier, in the order of the wire.
 type GUID [8]byte
 
 // String returns the form that sysfs and ibv_devinfo use: "0002:c903:00aa:0001".
-func (g GUID) String() string { return fmt.Sprintf("%x:%x:%x:%x", g[:2], g[2:4], g[4:6], g[6:]) }
+func (g GUID) String() string { return netlink.GUID(g).String() }
 
 // GID is a port's global address. On RoCE it is an IP address.
 type GID [16]byte

@@ -51,7 +51,7 @@ func TestChooseGID(t *testing.T) {
 	var table []GIDEntry
 	for i, text := range []string{"fe80::1", "", "2001:db8::1", "192.0.2.1", "198.51.100.1"} {
 		if text != "" {
-			table = append(table, GIDEntry{gid(t, text), GIDTypeRoCEv1, i, 2 * i}, GIDEntry{gid(t, text), GIDTypeRoCEv2, i, 2*i + 1})
+			table = append(table, GIDEntry{GID: gid(t, text), Type: GIDTypeRoCEv1, Interface: i, Index: 2 * i}, GIDEntry{GID: gid(t, text), Type: GIDTypeRoCEv2, Interface: i, Index: 2*i + 1})
 		}
 	}
 	const none = -1
@@ -72,7 +72,7 @@ func TestChooseGID(t *testing.T) {
 		"by interface":              {table: table, want: GIDEntry{Interface: 2}, peer: "::", index: 5},
 		"no address of that family": {table: table[:4], peer: "192.0.2.9", index: none},
 		"an address that is gone":   {table: table, want: GIDEntry{GID: gid(t, "192.0.2.77")}, peer: "::", index: none},
-		"an index past a byte":      {table: []GIDEntry{{gid(t, "fe80::1"), GIDTypeRoCEv2, 1, 256}}, peer: "::", index: none},
+		"an index past a byte":      {table: []GIDEntry{{GID: gid(t, "fe80::1"), Type: GIDTypeRoCEv2, Interface: 1, Index: 256}}, peer: "::", index: none},
 		"an empty table":            {peer: "::", index: none},
 	} {
 		got, err := chooseGID(c.table, c.want, gid(t, c.peer), func(GIDEntry) (bool, error) { return true, nil })

@@ -9,8 +9,13 @@ import (
 // buffer. The payload follows it, and a completion's Len includes it.
 const GRHLen = 40
 
+// MaxDatagramLen is a UD receive that holds any datagram. One that does not fit its
+// receive can fail the QP, and anyone on the network can send it.
+const MaxDatagramLen = GRHLen + 4096
+
 // GRH is the network header of a received datagram.
 type GRH struct {
+	_                   struct{}
 	Source, Destination GID
 	// UDP says that the datagram came by RoCE v2.
 	UDP          bool

@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
@@ -27,12 +28,13 @@ func sameLayout(t *testing.T, path string, ours, theirs reflect.Type) {
 	case reflect.Slice:
 		sameLayout(t, path+"[]", ours.Elem(), theirs.Elem())
 	case reflect.Struct:
-		if ours.NumField() != theirs.NumField() {
-			t.Fatalf("%s has %d fields here and %d for providers", path, ours.NumField(), theirs.NumField())
+		fields := slices.DeleteFunc(slices.Collect(ours.Fields()), func(f reflect.StructField) bool { return f.Type.Size() == 0 })
+		if len(fields) != theirs.NumField() {
+			t.Fatalf("%s has %d fields here and %d for providers", path, len(fields), theirs.NumField())
 		}
 		renamed := map[string]string{"length": "Len", "mr": "Region"}
-		for i := range ours.NumField() {
-			a, b := ours.Field(i), theirs.Field(i)
+		for i, a := range fields {
+			b := theirs.Field(i)
 			if a.Offset != b.Offset || !strings.EqualFold(a.Name, b.Name) && renamed[a.Name] != b.Name {
 				t.Errorf("%s has %s at %d here, and %s at %d for providers", path, a.Name, a.Offset, b.Name, b.Offset)
 			}

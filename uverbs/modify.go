@@ -2,8 +2,10 @@ package uverbs
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math"
+	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -18,6 +20,7 @@ import (
 //	init to RTR:   RC and UC: Path, MTU, PeerQP, RecvPSN; RC also: ResponderDepth, RNRTimer
 //	RTR to RTS:    SendPSN; RC also: AckTimeout, Retries, RNRRetries, ReadDepth
 type QPChange struct {
+	_ struct{}
 	// State is the state to move to. Zero means the present one.
 	State QPState
 
@@ -115,6 +118,9 @@ func (qp *QP) modify(change QPChange) error {
 		qp.send.cq.waiters.wake()
 		d.releaseWaiting()
 	}
+	if valueOf(change.QKey)&controlledQKey != 0 && errors.Is(err, syscall.EPERM) {
+		return fmt.Errorf("%w: a Q_Key with its top bit set needs CAP_NET_RAW", err)
+	}
 	return encoded.route.explain(err)
 }
 
@@ -139,7 +145,7 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 	}
 	if m.to == StateReset || m.from == StateSQE && m.to == StateRTS {
 		qp.failureMu.Lock()
-		qp.firstFailure = Completion{}
+		qp.firstFailure, qp.failReason = Completion{}, nil
 		qp.failureMu.Unlock()
 		qp.leftError()
 	}

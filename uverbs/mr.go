@@ -55,6 +55,19 @@ func (mr *MR) Remote() Remote { return mr.Slice(0, mr.Len()).Remote() }
 // All returns the whole region, for use in a request.
 func (mr *MR) All() Slice { return mr.Slice(0, mr.Len()) }
 
+// Split cuts the region into buffers of size bytes, and leaves out a shorter
+// remainder. An index makes a good ID for a request. It panics unless size > 0.
+func (mr *MR) Split(size int) []Slice {
+	if size <= 0 {
+		panic("uverbs: MR.Split: the size is not positive")
+	}
+	buffers := make([]Slice, mr.Len()/size)
+	for i := range buffers {
+		buffers[i] = mr.Slice(i*size, (i+1)*size)
+	}
+	return buffers
+}
+
 // Slice returns bytes lo to hi of the region, for use in a request. Like a slice
 // expression, it panics unless 0 <= lo <= hi <= Len().
 func (mr *MR) Slice(lo, hi int) Slice { return Slice{mr.addr, mr.length, mr}.Slice(lo, hi) }

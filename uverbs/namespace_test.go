@@ -10,10 +10,10 @@ import (
 func TestChooseLocalGID(t *testing.T) {
 	const host, pod, otherPod = 2, 7, 8
 	table := []GIDEntry{
-		{gid(t, "192.0.2.1"), GIDTypeRoCEv2, host, 0},
-		{gid(t, "2001:db8::1"), GIDTypeRoCEv2, host, 1},
-		{gid(t, "198.51.100.1"), GIDTypeRoCEv2, otherPod, 2},
-		{gid(t, "198.51.100.1"), GIDTypeRoCEv2, pod, 3},
+		{GID: gid(t, "192.0.2.1"), Type: GIDTypeRoCEv2, Interface: host, Index: 0},
+		{GID: gid(t, "2001:db8::1"), Type: GIDTypeRoCEv2, Interface: host, Index: 1},
+		{GID: gid(t, "198.51.100.1"), Type: GIDTypeRoCEv2, Interface: otherPod, Index: 2},
+		{GID: gid(t, "198.51.100.1"), Type: GIDTypeRoCEv2, Interface: pod, Index: 3},
 	}
 	const none = -1
 	for name, c := range map[string]struct {

@@ -156,7 +156,7 @@ func (cq *CQ) retire(wcs []Completion) int {
 		} else {
 			deliver = qp.retireRecv(wc, position)
 		}
-		if deliver {
+		if deliver && (!qp.closing() || !qp.owns(wc)) {
 			if kept != i {
 				wcs[kept] = *wc
 			}
@@ -236,14 +236,27 @@ func (cq *CQ) keep(wcs []Completion) {
 }
 
 // purge drops the completions of a QP that the device has stopped, and keeps the
-// others in order. Receives from an SRQ stay, since their buffers are not the QP's.
+// others in order.
 func (cq *CQ) purge(qp *QP) {
 	cq.ringMu.Lock()
 	defer cq.ringMu.Unlock()
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	cq.collect()
-	cq.backlog = slices.DeleteFunc(cq.backlog, func(wc Completion) bool {
-		return wc.QP == qp.number && (qp.config.SRQ == nil || wc.Op != OpRecv && wc.Op != OpRecvWrite)
-	})
+	// A closed QP's never got that far, and its number may be another's by now.
+	if !qp.closing() {
+		cq.dropBacklog(qp)
+	}
+}
+
+// dropBacklog runs under the lock.
+func (cq *CQ) dropBacklog(qp *QP) {
+	cq.backlog = slices.DeleteFunc(cq.backlog, func(wc Completion) bool { return wc.QP == qp.number && qp.owns(&wc) })
+}
+
+func (qp *QP) closing() bool { return qp.send.gate.Load()&gateClosed != 0 }
+
+// owns is false for a receive from an SRQ, whose buffer is not the QP's.
+func (qp *QP) owns(wc *Completion) bool {
+	return qp.config.SRQ == nil || wc.Op != OpRecv && wc.Op != OpRecvWrite
 }

@@ -184,3 +184,19 @@ func TestClosingForgetsRequestsOnce(t *testing.T) {
 		}
 	}
 }
+
+func TestClosingSparesTheNextOwnerOfItsNumber(t *testing.T) {
+	cq, qps := bareCQ(1)
+	qp, d := qps[0], qps[0].res.dev
+	qp.pd = &PD{}
+	d.qps.init()
+	qp.index, _ = d.qps.reserve()
+	cq.backlog = []Completion{{ID: 1, QP: qp.number}}
+	qp.shut()
+	// The kernel has destroyed the QP, and given its number to another.
+	cq.backlog = append(cq.backlog, Completion{ID: 2, QP: qp.number})
+	qp.free()
+	if len(cq.backlog) != 1 || cq.backlog[0].ID != 2 {
+		t.Errorf("the CQ has %+v, want only ID 2", cq.backlog)
+	}
+}

@@ -43,6 +43,7 @@ const (
 // QPConfig describes a queue pair. Only one of the CQs is required. The queues
 // accept exactly the sizes asked for, on every device.
 type QPConfig struct {
+	_ [0]func()
 	// Type is RC by default.
 	Type QPType
 	// SendCQ and RecvCQ get the completions. If one is nil, the other gets both.
@@ -92,9 +93,10 @@ type QP struct {
 	// lastReceive is woken by EventLastReceive.
 	lastReceive waiter
 
-	// failureMu guards firstFailure, which two CQs may set.
+	// failureMu guards firstFailure, which two CQs may set, and failReason.
 	failureMu    sync.Mutex
 	firstFailure Completion
+	failReason   error
 
 	// controlMu orders the control calls on this QP, and guards the rest.
 	controlMu sync.Mutex
@@ -208,7 +210,7 @@ func (qp *QP) createRings() error {
 		_ = qp.destroy()
 	}
 	qp.provider, qp.send.requests = provider, info.Requests
-	qp.ece, qp.negotiate = ECE{info.ECEVendor, info.ECEOptions}, info.Negotiate
+	qp.ece, qp.negotiate = ECE{Vendor: info.ECEVendor, Options: info.ECEOptions}, info.Negotiate
 	return err
 }
 

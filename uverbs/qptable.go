@@ -11,15 +11,20 @@ import (
 type qpTable struct {
 	current atomic.Pointer[qpView]
 
-	mu     sync.Mutex
-	used   driver.QPIndex
-	vacant []driver.QPIndex
+	mu       sync.Mutex
+	used     driver.QPIndex
+	vacant   []driver.QPIndex
+	byNumber map[QPN]*QP
 }
 
 // qpView is the table at one size. Growing replaces it.
 type qpView []atomic.Pointer[QP]
 
-func (t *qpTable) init()        { t.current.Store(new(qpView)) }
+func (t *qpTable) init() {
+	t.current.Store(new(qpView))
+	t.byNumber = map[QPN]*QP{}
+}
+
 func (t *qpTable) view() qpView { return *t.current.Load() }
 
 func (v qpView) at(index driver.QPIndex) *QP {
@@ -56,12 +61,23 @@ func (t *qpTable) set(index driver.QPIndex, qp *QP) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.view()[index].Store(qp)
+	t.byNumber[qp.number] = qp
+}
+
+// numbered is for explaining a failure; it returns nil for a QP that is gone.
+func (t *qpTable) numbered(number QPN) *QP {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.byNumber[number]
 }
 
 // vacate frees an index that no CQ mentions any more.
 func (t *qpTable) vacate(index driver.QPIndex) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.view()[index].Store(nil)
+	// A new QP may have the number already.
+	if qp := t.view()[index].Swap(nil); qp != nil && t.byNumber[qp.number] == qp {
+		delete(t.byNumber, qp.number)
+	}
 	t.vacant = append(t.vacant, index)
 }

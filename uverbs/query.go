@@ -9,6 +9,7 @@ import (
 // QPAttr is a queue pair's state and attributes as the device reports them. Those
 // that its type or its state does not have are zero.
 type QPAttr struct {
+	_     struct{}
 	State QPState
 	// Draining says that a QP in StateSQD still has sends in progress.
 	Draining bool

@@ -31,6 +31,7 @@ const (
 
 // AllocOptions adjust [PD.AllocWithOptions].
 type AllocOptions struct {
+	_      [0]func()
 	Memory Memory
 	// ZeroBased makes peers address the region from zero, which hides its place
 	// in this process.

@@ -85,6 +85,7 @@ func (f SendFlags) String() string { return flagNames(sendFlagNames, f) }
 // SendWR is a work request for a send queue. The library keeps no reference to a
 // request, nor to its SGL or Inline.
 type SendWR struct {
+	_ struct{}
 	// ID comes back in the request's completion.
 	ID    uint64
 	Op    Opcode
@@ -115,6 +116,7 @@ type SendWR struct {
 // RecvWR is a work request for a receive queue: room for one message. The library
 // keeps no reference to a request, nor to its SGL.
 type RecvWR struct {
+	_ struct{}
 	// ID comes back in the request's completion.
 	ID uint64
 	// Local, followed by the entries of SGL, is the room. Empty entries are

@@ -10,6 +10,7 @@ import (
 
 // SRQConfig describes a shared receive queue.
 type SRQConfig struct {
+	_ [0]func()
 	// Depth is how many receives can be outstanding. The default is 128.
 	Depth int
 	// SGEs is how many slices a receive can have. The default is 2.

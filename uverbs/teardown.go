@@ -35,6 +35,11 @@ func (qp *QP) Close() error { return qp.res.close() }
 
 func (qp *QP) shut() {
 	qp.stop(gateClosed)
+	for _, cq := range []*CQ{qp.send.cq, qp.recv.cq} {
+		cq.mu.Lock()
+		cq.dropBacklog(qp)
+		cq.mu.Unlock()
+	}
 	qp.send.cq.waiters.wake()
 	// Windows must go before the QP, and only once their binds have stopped.
 	if qp.config.Windows && qp.moveTo(StateReset) == nil {

@@ -148,10 +148,8 @@ func (r *RemoteIO) finish(b *buffer, op Opcode) error {
 		return r.fail(op, h.cause.statusError())
 	case h.state == hiddenDropped:
 		return r.fail(op, r.whyStopped())
-	case h.cause.Status == StatusFlushed:
-		return r.fail(op, StatusFlushed)
 	default:
-		return r.fail(op, fmt.Errorf("the QP is in the error state, after a failed %v: %w", h.cause.Op, h.cause.statusError()))
+		return r.fail(op, r.qp.whyFlushed(h.cause))
 	}
 }
 

@@ -19,13 +19,19 @@ func (cq *CQ) Wait(ctx context.Context, wcs []Completion) (int, error) {
 }
 
 // Next is [CQ.Wait] for one completion. If that is a failure, it also returns the
-// completion's [Completion.Err].
+// completion's [Completion.Err], which for a flush matches its cause too.
 func (cq *CQ) Next(ctx context.Context) (Completion, error) {
 	var wcs [1]Completion
 	if _, err := cq.Wait(ctx, wcs[:]); err != nil {
 		return Completion{}, err
 	}
-	return wcs[0], wcs[0].Err()
+	wc := wcs[0]
+	if wc.Status == StatusFlushed {
+		if qp := cq.qps.numbered(wc.QP); qp != nil {
+			return wc, wc.wrap("", qp.whyFlushed(qp.cause()))
+		}
+	}
+	return wc, wc.Err()
 }
 
 // WaitSolicited is like [CQ.Wait], but once asleep it stays so until a receive

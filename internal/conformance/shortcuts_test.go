@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"slices"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
@@ -83,5 +84,41 @@ func TestNextDoesNotAllocate(t *testing.T) {
 		}
 	}); n != 0 {
 		t.Errorf("%v allocations", n)
+	}
+}
+
+func TestFlushesNameTheirCause(t *testing.T) {
+	ctx := rdmatest.Context(t)
+	a, b := rdmatest.NewPair(t, rdmatest.Open(t), uverbs.QPConfig{})
+	remote := rdmatest.Must(a.QP.NewRemoteIO(b.MR.Remote(), uverbs.RemoteIOConfig{}))(t)
+	a.Recv(t, uverbs.RecvWR{ID: 7, Local: a.MR.All()})
+	reason := errors.New("the reason")
+	rdmatest.Check(t, a.QP.Fail(reason))
+	rdmatest.Check(t, a.QP.Fail(errors.New("too late")))
+	beforePoll := a.QP.Err()
+	wc, next := a.CQ.Next(ctx)
+	_, read := remote.ReadAt(make([]byte, 1), 0)
+	for _, err := range []error{beforePoll, next, read, a.QP.Err()} {
+		if wc.ID != 7 || !errors.Is(err, reason) || !errors.Is(err, uverbs.StatusFlushed) {
+			t.Errorf("got ID %d and %v", wc.ID, err)
+		}
+	}
+
+	rdmatest.Check(t, errors.Join(a.QP.Reset(), b.QP.Reset(), a.QP.Err()))
+	rdmatest.Connect(t, a.QP, b.QP, uverbs.ConnectOptions{})
+	forged := b.MR.Remote()
+	forged.Key ^= 0xff
+	write := uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, 8), Remote: forged}
+	a.Send(t, write, write)
+	rdmatest.Await(t, a.CQ, 1)
+	if _, err := a.CQ.Next(ctx); !errors.Is(err, uverbs.StatusFlushed) || !errors.Is(err, uverbs.StatusRemoteAccess) {
+		t.Errorf("the flush after a refused write gave %v", err)
+	}
+}
+
+func TestSplit(t *testing.T) {
+	mr := rdmatest.Must(rdmatest.Must(rdmatest.Open(t).NewPD())(t).Alloc(10, 0))(t)
+	if got, want := mr.Split(4), []uverbs.Slice{mr.Slice(0, 4), mr.Slice(4, 8)}; !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
 	}
 }
