@@ -1,10 +1,13 @@
 package cm
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/goverbs/goverbs/internal/ucma"
 )
@@ -32,6 +35,17 @@ func lookup(ctx context.Context, address string) ([]netip.AddrPort, error) {
 	return addrs, err
 }
 
+// withHost gives a source that is only a port the wildcard of its destination's family.
+func withHost(source netip.AddrPort, destination netip.Addr) netip.AddrPort {
+	switch {
+	case source.IsValid() || source.Port() == 0:
+		return source
+	case destination.Is4():
+		return netip.AddrPortFrom(netip.IPv4Unspecified(), source.Port())
+	}
+	return netip.AddrPortFrom(netip.IPv6Unspecified(), source.Port())
+}
+
 // toKernel turns a zone, by name or number, into an interface index.
 func toKernel(addr netip.AddrPort) (ucma.Addr, error) {
 	ip := addr.Addr().Unmap()
@@ -52,6 +66,30 @@ func toKernel(addr netip.AddrPort) (ucma.Addr, error) {
 	}
 	converted.Scope = uint32(named.Index)
 	return converted, nil
+}
+
+// addresses returns an ID's two ends. The kernel gives a request's no zone.
+func addresses(bound ucma.Binding) (local, remote netip.AddrPort) {
+	if ip := bound.Local.Addr(); bound.Local.Scope == 0 && ip.Is6() && ip.IsLinkLocalUnicast() {
+		bound.Local.Scope = interfaceWith(ip)
+	}
+	bound.Remote.Scope = cmp.Or(bound.Remote.Scope, bound.Local.Scope)
+	return fromKernel(bound.Local), fromKernel(bound.Remote)
+}
+
+// interfaceWith returns the index of the one interface that has ip, or else zero.
+func interfaceWith(ip netip.Addr) (index uint32) {
+	interfaces, _ := net.Interfaces()
+	for _, candidate := range interfaces {
+		prefixes, _ := candidate.Addrs()
+		if slices.ContainsFunc(prefixes, func(a net.Addr) bool { return strings.HasPrefix(a.String(), ip.String()+"/") }) {
+			if index != 0 {
+				return 0
+			}
+			index = uint32(candidate.Index)
+		}
+	}
+	return index
 }
 
 func fromKernel(addr ucma.Addr) netip.AddrPort {

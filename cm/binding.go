@@ -14,14 +14,39 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// binding is an ID whose device is known, with the objects that were made for it.
-type binding struct {
+// place is an ID whose device is known.
+type place struct {
 	id            *ucma.ID
 	local, remote netip.AddrPort
 	device        netlink.DeviceIndex
 	// required has the fields of the QP's configuration that the ID decides.
 	required uverbs.QPConfig
+}
 
+func locate(id *ucma.ID) (place, error) {
+	transport := uverbs.RC
+	if id.Space() == ucma.Datagram {
+		transport = uverbs.UD
+	}
+	bound, err := id.Binding()
+	if err != nil {
+		return place{}, err
+	}
+	if bound.Port == 0 {
+		return place{}, invalidf("the address must be one of an RDMA device, not a wildcard")
+	}
+	attr, err := id.QPAttr(ucma.Init)
+	p := place{
+		id: id, device: netlink.DeviceIndex(bound.Device),
+		required: uverbs.QPConfig{Type: transport, Port: bound.Port, PKeyIndex: int(attr.PkeyIndex), QKey: uverbs.QKey(attr.Qkey)},
+	}
+	p.local, p.remote = addresses(bound)
+	return p, err
+}
+
+// binding is a place with the objects that were made for it.
+type binding struct {
+	place
 	mu     sync.Mutex
 	closed bool
 	// pd is on the shared device, and keeps it open. It and cq are ours, or nil.
@@ -30,40 +55,11 @@ type binding struct {
 	qp *uverbs.QP
 }
 
-func newBinding(id *ucma.ID) (*binding, error) {
-	transport := uverbs.RC
-	if id.Space() == ucma.Datagram {
-		transport = uverbs.UD
-	}
-	bound, err := id.Binding()
-	if err != nil {
-		return nil, err
-	}
-	if bound.Port == 0 {
-		return nil, invalidf("the address must be one of an RDMA device, not a wildcard")
-	}
-	b := &binding{
-		id: id, local: fromKernel(bound.Local), remote: fromKernel(bound.Remote), device: netlink.DeviceIndex(bound.Device),
-		required: uverbs.QPConfig{Type: transport, Port: bound.Port},
-	}
-	attr, err := id.QPAttr(ucma.Init)
-	b.required.PKeyIndex, b.required.QKey = int(attr.PkeyIndex), uverbs.QKey(attr.Qkey)
-	return b, err
-}
-
 func (b *binding) fail(op string, err error) error {
 	return fail(op, cmp.Or(b.remote, b.local).String(), err)
 }
 
-// LocalAddr returns this end's address.
-func (b *binding) LocalAddr() netip.AddrPort { return b.local }
-
-// Port returns the device and its port, without opening the device.
-func (b *binding) Port() (device netlink.DeviceIndex, port int) { return b.device, b.required.Port }
-
-// Device returns the shared device, from which to make a PD, CQs or an SRQ.
-// Do not close it; the package's documentation says how long it stays open.
-func (b *binding) Device() (dev *uverbs.Device, err error) {
+func (b *binding) openDevice() (dev *uverbs.Device, err error) {
 	err = b.control(func() error {
 		if err = b.needPD(); err == nil {
 			dev = b.pd.Device()
@@ -73,16 +69,7 @@ func (b *binding) Device() (dev *uverbs.Device, err error) {
 	return dev, b.fail("open device for", err)
 }
 
-// NewQP creates the QP, so that receives can be posted before the peer sends.
-// The QP is not the caller's to close or to move between states.
-//
-// A nil pd means a new one on the shared device; it is [uverbs.QP.PD]. A config
-// without CQs gets a new one that cannot overrun; it is in [uverbs.QP.Config].
-// These two are closed with the QP, though regions made from the PD remain the
-// caller's to close. What the caller supplies remains its own, may serve many
-// connections, and may come from a Device that it opened itself.
-// The type, port, partition and Q_Key in config are filled in.
-func (b *binding) NewQP(pd *uverbs.PD, config uverbs.QPConfig) (qp *uverbs.QP, err error) {
+func (b *binding) newQP(pd *uverbs.PD, config uverbs.QPConfig) (qp *uverbs.QP, err error) {
 	err = b.control(func() error {
 		if b.qp != nil {
 			return invalidf("it has a QP already")
@@ -107,6 +94,12 @@ func (b *binding) control(call func() error) error {
 func (b *binding) needPD() (err error) {
 	if b.pd == nil {
 		b.pd, err = newSharedPD(b.device)
+	}
+	if err != nil {
+		// The kernel sends a request no event when its device goes.
+		if _, gone := b.id.Binding(); errors.Is(gone, ucma.ErrRemoved) {
+			return gone
+		}
 	}
 	return err
 }

@@ -6,8 +6,8 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"syscall"
 
-	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -16,9 +16,11 @@ import (
 //
 // A connection ends with [ErrDisconnected] when either end disconnects or closes,
 // or its process exits. Its QP then moves to the error state, so that outstanding
-// requests are flushed. A host that dies says nothing: only a send can find that out.
+// requests are flushed; Err has the cause before the first of those can be polled.
+// A wait on the CQ with nothing posted is not woken. A host that dies says nothing:
+// only a send can find that out.
 type Conn struct {
-	*ending
+	ending      *ending
 	b           *binding
 	privateData []byte
 	// quiet is closed when the kernel has no more to say.
@@ -35,8 +37,11 @@ func (c *Conn) watch(disconnected bool) {
 	defer close(c.quiet)
 	cause := ErrDisconnected
 	if !disconnected {
-		// No event of this type comes, so this waits for a failure.
-		_, cause = await(context.Background(), c.b.id, ucma.ConnectRequest)
+		cause = awaitFailure(c.b.id)
+	}
+	// A listener that gives up before our confirmation arrives says so by refusing.
+	if errors.Is(cause, syscall.ECONNREFUSED) {
+		cause = ErrDisconnected
 	}
 	// The kernel answers a closed ID's peer itself, and a removed device's nobody can.
 	_ = c.shutDown(cause)
@@ -44,13 +49,22 @@ func (c *Conn) watch(disconnected bool) {
 
 // shutDown fails the QP, and asks the peer to disconnect or answers its request.
 func (c *Conn) shutDown(cause error) error {
-	c.end(c.b.fail("connection to", cause))
+	c.ending.end(c.b.fail("connection to", cause))
 	err := c.b.control(func() error { return c.b.qp.Modify(uverbs.QPChange{State: uverbs.StateError}) })
 	return errors.Join(err, c.b.id.Disconnect())
 }
 
-// QP returns the connection's QP. Its PD and CQs are in [uverbs.QP.PD] and
-// [uverbs.QP.Config], and what was negotiated is in [uverbs.QP.Query].
+// Done returns a channel that is closed when the connection ends.
+func (c *Conn) Done() <-chan struct{} { return c.ending.done }
+
+// Err returns nil until the connection ends, and then the first cause:
+// [ErrDisconnected], [net.ErrClosed] after Close, [uverbs.ErrDeviceRemoved], or
+// [syscall.ETIMEDOUT] if the peer's address has passed to another interface.
+// Close is needed whatever the cause; rxe cannot be removed until then.
+func (c *Conn) Err() error { return c.ending.cause() }
+
+// QP returns the connection's QP. See [uverbs.QP.PD], [uverbs.QP.SendCQ] and
+// [uverbs.QP.RecvCQ], and for what was negotiated, [uverbs.QP.Query].
 func (c *Conn) QP() *uverbs.QP { return c.b.qp }
 
 // PrivateData returns what the peer sent as it connected or accepted, padded with
@@ -84,7 +98,7 @@ func (c *Conn) Disconnect(ctx context.Context) error {
 // were made for it. It tells the peer once, and does not wait; on a network that
 // loses packets, call Disconnect first.
 func (c *Conn) Close() error {
-	c.end(c.b.fail("connection to", net.ErrClosed))
+	c.ending.end(c.b.fail("connection to", net.ErrClosed))
 	err := c.b.close()
 	<-c.quiet
 	return c.b.fail("close", err)

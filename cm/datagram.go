@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/netlink"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -20,8 +21,8 @@ const defaultLookups = 128
 // groups, and tells peers its own; datagrams are then posted on the QP. Call NewQP
 // first, which returns the QP ready to send. It is safe for concurrent use.
 type UDConn struct {
-	*binding
-	*ending
+	b       binding
+	ending  *ending
 	options Options
 	lookups chan *Lookup
 	// groups is guarded by the binding's mutex.
@@ -36,7 +37,7 @@ func ListenUD(address string, options Options) (*UDConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	b, err := newBinding(id)
+	p, err := locate(id)
 	if err == nil {
 		err = id.Listen(0)
 	}
@@ -45,22 +46,60 @@ func ListenUD(address string, options Options) (*UDConn, error) {
 	}
 	const maxLookups = 1 << 16
 	c := &UDConn{
-		binding: b, ending: newEnding(), options: options.detach(), groups: map[netip.Addr]*Group{},
+		b: binding{place: p}, ending: newEnding(), options: options.detach(), groups: map[netip.Addr]*Group{},
 		lookups: make(chan *Lookup, min(cmp.Or(options.Backlog, defaultLookups), maxLookups)),
 	}
-	c.options.Source = netip.AddrPortFrom(b.local.Addr(), 0)
+	c.options.Source = netip.AddrPortFrom(p.local.Addr(), 0)
 	go c.watch()
 	return c, nil
 }
 
+// DialUD is [ListenUD] for a client, which need not know its own address: it binds
+// to the one that reaches address, as [Resolve] finds it. It tells the peer nothing;
+// call NewQP, and then Resolve or Join.
+func DialUD(ctx context.Context, address string, options Options) (*UDConn, error) {
+	p, err := resolve(ctx, ucma.Datagram, address, options)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.id.Close(); err != nil {
+		return nil, fail("resolve address", address, err)
+	}
+	return ListenUD(netip.AddrPortFrom(p.local.Addr(), options.Source.Port()).String(), options)
+}
+
+// LocalAddr returns the address that c is bound to.
+func (c *UDConn) LocalAddr() netip.AddrPort { return c.b.local }
+
+// Port returns the device and its port, without opening the device.
+func (c *UDConn) Port() (device netlink.DeviceIndex, port int) { return c.b.device, c.b.required.Port }
+
+// Device returns the shared device, from which to make a PD, CQs or an SRQ.
+// Do not close it; the package's documentation says how long it stays open.
+func (c *UDConn) Device() (*uverbs.Device, error) { return c.b.openDevice() }
+
+// NewQP creates c's one QP, ready to send, with the Q_Key that the connection
+// manager's peers use. A nil pd and missing CQs are supplied, and closed with c, as by
+// [Route.NewQP]. The QP is not the caller's to close.
+func (c *UDConn) NewQP(pd *uverbs.PD, config uverbs.QPConfig) (*uverbs.QP, error) {
+	return c.b.newQP(pd, config)
+}
+
+// Done returns a channel that is closed when c ends.
+func (c *UDConn) Done() <-chan struct{} { return c.ending.done }
+
+// Err returns nil until c ends, and then the first cause: [net.ErrClosed] after
+// Close, or [uverbs.ErrDeviceRemoved]. Close is needed whatever the cause.
+func (c *UDConn) Err() error { return c.ending.cause() }
+
 func (c *UDConn) watch() {
 	defer close(c.lookups)
 	for {
-		event, err := c.id.Next(context.Background())
+		event, err := c.b.id.Next(context.Background())
 		switch {
 		case errors.Is(err, ucma.ErrRefused):
 		case err != nil || event.Type == ucma.DeviceRemoval:
-			c.end(c.fail("listen", cmp.Or(err, uverbs.ErrDeviceRemoved)))
+			c.ending.end(c.b.fail("listen", cmp.Or(err, uverbs.ErrDeviceRemoved)))
 			return
 		case event.Type == ucma.ConnectRequest:
 			c.enqueue(event)
@@ -70,8 +109,9 @@ func (c *UDConn) watch() {
 
 func (c *UDConn) enqueue(event ucma.Event) {
 	if bound, err := event.Request.Binding(); err == nil {
+		_, remote := addresses(bound)
 		select {
-		case c.lookups <- &Lookup{conn: c, id: event.Request, remote: fromKernel(bound.Remote), privateData: event.PrivateData}:
+		case c.lookups <- &Lookup{conn: c, id: event.Request, remote: remote, privateData: event.PrivateData}:
 			return
 		default:
 		}
@@ -81,27 +121,32 @@ func (c *UDConn) enqueue(event ucma.Event) {
 
 // withQP runs control calls that need the QP.
 func (c *UDConn) withQP(call func(*uverbs.QP) error) error {
-	return c.control(func() error {
-		if c.qp == nil {
+	return c.b.control(func() error {
+		if c.b.qp == nil {
 			return invalidf("there is no QP yet; call NewQP")
 		}
-		return call(c.qp)
+		return call(c.b.qp)
 	})
 }
 
 func (c *UDConn) needQP() error { return c.withQP(func(*uverbs.QP) error { return nil }) }
 
-// bound returns a context that also ends with c, and then has c's error as its cause.
+// bound returns a context that also ends with c.
 func (c *UDConn) bound(ctx context.Context) (context.Context, func()) {
-	ctx, cancel := context.WithCancelCause(ctx)
+	ctx, cancel := context.WithCancel(ctx)
 	go func() {
 		select {
-		case <-c.done:
-			cancel(c.err)
+		case <-c.ending.done:
+			cancel()
 		case <-ctx.Done():
 		}
 	}()
-	return ctx, func() { cancel(nil) }
+	return ctx, cancel
+}
+
+// interrupted names a step that has failed, and blames c's end if that has come.
+func (c *UDConn) interrupted(op, addr string, err error) error {
+	return fail(op, addr, cmp.Or(errors.Unwrap(c.Err()), err))
 }
 
 // Resolve asks the service at address for its QP, with up to [MaxLookupData] bytes
@@ -113,16 +158,16 @@ func (c *UDConn) Resolve(ctx context.Context, address string, privateData []byte
 	}
 	ctx, cancel := c.bound(ctx)
 	defer cancel()
-	b, err := resolve(ctx, ucma.Datagram, address, c.options)
+	p, err := resolve(ctx, ucma.Datagram, address, c.options)
 	if err != nil {
-		return to, nil, cmp.Or(c.Err(), err)
+		return to, nil, c.interrupted("resolve address", address, err)
 	}
-	defer b.id.Close()
+	defer p.id.Close()
 	var event ucma.Event
-	if b.device != c.device || b.required.Port != c.required.Port {
-		err = invalidf("the route uses another device than %v does", c.local.Addr())
-	} else if err = b.id.Connect(ucma.Params{PrivateData: privateData}); err == nil {
-		event, err = await(ctx, b.id, ucma.Established)
+	if p.device != c.b.device || p.required.Port != c.b.required.Port {
+		err = invalidf("the route uses another device than %v does", c.b.local.Addr())
+	} else if err = p.id.Connect(ucma.Params{PrivateData: privateData}); err == nil {
+		event, err = await(ctx, p.id, ucma.Established)
 	}
 	if err == nil {
 		err = c.withQP(func(qp *uverbs.QP) (err error) {
@@ -131,7 +176,7 @@ func (c *UDConn) Resolve(ctx context.Context, address string, privateData []byte
 		})
 	}
 	if err != nil {
-		return to, nil, b.fail("look up", cmp.Or(c.Err(), err))
+		return to, nil, c.interrupted("look up", p.remote.String(), err)
 	}
 	return to, event.PrivateData, nil
 }
@@ -157,23 +202,23 @@ func (c *UDConn) Next(ctx context.Context) (*Lookup, error) {
 		}
 		return lookup, nil
 	case <-ctx.Done():
-		return nil, c.fail("listen", ctx.Err())
+		return nil, c.b.fail("listen", ctx.Err())
 	}
 }
 
 // Close leaves all groups, refuses the lookups that wait, and closes the QP, with
 // the PD and the CQ if they were made for it.
 func (c *UDConn) Close() error {
-	c.end(c.fail("listen", net.ErrClosed))
+	c.ending.end(c.b.fail("listen", net.ErrClosed))
 	var err error
 	for _, g := range c.joined() {
 		err = errors.Join(err, g.Close())
 	}
-	err = errors.Join(err, c.close())
+	err = errors.Join(err, c.b.close())
 	for lookup := range c.lookups {
 		err = errors.Join(err, lookup.id.Close())
 	}
-	return c.fail("close", err)
+	return c.b.fail("close", err)
 }
 
 // Lookup is a peer's question for a [UDConn]'s QP. It is good for one Accept or
@@ -200,7 +245,7 @@ func (l *Lookup) Accept(privateData []byte) error {
 		if err := cmp.Or(checkPrivateData(privateData, MaxAnswerData), l.conn.needQP()); err != nil {
 			return err
 		}
-		return l.id.Accept(ucma.Params{QP: uint32(l.conn.qp.Number()), PrivateData: privateData})
+		return l.id.Accept(ucma.Params{QP: uint32(l.conn.b.qp.Number()), PrivateData: privateData})
 	})
 }
 

@@ -29,7 +29,8 @@ func newSharedPD(index netlink.DeviceIndex) (*uverbs.PD, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.dev != nil {
-		if pd, err := s.dev.NewPD(); !errors.Is(err, os.ErrClosed) {
+		// A device that was taken from its users can be there to open again.
+		if pd, err := s.dev.NewPD(); !errors.Is(err, os.ErrClosed) && !errors.Is(err, uverbs.ErrDeviceRemoved) {
 			return pd, err
 		}
 	}

@@ -15,8 +15,8 @@ import (
 // resolveTimeout allows for a few lost neighbour requests.
 const resolveTimeout = 4 * time.Second
 
-// Dial connects to address, with a QP, a PD and a CQ of the default kind. It is
-// [Resolve] and [Route.Connect].
+// Dial connects to address, with a QP as [Options.QP] describes, in a PD of its
+// own. It is [Resolve] and [Route.Connect].
 func Dial(ctx context.Context, address string, privateData []byte, options Options) (*Conn, error) {
 	if err := checkPrivateData(privateData, MaxConnectData); err != nil {
 		return nil, fail("connect", address, err)
@@ -35,45 +35,46 @@ type Route struct{ pending }
 // Resolve finds the device and the path to address, which is "host:port" as in
 // [net.Dial]. Of a name's addresses, it takes the first that a device reaches.
 func Resolve(ctx context.Context, address string, options Options) (*Route, error) {
-	b, err := resolve(ctx, ucma.Connected, address, options)
+	p, err := resolve(ctx, ucma.Connected, address, options)
 	if err != nil {
 		return nil, err
 	}
-	return &Route{pending{binding: b, options: options.detach()}}, nil
+	return &Route{pending{binding: binding{place: p}, options: options.detach()}}, nil
 }
 
-func resolve(ctx context.Context, space ucma.PortSpace, address string, options Options) (*binding, error) {
+func resolve(ctx context.Context, space ucma.PortSpace, address string, options Options) (place, error) {
 	if err := options.check(); err != nil {
-		return nil, fail("resolve address", address, err)
+		return place{}, fail("resolve address", address, err)
 	}
 	candidates, first := lookup(ctx, address)
 	for _, candidate := range candidates {
 		id, err := ucma.New(space)
 		if err != nil {
-			return nil, fail("resolve address", address, err)
+			return place{}, fail("resolve address", address, err)
 		}
-		b, err := resolveOne(ctx, id, candidate, options)
+		p, err := resolveOne(ctx, id, candidate, options)
 		if err == nil {
-			return b, nil
+			return p, nil
 		}
 		first = cmp.Or(first, withCleanup(err, id.Close()))
 	}
-	return nil, fail("resolve address", address, first)
+	return place{}, fail("resolve address", address, first)
 }
 
-func resolveOne(ctx context.Context, id *ucma.ID, destination netip.AddrPort, options Options) (*binding, error) {
+func resolveOne(ctx context.Context, id *ucma.ID, destination netip.AddrPort, options Options) (p place, err error) {
 	if err := resolveAddress(ctx, id, destination, options); err != nil {
-		return nil, fail("resolve address", destination.String(), explainAddress(err))
+		return p, fail("resolve address", destination.String(), explainAddress(err))
 	}
-	var b *binding
-	err := id.ResolveRoute(resolveTimeout)
+	// The route to a group comes with joining it.
+	if id.Space() != ucma.Datagram || !destination.Addr().IsMulticast() {
+		if err = id.ResolveRoute(resolveTimeout); err == nil {
+			_, err = await(ctx, id, ucma.RouteResolved)
+		}
+	}
 	if err == nil {
-		_, err = await(ctx, id, ucma.RouteResolved)
+		p, err = locate(id)
 	}
-	if err == nil {
-		b, err = newBinding(id)
-	}
-	return b, fail("resolve route", destination.String(), explainNoDevice(err))
+	return p, fail("resolve route", destination.String(), explainNoDevice(err))
 }
 
 func resolveAddress(ctx context.Context, id *ucma.ID, destination netip.AddrPort, options Options) error {
@@ -81,7 +82,7 @@ func resolveAddress(ctx context.Context, id *ucma.ID, destination netip.AddrPort
 	if err != nil {
 		return err
 	}
-	from, err := toKernel(options.Source)
+	from, err := toKernel(withHost(options.Source, to.Addr()))
 	switch {
 	case err != nil:
 		return fmt.Errorf("Source: %w", err) //nolint:staticcheck // The field's name.
@@ -94,9 +95,10 @@ func resolveAddress(ctx context.Context, id *ucma.ID, destination netip.AddrPort
 			return err
 		}
 	}
-	if err = id.ResolveAddr(from, to, resolveTimeout); err == nil {
-		_, err = await(ctx, id, ucma.AddrResolved)
+	if err := id.ResolveAddr(from, to, resolveTimeout); err != nil {
+		return blamePort(id, from, err)
 	}
+	_, err = await(ctx, id, ucma.AddrResolved)
 	return err
 }
 

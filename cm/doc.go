@@ -7,7 +7,7 @@
 //	client: [Resolve], [Route.NewQP], [Route.Connect]
 //	server: [Listen], [Listener.Next], [Request.NewQP], [Request.Accept] or [Request.Reject]
 //
-// [ListenUD] is for datagrams and multicast.
+// [ListenUD] and [DialUD] are for datagrams and multicast.
 //
 // # Devices
 //

@@ -19,13 +19,8 @@ func (e *ending) end(err error) {
 	})
 }
 
-// Done returns a channel that is closed once Err has something to say.
-func (e *ending) Done() <-chan struct{} { return e.done }
-
-// Err returns nil until the end, and then its first cause: [net.ErrClosed] after
-// Close, [uverbs.ErrDeviceRemoved], or one that the type's description names.
-// Close is needed whatever the cause; rxe cannot be removed until then.
-func (e *ending) Err() error {
+// cause is nil until the end.
+func (e *ending) cause() error {
 	select {
 	case <-e.done:
 		return e.err

@@ -12,6 +12,7 @@ import (
 // Error is a failed step. Use [errors.Is] to match its cause: a [syscall.Errno],
 // a context's error, [net.ErrClosed], [ErrDisconnected] or one of package uverbs.
 type Error struct {
+	_ struct{}
 	// Op is the step, such as "resolve address", "resolve route" or "connect".
 	Op string
 	// Addr is the peer's address, or the local one where there is no peer.
@@ -61,6 +62,7 @@ func (r RejectReason) String() string {
 
 // RejectError is a peer's refusal. It matches [syscall.ECONNREFUSED].
 type RejectError struct {
+	_      struct{}
 	Reason RejectReason
 	// PrivateData is the peer's, padded with zeros.
 	PrivateData []byte
@@ -93,7 +95,7 @@ func failure(e ucma.Event) error {
 	case ucma.Disconnected:
 		return ErrDisconnected
 	case ucma.Rejected:
-		return &RejectError{RejectReason(e.Status), e.PrivateData}
+		return &RejectError{Reason: RejectReason(e.Status), PrivateData: e.PrivateData}
 	case ucma.AddrError, ucma.RouteError, ucma.ConnectError, ucma.Unreachable, ucma.MulticastError:
 		return statusError(e)
 	}
@@ -107,9 +109,9 @@ func statusError(e ucma.Event) error {
 	case e.Status < 0:
 		return syscall.Errno(-e.Status)
 	case e.Type == ucma.Unreachable && e.Status == noService:
-		return &RejectError{RejectNoListener, e.PrivateData}
+		return &RejectError{Reason: RejectNoListener, PrivateData: e.PrivateData}
 	case e.Type == ucma.Unreachable && e.Status == rejected:
-		return &RejectError{RejectByPeer, e.PrivateData}
+		return &RejectError{Reason: RejectByPeer, PrivateData: e.PrivateData}
 	}
 	return fmt.Errorf("status %d: %w", e.Status, syscall.EHOSTUNREACH)
 }
@@ -119,6 +121,8 @@ func explainAddress(err error) error {
 	switch {
 	case errors.Is(err, syscall.EADDRNOTAVAIL):
 		return fmt.Errorf("%w: no interface in this network namespace has the source address", err)
+	case errors.Is(err, syscall.ENETUNREACH):
+		return fmt.Errorf("%w: this network namespace has no route to the address", err)
 	case errors.Is(err, syscall.ETIMEDOUT):
 		return fmt.Errorf("%w: the address must answer a ping", err)
 	}

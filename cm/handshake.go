@@ -14,44 +14,68 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/netlink"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 // pending is a connection that has not been made yet.
 type pending struct {
-	*binding
+	binding
 	options Options
 	// started says that the handshake has begun, and settled that the binding has
 	// been closed or has passed to a Conn.
 	started, settled atomic.Bool
 }
 
+// LocalAddr returns this end's address.
+func (r *pending) LocalAddr() netip.AddrPort { return r.local }
+
 // RemoteAddr returns the peer's address.
-func (p *pending) RemoteAddr() netip.AddrPort { return p.remote }
+func (r *pending) RemoteAddr() netip.AddrPort { return r.remote }
+
+// Port returns the device and its port, without opening the device.
+func (r *pending) Port() (device netlink.DeviceIndex, port int) { return r.device, r.required.Port }
+
+// Device returns the shared device, from which to make a PD, CQs or an SRQ.
+// Do not close it; the package's documentation says how long it stays open.
+func (r *pending) Device() (*uverbs.Device, error) { return r.openDevice() }
+
+// NewQP creates the QP, so that receives can be posted before the peer sends.
+// The QP is not the caller's to close or to move between states.
+//
+// A nil pd means a new one on the shared device; it is [uverbs.QP.PD]. A config
+// without CQs gets a new one that cannot overrun; it is [uverbs.QP.SendCQ] and
+// [uverbs.QP.RecvCQ]. These two are closed with the QP, though regions made from the
+// PD remain the caller's to close. What the caller supplies remains its own, may
+// serve many connections, and may come from a Device that it opened itself.
+// The type, port and partition in config are filled in; [Options.QP] is not used.
+func (r *pending) NewQP(pd *uverbs.PD, config uverbs.QPConfig) (*uverbs.QP, error) {
+	return r.newQP(pd, config)
+}
 
 // Close gives up, and closes the QP if there is one. Once the connection is made
 // it does nothing, so it can be deferred.
-func (p *pending) Close() error {
-	if p.settled.Swap(true) {
+func (r *pending) Close() error {
+	if r.settled.Swap(true) {
 		return nil
 	}
-	return p.fail("close", p.close())
+	return r.fail("close", r.close())
 }
 
-// conclude runs the one handshake that p is good for. That returns the peer's
+// conclude runs the one handshake that r is good for. That returns the peer's
 // private data, and with ErrDisconnected it has succeeded too.
-func (p *pending) conclude(op string, handshake func() ([]byte, error)) (*Conn, error) {
-	if p.started.Swap(true) {
-		return nil, p.fail(op, net.ErrClosed)
+func (r *pending) conclude(op string, handshake func() ([]byte, error)) (*Conn, error) {
+	if r.started.Swap(true) {
+		return nil, r.fail(op, net.ErrClosed)
 	}
 	privateData, err := handshake()
 	if err != nil && !errors.Is(err, ErrDisconnected) {
-		return nil, p.fail(op, withCleanup(err, p.Close()))
+		return nil, r.fail(op, withCleanup(err, r.Close()))
 	}
-	if p.settled.Swap(true) {
-		return nil, p.fail(op, net.ErrClosed)
+	if r.settled.Swap(true) {
+		return nil, r.fail(op, net.ErrClosed)
 	}
-	return newConn(p.binding, privateData, err != nil), nil
+	return newConn(&r.binding, privateData, err != nil), nil
 }
 
 // withCleanup keeps err first, and as it is if cleaning up went well.
@@ -75,20 +99,26 @@ func await(ctx context.Context, id *ucma.ID, want ucma.EventType) (ucma.Event, e
 	}
 }
 
+// awaitFailure waits for an event that only listeners get, and so for an error.
+func awaitFailure(id *ucma.ID) error {
+	_, err := await(context.Background(), id, ucma.ConnectRequest)
+	return err
+}
+
 // offer creates the QP if the caller has not, and returns what this end proposes.
-func (p *pending) offer(privateData []byte) (params ucma.Params, err error) {
-	err = p.control(func() error {
-		if p.qp != nil {
+func (r *pending) offer(privateData []byte) (params ucma.Params, err error) {
+	err = r.control(func() error {
+		if r.qp != nil {
 			return nil
 		}
-		return p.createQP(nil, uverbs.QPConfig{})
+		return r.createQP(nil, r.options.QP)
 	})
 	if err != nil {
-		return params, p.fail("create QP for", err)
+		return params, r.fail("create QP for", err)
 	}
-	o, limits, ece := p.options, p.qp.PD().Device().Attr(), p.qp.ECE()
+	o, limits, ece := r.options, r.qp.PD().Device().Attr(), r.qp.ECE()
 	params = ucma.Params{
-		PrivateData: privateData, QP: uint32(p.qp.Number()), SRQ: p.qp.Config().SRQ != nil,
+		PrivateData: privateData, QP: uint32(r.qp.Number()), SRQ: r.qp.Config().SRQ != nil,
 		Retries: uint8(count(o.Retries, defaultRetries)), RNRRetries: uint8(count(o.RNRRetries, defaultRNRRetries)),
 		ECEVendor: ece.Vendor, ECEOptions: ece.Options,
 	}
@@ -100,17 +130,17 @@ func (p *pending) offer(privateData []byte) (params ucma.Params, err error) {
 
 // bringUp moves the QP to RTS, which the kernel leaves to its owner. Depths are
 // what the peer has asked for, within our offer.
-func (p *pending) bringUp(offer ucma.Params, ece *uverbs.ECE) error {
+func (r *pending) bringUp(offer ucma.Params, ece *uverbs.ECE) error {
 	var attrs [ucma.RTS + 1]*abi.QPAttr
 	for state := ucma.Init; state <= ucma.RTS; state++ {
 		var err error
-		if attrs[state], err = p.id.QPAttr(state); err != nil {
+		if attrs[state], err = r.id.QPAttr(state); err != nil {
 			return explainAbandoned(err)
 		}
 	}
-	initial, rtr, rts, o := attrs[ucma.Init], attrs[ucma.RTR], attrs[ucma.RTS], p.options
-	return p.control(func() error {
-		path, err := decodePath(p.qp.PD().Device(), rtr.AHAttr)
+	initial, rtr, rts, o := attrs[ucma.Init], attrs[ucma.RTR], attrs[ucma.RTS], r.options
+	return r.control(func() error {
+		path, err := decodePath(r.qp.PD().Device(), rtr.AHAttr)
 		if err != nil {
 			return err
 		}
@@ -127,7 +157,7 @@ func (p *pending) bringUp(offer ucma.Params, ece *uverbs.ECE) error {
 			AckTimeout: new(cmp.Or(o.AckTimeout, decodeAckTimeout(rts.Timeout))),
 			Retries:    new(count(o.Retries, int(rts.RetryCnt))), RNRRetries: new(count(o.RNRRetries, int(rts.RNRRetry))),
 		}} {
-			if err := p.qp.Modify(change); err != nil {
+			if err := r.qp.Modify(change); err != nil {
 				return err
 			}
 		}

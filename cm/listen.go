@@ -67,7 +67,7 @@ func bind(space ucma.PortSpace, address string, options Options) (*ucma.ID, erro
 		err = id.SetTOS(*options.TOS)
 	}
 	if err == nil {
-		err = id.Bind(local)
+		err = blamePort(id, local, id.Bind(local))
 	}
 	if err != nil {
 		return nil, fail("bind", address, withCleanup(explainAddress(err), id.Close()))
@@ -75,12 +75,27 @@ func bind(space ucma.PortSpace, address string, options Options) (*ucma.ID, erro
 	return id, nil
 }
 
+// blamePort corrects the failure to bind an ID, which is of no use afterwards. The
+// kernel says EADDRNOTAVAIL also if the port is taken and either address is a wildcard.
+func blamePort(id *ucma.ID, local ucma.Addr, err error) error {
+	if !errors.Is(err, syscall.EADDRNOTAVAIL) || local.Port() == 0 {
+		return err
+	}
+	local.AddrPort = netip.AddrPortFrom(local.Addr(), 0)
+	if id.Bind(local) == nil {
+		return syscall.EADDRINUSE
+	}
+	return err
+}
+
 // Addr returns the address that l listens at.
 func (l *Listener) Addr() netip.AddrPort { return l.addr }
 
 // Next waits for a request, which the caller must accept, reject or close within
-// about a minute. If l is bound to one device and that is removed, Next returns
-// [uverbs.ErrDeviceRemoved] from then on. Other errors leave l working.
+// about a minute. No request, however wrong or short-lived, makes it fail: an error
+// is about ctx, Close or this machine. If l is bound to one device and that is removed,
+// Next returns [uverbs.ErrDeviceRemoved] from then on. If the process has no file
+// descriptor for a request, that is refused, and l goes on working.
 func (l *Listener) Next(ctx context.Context) (*Request, error) {
 	for {
 		event, err := l.id.Next(ctx)
@@ -98,9 +113,9 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 		if event.Type != ucma.ConnectRequest {
 			continue
 		}
-		b, err := newBinding(event.Request)
+		p, err := locate(event.Request)
 		if err == nil {
-			return &Request{pending{binding: b, options: l.options}, event.Params}, nil
+			return &Request{pending{binding: binding{place: p}, options: l.options}, event.Params}, nil
 		}
 		_ = event.Request.Close()
 		// Its sender may have given up since, or its device may be gone.

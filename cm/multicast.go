@@ -1,7 +1,6 @@
 package cm
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,19 +17,18 @@ import (
 
 // JoinOptions adjust [UDConn.Join].
 type JoinOptions struct {
+	_ [0]func()
 	// SendOnly joins without receiving the group's datagrams.
 	SendOnly bool
 }
 
 // Group is a membership of a multicast group. It is safe for concurrent use.
-// It ends with [syscall.ENETRESET] when InfiniBand's subnet manager has lost it;
-// close it and join again.
 type Group struct {
-	*ending
-	conn *UDConn
-	addr netip.Addr
-	id   *ucma.ID
-	to   uverbs.Destination
+	ending *ending
+	conn   *UDConn
+	addr   netip.Addr
+	id     *ucma.ID
+	to     uverbs.Destination
 	// gid is zero unless the QP is attached.
 	gid     uverbs.GID
 	lid     uverbs.LID
@@ -49,18 +47,14 @@ func (c *UDConn) Join(ctx context.Context, group netip.Addr, options JoinOptions
 	}
 	var err error
 	if g.id, err = bind(ucma.Datagram, c.options.Source.String(), c.options); err != nil {
-		return nil, err
+		return nil, c.interrupted("join", g.addr.String(), err)
 	}
 	ctx, cancel := c.bound(ctx)
 	defer cancel()
 	if err := g.join(ctx, options); err != nil {
-		return nil, g.fail("join", withCleanup(cmp.Or(c.Err(), err), g.id.Close()))
+		return nil, withCleanup(c.interrupted("join", g.addr.String(), err), g.id.Close())
 	}
-	go func() {
-		// No event of this type comes, so this waits for a failure.
-		_, cause := await(context.Background(), g.id, ucma.ConnectRequest)
-		g.end(g.fail("group", cause))
-	}()
+	go func() { g.ending.end(g.fail("group", awaitFailure(g.id))) }()
 	return g, nil
 }
 
@@ -102,18 +96,26 @@ func (g *Group) join(ctx context.Context, options JoinOptions) error {
 }
 
 func (c *UDConn) joined() []*Group {
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.b.mu.Lock()
+	defer c.b.mu.Unlock()
 	return slices.Collect(maps.Values(c.groups))
 }
 
 // Destination returns where to send to reach the group. It is valid until Close.
 func (g *Group) Destination() uverbs.Destination { return g.to }
 
+// Done returns a channel that is closed when the membership ends.
+func (g *Group) Done() <-chan struct{} { return g.ending.done }
+
+// Err returns nil until the membership ends, and then the first cause:
+// [net.ErrClosed] after Close, [uverbs.ErrDeviceRemoved], or [syscall.ENETRESET] when
+// InfiniBand's subnet manager has lost it; then close it and join again.
+func (g *Group) Err() error { return g.ending.cause() }
+
 // Close leaves the group.
 func (g *Group) Close() (err error) {
 	g.leaving.Do(func() {
-		g.end(g.fail("group", net.ErrClosed))
+		g.ending.end(g.fail("group", net.ErrClosed))
 		err = g.conn.withQP(func(qp *uverbs.QP) (err error) {
 			delete(g.conn.groups, g.addr)
 			if !g.gid.IsZero() {

@@ -30,6 +30,7 @@ func checkPrivateData(data []byte, limit int) error {
 // Options adjust connections. Zero fields mean the defaults. A listener's apply
 // to each connection that it accepts. [uverbs.QPAttr] describes the QP's further.
 type Options struct {
+	_ [0]func()
 	// Source is the address to dial from; a zero port is chosen by the kernel. By
 	// default the routing table decides. Listeners ignore it.
 	Source netip.AddrPort
@@ -40,6 +41,9 @@ type Options struct {
 	// others try again after some seconds. The default and limit is the kernel's,
 	// net.rdma_ucm.max_backlog.
 	Backlog int
+	// QP describes the QP that Dial, Connect or Accept creates if NewQP has not been
+	// called. Its PD is a new one, so any CQ or SRQ must be of the shared device.
+	QP uverbs.QPConfig
 
 	// ReadDepth and ResponderDepth are the most reads and atomics that this end
 	// will have in flight, and will serve. The two ends settle on what both can do.

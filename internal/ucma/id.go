@@ -44,8 +44,12 @@ type ID struct {
 
 	// The rest belongs to the thread.
 	listening bool
-	// rescued has the events that were read when a listener moved.
-	rescued []Event
+	// left has the files that a listener has moved from. Its unread requests move
+	// with it, but their IDs stay behind, and the kernel goes on pointing to them
+	// even if their file is closed. So each stays open until they have been read.
+	left []*file
+	// unread has the events that were read for that reason.
+	unread []Event
 }
 
 func newID(space PortSpace, handle uint32, f *file) *ID {
@@ -138,17 +142,18 @@ func (id *ID) move() error {
 		return err
 	}
 	id.file.Store(fresh)
-	// A listener's unread requests move with it, but their IDs stay behind.
-	for id.listening {
-		event, err := id.fetch(fresh.write, old)
-		if err != nil && !errors.Is(err, ErrRefused) {
-			break
-		}
-		if err == nil {
-			id.rescued = append(id.rescued, event)
-		}
+	if id.listening {
+		id.left = append(id.left, old)
+		return nil
 	}
 	return old.Close()
+}
+
+func (id *ID) closeLeft() {
+	for _, f := range id.left {
+		_ = f.Close()
+	}
+	id.left = nil
 }
 
 // Close destroys the ID, which refuses its request or ends its connection, and
@@ -163,7 +168,7 @@ func (id *ID) Close() error {
 	defer id.thread.letGo()
 	return id.thread.run(func() error {
 		var err error
-		for _, event := range id.rescued {
+		for _, event := range id.unread {
 			if event.Request != nil {
 				event.Request.thread.letGo()
 				err = errors.Join(err, event.Request.release())
@@ -175,6 +180,7 @@ func (id *ID) Close() error {
 
 // release runs on the thread.
 func (id *ID) release() error {
+	defer id.closeLeft()
 	f := id.file.Load()
 	// If the file is stale, closing it does the same.
 	_ = f.destroy(id.handle)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"syscall"
 	"time"
 
@@ -49,23 +50,30 @@ func (id *ID) waitReadable(ctx context.Context) {
 
 // take runs on the thread. It returns EAGAIN if there is no event.
 func (id *ID) take() (Event, error) {
-	if len(id.rescued) == 0 {
-		event, err := id.fetch(id.write, nil)
-		if !errors.Is(err, syscall.EAGAIN) || len(id.rescued) == 0 {
-			return event, err
+	for len(id.unread) == 0 || len(id.left) > 0 {
+		event, err := id.fetch()
+		if err == nil {
+			id.unread = append(id.unread, event)
+			continue
+		}
+		if errors.Is(err, ErrRefused) || !errors.Is(err, syscall.EAGAIN) {
+			return Event{}, err
+		}
+		if id.closeLeft(); len(id.unread) == 0 {
+			return Event{}, err
 		}
 	}
-	event := id.rescued[0]
-	id.rescued = id.rescued[1:]
+	event := id.unread[0]
+	id.unread = slices.Delete(id.unread, 0, 1)
 	return event, nil
 }
 
-// fetch reads an event. A request's ID may be in the file that the ID has just left.
-func (id *ID) fetch(write func(*command) error, left *file) (Event, error) {
+// fetch reads an event, and gives a request's ID a file of its own.
+func (id *ID) fetch() (Event, error) {
 	c := newCommand(abi.RDMA_USER_CM_CMD_GET_EVENT, abi.Size[abi.RDMAUCMEventResp](), func(response uint64) abi.RDMAUCMGetEvent {
 		return abi.RDMAUCMGetEvent{Response: response}
 	})
-	if err := write(c); err != nil {
+	if err := id.write(c); err != nil {
 		return Event{}, err
 	}
 	response := abi.View[abi.RDMAUCMEventResp](c.response)
@@ -75,10 +83,14 @@ func (id *ID) fetch(write func(*command) error, left *file) (Event, error) {
 	}
 	handle, current := response.ID, id.file.Load()
 	own, err := openFresh(func(f *file) error {
-		if err := f.adopt(handle, current); left == nil || !errors.Is(err, syscall.EINVAL) {
-			return err
+		err := f.adopt(handle, current)
+		for _, left := range id.left {
+			// EINVAL says that the ID is in another file.
+			if errors.Is(err, syscall.EINVAL) {
+				err = f.adopt(handle, left)
+			}
 		}
-		return f.adopt(handle, left)
+		return err
 	})
 	if err != nil {
 		_ = current.destroy(handle)
