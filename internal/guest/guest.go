@@ -295,6 +295,13 @@ func (g *Guest) receive(cmd Command) (int, error) {
 // since the boot, and returns the same result if called again.
 func (g *Guest) Close() error { return g.abort(errClosed) }
 
+// CPUTime returns how much of the host's processors QEMU used, once the guest is
+// closed. Unlike the time that passed, it depends little on the host's load.
+func (g *Guest) CPUTime() time.Duration {
+	state := g.machine.cmd.ProcessState
+	return state.UserTime() + state.SystemTime()
+}
+
 // abort ends the guest and returns the first reason there was to do so.
 func (g *Guest) abort(reason error) error {
 	g.machine.Fail(reason)

@@ -19,7 +19,7 @@ func (j job) execute(ctx context.Context, dir string, opts options) *report {
 	fmt.Fprintf(&r.text, "=== %s\n", j.name())
 	start := time.Now()
 	r.conclude(j.runAll(ctx, dir, opts, r))
-	fmt.Fprintf(&r.text, "=== %s: %v (%v)\n\n", j.name(), r.tally, time.Since(start).Round(time.Second))
+	fmt.Fprintf(&r.text, "=== %s: %v (%v, %v of CPU)\n\n", j.name(), r.tally, time.Since(start).Round(time.Second), r.cpu.Round(time.Second))
 	return r
 }
 
@@ -37,6 +37,7 @@ func (j job) runAll(ctx context.Context, dir string, opts options, r *report) er
 	if err != nil {
 		return err
 	}
+	defer func() { r.cpu = g.CPUTime() }()
 	for i, t := range j.tasks {
 		if err := j.runOne(ctx, g, dir, t, opts, r); err != nil {
 			_ = g.Close() // err already holds what it would return

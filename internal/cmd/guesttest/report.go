@@ -55,6 +55,7 @@ func parse(ctx context.Context, output io.Reader) ([]event, error) {
 // A report is the outcome of one row.
 type report struct {
 	tally   tally
+	cpu     time.Duration
 	verbose bool
 	text    strings.Builder
 }
