@@ -141,12 +141,12 @@ func (r *RemoteIO) finish(b *buffer, op Opcode) error {
 	if err := r.await(b, op, func() bool { return r.ended(b) }); err != nil {
 		return err
 	}
-	switch h := &b.request; {
-	case h.state == hiddenSucceeded:
+	switch h := &b.request; h.state {
+	case hiddenSucceeded:
 		return nil
-	case h.state == hiddenFailed:
+	case hiddenFailed:
 		return r.fail(op, h.cause.statusError())
-	case h.state == hiddenDropped:
+	case hiddenDropped:
 		return r.fail(op, r.whyStopped())
 	default:
 		return r.fail(op, r.qp.whyFlushed(h.cause))

@@ -5,7 +5,7 @@ import "golang.org/x/sys/unix"
 // Command writes message in one call, to a device that takes commands that way.
 func Command(fd FD, message []byte) error {
 	for {
-		if _, err := unix.Write(int(fd), message); err != unix.EINTR { //nolint:errorlint // A bare errno.
+		if _, err := unix.Write(int(fd), message); err != unix.EINTR {
 			return err
 		}
 	}
