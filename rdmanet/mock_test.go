@@ -256,7 +256,7 @@ func TestDialRefusesBadGreetings(t *testing.T) {
 func TestSilentPeer(t *testing.T) {
 	t.Run("keepalive", func(t *testing.T) {
 		config := smallest
-		config.KeepAlive = time.Hour
+		config.KeepAlive, config.CM.AckTimeout = time.Hour, uverbs.Forever
 		conn, m := withMock(t, config)
 		check(t, m.QP.Reset())
 		read := background(t, func() error { return readError(conn) })

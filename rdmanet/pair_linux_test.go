@@ -22,7 +22,7 @@ import (
 )
 
 const (
-	impairment = "delay 1ms reorder 1% loss 1% duplicate 0.5%"
+	impairment = "delay 1ms reorder 1% loss 2% duplicate 0.5%"
 	lossyTotal = 300_007
 	lossyPort  = "7471"
 )
@@ -110,7 +110,8 @@ func playHost(t *testing.T, near bool) {
 		t.Errorf("no packet was lost: %s", counts)
 	}
 	run(t, "tc qdisc delete dev "+link+" root")
-	h.outliveLink(t, l, link)
+	check(t, l.Close())
+	h.die(t, link)
 }
 
 func (h *host) connect(t *testing.T, config rdmanet.Config, l net.Listener) *rdmanet.Conn {
@@ -146,18 +147,14 @@ func (h *host) withC(t *testing.T, config rdmanet.Config, l net.Listener) {
 	peer.succeed(t)
 }
 
-// outliveLink has the far guest fall silent. To the near one that is a dead host.
-func (h *host) outliveLink(t *testing.T, l net.Listener, link string) {
+// die has the far guest fall silent and power off, with the near one connected.
+func (h *host) die(t *testing.T, link string) {
+	l := must(rdmanet.Config{KeepAlive: -1, Linger: -1}.Listen(net.JoinHostPort(h.here, lossyPort)))(t)
+	defer l.Close()
 	h.meet(t)
-	conn := h.connect(t, rdmanet.Config{KeepAlive: 500 * time.Millisecond}, l)
-	check(t, send(conn, 10))
-	check(t, receive(conn, 10))
-	if h.meet(t); h.near {
+	if conn := h.connect(t, rdmanet.Config{KeepAlive: time.Second}, l); h.near {
 		wantTimeout(t, readError(conn), syscall.ETIMEDOUT)
-		check(t, writeError(h.control))
-		return
+	} else {
+		run(t, "tc qdisc add dev "+link+" root netem loss 100%")
 	}
-	// The far guest still hears, and so learns when to stop.
-	run(t, "tc qdisc add dev "+link+" root netem loss 100%")
-	check(t, readError(h.control))
 }

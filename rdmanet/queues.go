@@ -10,58 +10,44 @@ import (
 // maxInline is the longest Write that goes in its request, and not through the buffer.
 const maxInline = 64
 
-// queues are a connection's objects on the device. The connection manager owns the QP.
+// queues are a connection's objects on the device. The connection manager owns the
+// QP, with a CQ and a PD that serve no other, so the peer's key opens nothing else.
 type queues struct {
-	// pd serves one connection, so that the peer's key opens no other's memory.
-	pd *uverbs.PD
-	cq *uverbs.CQ
 	qp *uverbs.QP
+	cq *uverbs.CQ
 	// incoming is the read buffer, followed by the slots. Both regions are Go
 	// memory, so what has arrived can still be read when they are closed.
 	incoming, outgoing *uverbs.MR
 	slotBytes          []byte
 }
 
-// An origin is a connection to be: a [cm.Route] or a [cm.Request].
+// An origin is a connection to be: a cm.Route or a cm.Request.
 type origin interface {
-	Device() (*uverbs.Device, error)
 	NewQP(*uverbs.PD, uverbs.QPConfig) (*uverbs.QP, error)
 }
 
 // open makes the queues ready for the peer's first message. If it fails, the
 // origin must be closed, and then q.
-func (q *queues) open(from origin, config *Config) error {
-	dev, err := from.Device()
-	if err != nil {
-		return err
-	}
-	if err := throttle.Do(func() error { return q.allocate(dev, config) }); err != nil {
-		return err
-	}
-	q.qp, err = from.NewQP(q.pd, uverbs.QPConfig{
-		SendCQ: q.cq, SendDepth: config.QueueDepth, RecvDepth: config.QueueDepth,
-		SendSGEs: 1, RecvSGEs: 1, MaxInline: maxInline,
+func (q *queues) open(from origin, config *Config) (err error) {
+	q.qp, err = from.NewQP(nil, uverbs.QPConfig{
+		SendDepth: config.QueueDepth, RecvDepth: config.QueueDepth, SendSGEs: 1, RecvSGEs: 1, MaxInline: maxInline,
 	})
 	if err != nil {
 		return err
 	}
+	if err := throttle.Do(func() error { return q.allocate(q.qp.PD(), config) }); err != nil {
+		return err
+	}
+	q.cq, q.slotBytes = q.qp.Config().SendCQ, q.slots().Bytes()
 	return q.postReceives(config.QueueDepth)
 }
 
-func (q *queues) allocate(dev *uverbs.Device, config *Config) (err error) {
+func (q *queues) allocate(pd *uverbs.PD, config *Config) (err error) {
 	// These regions start at a page, and tell the peer nothing of our address space.
 	zeroBased := uverbs.AllocOptions{ZeroBased: true}
-	if q.pd, err = dev.NewPD(); err != nil {
-		return err
+	if q.incoming, err = pd.AllocWithOptions(config.ReadBuffer+slotCount*spanSize, uverbs.RemoteWrite, zeroBased); err == nil {
+		q.outgoing, err = pd.AllocWithOptions(config.WriteBuffer, uverbs.NoAccess, zeroBased)
 	}
-	if q.incoming, err = q.pd.AllocWithOptions(config.ReadBuffer+slotCount*spanSize, uverbs.RemoteWrite, zeroBased); err != nil {
-		return err
-	}
-	q.slotBytes = q.slots().Bytes()
-	if q.outgoing, err = q.pd.AllocWithOptions(config.WriteBuffer, 0, zeroBased); err != nil {
-		return err
-	}
-	q.cq, err = dev.NewCQ(uverbs.CQConfig{Depth: 2 * config.QueueDepth})
 	return err
 }
 
@@ -84,20 +70,14 @@ func (q *queues) postReceives(n int) error {
 	return nil
 }
 
-// close releases whatever exists. The QP must be gone.
+// close releases the regions that exist. The QP must be gone.
 func (q *queues) close() error {
-	return throttle.Do(func() error {
-		return errors.Join(closeIfSet(q.cq), closeIfSet(q.incoming), closeIfSet(q.outgoing), closeIfSet(q.pd))
+	return throttle.Do(func() (err error) {
+		for _, region := range []*uverbs.MR{q.incoming, q.outgoing} {
+			if region != nil {
+				err = errors.Join(err, region.Close())
+			}
+		}
+		return err
 	})
-}
-
-func closeIfSet[T interface {
-	comparable
-	Close() error
-}](object T) error {
-	var unset T
-	if object == unset {
-		return nil
-	}
-	return object.Close()
 }

@@ -1,0 +1,34 @@
+package rdmanet_test
+
+import (
+	"errors"
+	"os/exec"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// rxe waits for its users to let go, which connections must do without being closed.
+func TestDeviceRemoval(t *testing.T) {
+	if testenv.Guest(t) != "rxe" {
+		t.Skip("adds and removes an rxe device")
+	}
+	run(t, "ip link add doomed0 up type dummy")
+	defer run(t, "ip link delete doomed0")
+	run(t, "ip address add 198.51.100.1/24 dev doomed0")
+	run(t, "rdma link add doomed type rxe netdev doomed0")
+
+	l := must(smallest.Listen("198.51.100.1:0"))(t)
+	defer l.Close()
+	a, b := dial(t, smallest, l.Addr().String()), accept(t, l)
+	read, write := background(t, func() error { return readError(a) }), fill(t, a, b)
+	check(t, background(t, exec.CommandContext(t.Context(), testenv.Program(t, "rdma"), "link", "delete", "doomed").Run)())
+	wantError(t, errorOf(l.Accept()), uverbs.ErrDeviceRemoved)
+	// The end that learns of it first may reset the other.
+	err := errors.Join(read(), write(), writeError(b))
+	if !errors.Is(err, uverbs.ErrDeviceRemoved) {
+		t.Errorf("the ends report: %v", err)
+	}
+	check(t, b.Close())
+}
