@@ -8,6 +8,7 @@ import (
 	"os/signal"
 	"syscall"
 
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/cat"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/devices"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/doctor"
@@ -30,6 +31,7 @@ var commands = []cli.Command{
 	monitor.Command,
 	pingpong.Command,
 	perf.Command,
+	cat.Command,
 	selftest.Command,
 }
 
@@ -37,6 +39,6 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// A second signal kills the program, should cleaning up hang.
 	context.AfterFunc(ctx, stop)
-	console := cli.Console{Out: os.Stdout, Err: os.Stderr, Terminal: cli.IsTerminal(os.Stderr)}
+	console := cli.Console{In: os.Stdin, Out: os.Stdout, Err: os.Stderr, Terminal: cli.IsTerminal(os.Stderr)}
 	os.Exit(cli.Run(ctx, console, commands, os.Args[1:]))
 }

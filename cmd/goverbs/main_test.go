@@ -53,8 +53,14 @@ func TestBadUsage(t *testing.T) {
 	}
 }
 
+// takesDevice is false where an address chooses the device.
+func takesDevice(c cli.Command) bool { return c.Name != "cat" }
+
 func TestUnknownDevice(t *testing.T) {
 	for _, c := range commands {
+		if !takesDevice(c) {
+			continue
+		}
 		status, stdout, stderr := run(t, c.Name, "-d", "absent")
 		if status != cli.ExitFailure || stdout != "" || strings.Count(stderr, "\n") != 1 {
 			t.Errorf("%s: status %d, output %q, errors %q", c.Name, status, stdout, stderr)
@@ -70,7 +76,10 @@ func TestHelp(t *testing.T) {
 		if status != cli.ExitOK || stderr != "" {
 			t.Errorf("%s: status %d, errors %q", c.Name, status, stderr)
 		}
-		match(t, stdout, "(?s)-d, --ib-dev device.*Examples:\n  goverbs "+c.Name)
+		if takesDevice(c) {
+			match(t, stdout, "-d, --ib-dev device")
+		}
+		match(t, stdout, "Examples:\n  goverbs "+c.Name)
 		for _, example := range c.Examples {
 			example, _, _ = strings.Cut(example, "#")
 			flags := cli.NewFlags()

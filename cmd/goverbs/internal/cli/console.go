@@ -14,6 +14,8 @@ import (
 // Console is where a command prints: results to Out, and all else to Err.
 type Console struct {
 	Out, Err io.Writer
+	// In is for a command that takes data.
+	In io.Reader
 	// Terminal says that Err is one.
 	Terminal bool
 }
