@@ -13,6 +13,7 @@ import (
 // Config adjusts connections. Zero fields mean the defaults, and the two ends need
 // not agree. Its methods are safe for concurrent use, and keep a copy of it.
 type Config struct {
+	_ [0]func()
 	// ReadBuffer is how many bytes the peer can write ahead of Read, and WriteBuffer
 	// how many can be on their way to it. Each is from 4 KiB to 256 MiB, and 128 KiB
 	// by default. A connection locks both in memory, with one page more, and on
@@ -40,7 +41,8 @@ type Config struct {
 	// up to CM.Backlog of them. The default is 64.
 	MaxPending int
 
-	// CM is passed to the connection manager. Retries is 7 by default, as with rsockets.
+	// CM is passed to the connection manager. Its Retries is 7 by default, as with
+	// rsockets, and its QP is not used.
 	CM cm.Options
 }
 

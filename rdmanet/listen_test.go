@@ -29,6 +29,7 @@ func TestAddresses(t *testing.T) {
 			if want := fmt.Sprint(address, " ", address, " ", b.RemoteAddr()); got != want {
 				t.Errorf("the addresses are %s, want %s", got, want)
 			}
+			wantError(t, errorOf(rdmanet.Listen(address)), syscall.EADDRINUSE)
 		})
 	}
 }
@@ -36,7 +37,6 @@ func TestAddresses(t *testing.T) {
 func TestListenerClose(t *testing.T) {
 	l := listen(t, smallest)
 	address := l.Addr().String()
-	wantError(t, errorOf(rdmanet.Listen(address)), syscall.EADDRINUSE)
 	a, b := dial(t, smallest, address), accept(t, l)
 	unaccepted := dial(t, smallest, address)
 	// This needs the second half of the buffer, which is offered after the handshake.

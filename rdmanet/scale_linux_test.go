@@ -89,15 +89,6 @@ func isolated(t *testing.T, test func()) {
 	}
 }
 
-// thousand skips the long tests unless the guest is meant for them.
-func thousand(t *testing.T) int {
-	t.Helper()
-	if os.Getenv("GOVERBS_TEST_THOUSAND") == "" {
-		t.Skip("takes a minute in a guest: set GOVERBS_TEST_THOUSAND=1")
-	}
-	return 1000
-}
-
 // serveEcho echoes on every connection until l is closed.
 func serveEcho(t *testing.T, l net.Listener, running *sync.WaitGroup) {
 	for {
@@ -137,7 +128,7 @@ func patient() rdmanet.Config {
 }
 
 func TestThousandConnectionsAtOnce(t *testing.T) {
-	count := thousand(t)
+	const count = 1000
 	isolated(t, func() {
 		before, config := takeCensus(t), patient()
 		l := listen(t, config)
@@ -186,7 +177,7 @@ func liveHeap() int {
 
 // One connection stays open throughout, so that closing the device cannot hide a leak.
 func TestThousandCyclesLeakNothing(t *testing.T) {
-	count := thousand(t)
+	const count = 1000
 	isolated(t, func() {
 		before, config := takeCensus(t), patient()
 		l := listen(t, config)

@@ -174,7 +174,7 @@ func exchange(conn *rdmanet.Conn, total int) error {
 	if err := receive(conn, total); err != nil {
 		return err
 	}
-	if n, err := conn.Read(make([]byte, 1)); err != io.EOF {
+	if n, err := conn.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
 		return errors.Join(fmt.Errorf("read %d bytes in place of the end", n), err)
 	}
 	return <-sent

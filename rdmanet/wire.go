@@ -29,8 +29,8 @@ const (
 	kindControl message = 7 << kindShift
 
 	// messageDisconnect ends both directions, and messageShutdown the sender's.
-	messageDisconnect = kindControl | 0
-	messageShutdown   = kindControl | 2
+	messageDisconnect = kindControl + 0
+	messageShutdown   = kindControl + 2
 )
 
 func (m message) kind() message { return m & kindMask }
