@@ -32,11 +32,9 @@ func newUAR(number uint32) *uar {
 	return u
 }
 
-// The words of a QP's or SRQ's doorbell record, and of a CQ's.
-const (
-	recordRecv, recordSend    = 0, 1
-	recordConsumed, recordArm = 0, 1
-)
+// The words of a doorbell record. The first counts receives posted or completions
+// consumed. The second goes with a doorbell: it counts send blocks, or arms a CQ.
+const recordCount, recordRung = 0, 1
 
 // record is a queue's doorbell record. The engine reads a copy, which moves on as
 // posts are delivered, and which the race detector sees being handed over.
@@ -84,24 +82,24 @@ type bus struct {
 }
 
 // ring runs a call of the provider, and queues the doorbell that it rings.
-func (b *bus) ring(r *record, word int, call func() error) error {
+func (b *bus) ring(r *record, call func() error) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	err := call()
-	b.collect(r, word, engine.ArmOffset)
+	b.collect(r, engine.ArmOffset)
 	for offset := engine.FirstRegister; offset < engine.UARSize; offset += engine.HalfSize {
-		b.collect(r, word, offset)
+		b.collect(r, offset)
 	}
 	return err
 }
 
 // collect queues what has been written to the register at offset, if anything.
-func (b *bus) collect(r *record, word, offset int) {
+func (b *bus) collect(r *record, offset int) {
 	register := r.uar.words[offset/wordSize:][:wordsPerHalf]
 	if register[0] == blank {
 		return
 	}
-	p := b.add(r, word)
+	p := b.add(r, recordRung)
 	p.offset = offset
 	for i, written := range register {
 		if p.written[i], register[i] = written, blank; written != blank {
@@ -114,7 +112,7 @@ func (b *bus) collect(r *record, word, offset int) {
 func (b *bus) announce(r *record) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.add(r, recordRecv)
+	b.add(r, recordCount)
 }
 
 func (b *bus) add(r *record, word int) *post {

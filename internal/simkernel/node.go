@@ -91,8 +91,9 @@ func (n *node) destroy(handle kernel.Handle) error {
 
 type handler func(*node, ioctl.Call) error
 
-func destroys(attr uint16) handler {
-	return func(n *node, c ioctl.Call) error { return n.destroy(c.Object(attr)) }
+// destroyObject serves every type, since each has its handle as the first attribute.
+func (n *node) destroyObject(c ioctl.Call) error {
+	return n.destroy(c.Object(abi.UVERBS_ATTR_DESTROY_PD_HANDLE))
 }
 
 func method(object, id uint16) ioctl.Method { return ioctl.Method{Object: object, ID: id} }
@@ -107,13 +108,13 @@ var methods = map[ioctl.Method]handler{
 	method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_CREATE):                  (*node).createQP,
 	method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_CREATE):                (*node).createSRQ,
 
-	method(abi.UVERBS_OBJECT_PD, abi.UVERBS_METHOD_PD_DESTROY):   destroys(abi.UVERBS_ATTR_DESTROY_PD_HANDLE),
-	method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_MR_DESTROY):   destroys(abi.UVERBS_ATTR_DESTROY_MR_HANDLE),
-	method(abi.UVERBS_OBJECT_MW, abi.UVERBS_METHOD_MW_DESTROY):   destroys(abi.UVERBS_ATTR_DESTROY_MW_HANDLE),
-	method(abi.UVERBS_OBJECT_AH, abi.UVERBS_METHOD_AH_DESTROY):   destroys(abi.UVERBS_ATTR_DESTROY_AH_HANDLE),
-	method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_DESTROY):   destroys(abi.UVERBS_ATTR_DESTROY_CQ_HANDLE),
-	method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_DESTROY):   destroys(abi.UVERBS_ATTR_DESTROY_QP_HANDLE),
-	method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_DESTROY): destroys(abi.UVERBS_ATTR_DESTROY_SRQ_HANDLE),
+	method(abi.UVERBS_OBJECT_PD, abi.UVERBS_METHOD_PD_DESTROY):   (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_MR_DESTROY):   (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_MW, abi.UVERBS_METHOD_MW_DESTROY):   (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_AH, abi.UVERBS_METHOD_AH_DESTROY):   (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_DESTROY):   (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_DESTROY):   (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_DESTROY): (*node).destroyObject,
 }
 
 // writes are the commands that have no method of their own.

@@ -68,7 +68,7 @@ type watchedCQ struct {
 func (c *watchedCQ) Poll(wcs []driver.Completion) int {
 	n := c.CQ.Poll(wcs)
 	if n != 0 {
-		c.record.update(recordConsumed)
+		c.record.update(recordCount)
 	} else if c.bus.busy.Load() {
 		runtime.Gosched() // A spinning caller may have the CPU that the engine needs.
 	}
@@ -76,11 +76,11 @@ func (c *watchedCQ) Poll(wcs []driver.Completion) int {
 }
 
 func (c *watchedCQ) Arm(events uint32, solicitedOnly bool) error {
-	return c.bus.ring(c.record, recordArm, func() error { return c.CQ.Arm(events, solicitedOnly) })
+	return c.bus.ring(c.record, func() error { return c.CQ.Arm(events, solicitedOnly) })
 }
 
 func (c *watchedCQ) Resize(depth int, resize driver.Command) ([]driver.Completion, error) {
-	defer c.record.update(recordConsumed)
+	defer c.record.update(recordCount)
 	return c.CQ.Resize(depth, resize)
 }
 
@@ -91,15 +91,15 @@ type watchedQP struct {
 }
 
 func (q *watchedQP) PostSend(wrs []driver.SendWR, signalLast bool) error {
-	return q.bus.ring(q.record, recordSend, func() error { return q.QP.PostSend(wrs, signalLast) })
+	return q.bus.ring(q.record, func() error { return q.QP.PostSend(wrs, signalLast) })
 }
 
 func (q *watchedQP) PostOrdinary(wrs []driver.SendWR, signalLast bool) error {
-	return q.bus.ring(q.record, recordSend, func() error { return q.QP.PostOrdinary(wrs, signalLast) })
+	return q.bus.ring(q.record, func() error { return q.QP.PostOrdinary(wrs, signalLast) })
 }
 
 func (q *watchedQP) PostBind(bind driver.Bind) error {
-	return q.bus.ring(q.record, recordSend, func() error { return q.QP.PostBind(bind) })
+	return q.bus.ring(q.record, func() error { return q.QP.PostBind(bind) })
 }
 
 func (q *watchedQP) PostRecv(wrs []driver.RecvWR, ordinary bool) {
@@ -109,8 +109,8 @@ func (q *watchedQP) PostRecv(wrs []driver.RecvWR, ordinary bool) {
 
 func (q *watchedQP) Reset() {
 	q.QP.Reset()
-	q.record.update(recordRecv)
-	q.record.update(recordSend)
+	q.record.update(recordCount)
+	q.record.update(recordRung)
 }
 
 type watchedSRQ struct {

@@ -258,24 +258,23 @@ func TestHeldCompletionsCanOverrun(t *testing.T) {
 	h.expectEvent(t, uverbs.Event{Type: uverbs.EventCQError, CQ: cq})
 }
 
-const wordSize = 8
+const wordSize, messageSize = 8, 256
 
-// ends returns the first and last words of the size bytes that start a region.
-func ends(t *testing.T, mr *uverbs.MR, size int) (first, last *atomic.Uint64) {
+// ends returns the first and last words of a message at the start of a region.
+func ends(t *testing.T, mr *uverbs.MR) (first, last *atomic.Uint64) {
 	t.Helper()
-	return rdmatest.Must(mr.Word(0))(t), rdmatest.Must(mr.Word(size - wordSize))(t)
+	return rdmatest.Must(mr.Word(0))(t), rdmatest.Must(mr.Word(messageSize - wordSize))(t)
 }
 
 // sawEndFirst writes ever greater numbers to both ends of a message, and reports
 // whether the target saw the last word run ahead of the first within so many rounds.
 func sawEndFirst(t *testing.T, a, b host, rounds int) bool {
-	const size = 256
-	ourFirst, ourLast := ends(t, a.MR, size)
-	first, last := ends(t, b.MR, size)
+	ourFirst, ourLast := ends(t, a.MR)
+	first, last := ends(t, b.MR)
 	for ctx := rdmatest.Context(t); rounds > 0 && ctx.Err() == nil; rounds-- {
 		number := ourFirst.Add(1)
 		ourLast.Store(number)
-		a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, size), Remote: b.MR.Remote()})
+		a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, messageSize), Remote: b.MR.Remote()})
 		for last.Load() != number && ctx.Err() == nil {
 			runtime.Gosched()
 		}
@@ -306,14 +305,13 @@ func TestReorderedWrites(t *testing.T) {
 // The owner counts in the last word and then in the first, so a read in order
 // never finds the first ahead.
 func TestReorderedReads(t *testing.T) {
-	const size = 256
 	a, b := connected(t, patient)
 	b.SetReordering(true)
-	first, last := ends(t, b.MR, size)
-	ourFirst, ourLast := ends(t, a.MR, size)
+	first, last := ends(t, b.MR)
+	ourFirst, ourLast := ends(t, a.MR)
 	wcs := make([]uverbs.Completion, 1)
 	for ctx := rdmatest.Context(t); ourFirst.Load() <= ourLast.Load(); {
-		a.Send(t, uverbs.SendWR{Op: uverbs.OpRead, Local: a.MR.Slice(0, size), Remote: b.MR.Remote()})
+		a.Send(t, uverbs.SendWR{Op: uverbs.OpRead, Local: a.MR.Slice(0, messageSize), Remote: b.MR.Remote()})
 		for rdmatest.Must(a.CQ.Poll(wcs))(t) == 0 {
 			first.Store(last.Add(1))
 		}

@@ -135,6 +135,9 @@ type Device struct {
 	// holds counts the reasons to keep completions back.
 	holds                int
 	isolated, reordering bool
+	// The latest timestamps, which later ones exceed however coarse the host's clock is.
+	tickStamp uint64
+	realStamp int64
 }
 
 // Attach adds a device to the fabric, with its links up.
@@ -219,10 +222,9 @@ func (d *Device) Ticks() uint64 {
 
 // RealTime reads the real-time clock: seconds in the high half, nanoseconds in
 // the low.
-func (d *Device) RealTime() uint64 {
-	now := time.Now()
-	return uint64(now.Unix())<<32 | uint64(now.Nanosecond())
-}
+func (d *Device) RealTime() uint64 { return encodeRealTime(time.Now()) }
+
+func encodeRealTime(t time.Time) uint64 { return uint64(t.Unix())<<32 | uint64(t.Nanosecond()) }
 
 // table numbers objects. It goes round its range before it reuses a number.
 type table[T any] struct {

@@ -218,13 +218,15 @@ func (q *qp) complete(c *cq, e *completion, counter uint16, s syndrome) {
 	cqeUserIndex.Set(entry, uint64(q.UserIndex))
 	cqeQP.Set(entry, uint64(q.number))
 	cqeCounter.Set(entry, uint64(counter))
-	switch {
+	switch d := q.dev; {
 	case s != success:
 		cqeSyndrome.Set(entry, uint64(s))
 	case q.RealTime:
-		cqeTimestamp.Set(entry, q.dev.RealTime())
+		d.realStamp = max(time.Now().UnixNano(), d.realStamp+1)
+		cqeTimestamp.Set(entry, encodeRealTime(time.Unix(0, d.realStamp)))
 	default:
-		cqeTimestamp.Set(entry, q.dev.Ticks())
+		d.tickStamp = max(d.Ticks(), d.tickStamp+1)
+		cqeTimestamp.Set(entry, d.tickStamp)
 	}
 	c.push(e)
 	if c.overrun && q.state != StateError {
