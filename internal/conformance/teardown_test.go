@@ -5,7 +5,6 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
-	"github.com/goverbs/goverbs/internal/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -26,7 +25,10 @@ func TestTeardownOnSharedCQ(t *testing.T) {
 		} {
 			t.Run(name+"/"+c.name, func(t *testing.T) {
 				if c.overruns {
-					testenv.Guest(t) // Another device may be stopped before it has flushed enough.
+					needsKnownDevice(t) // Another may be stopped before it has flushed enough.
+					if isRXE(dev) {
+						t.Skip("rxe flushes sends in a task of their own, which the reset may overtake")
+					}
 				}
 				cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: c.depth}))(t)
 				bystander := loopback(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{}), uverbs.QPConfig{SendCQ: cq})
