@@ -43,16 +43,24 @@ func newSharedPD(index netlink.DeviceIndex) (*uverbs.PD, error) {
 	return dev.NewPD()
 }
 
-func openByIndex(index netlink.DeviceIndex) (*uverbs.Device, error) {
+func findDevice(index netlink.DeviceIndex) (name string, err error) {
 	devices, err := uverbs.Devices()
 	if err != nil {
-		return nil, err
+		return "", err
 	}
 	i := slices.IndexFunc(devices, func(d uverbs.DeviceInfo) bool { return d.Index == index })
 	if i < 0 {
-		return nil, fmt.Errorf("%w has index %d in this network namespace", uverbs.ErrNoDevice, index)
+		return "", fmt.Errorf("%w has index %d in this network namespace", uverbs.ErrNoDevice, index)
 	}
-	dev, err := uverbs.Open(devices[i].Name)
+	return devices[i].Name, nil
+}
+
+func openByIndex(index netlink.DeviceIndex) (*uverbs.Device, error) {
+	name, err := findDevice(index)
+	if err != nil {
+		return nil, err
+	}
+	dev, err := uverbs.Open(name)
 	if err == nil && !isDevice(dev, index) {
 		return nil, errors.Join(fmt.Errorf("%w: device %d was renamed while it was being opened", uverbs.ErrNoDevice, index), dev.Close())
 	}

@@ -3,7 +3,9 @@ package cm
 import (
 	"errors"
 	"fmt"
+	"strings"
 	"syscall"
+	"unicode"
 
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/uverbs"
@@ -26,7 +28,13 @@ func (e *Error) Error() string {
 	if quoted == `"`+e.Addr+`"` && e.Addr != "" {
 		quoted = e.Addr
 	}
-	return fmt.Sprintf("cm: %s %s: %v", e.Op, quoted, e.Err)
+	// Package net repeats it in the cause.
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) && r != '\n' {
+			return unicode.ReplacementChar
+		}
+		return r
+	}, fmt.Sprintf("cm: %s %s: %v", e.Op, quoted, e.Err))
 }
 
 func (e *Error) Unwrap() error { return e.Err }

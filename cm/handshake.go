@@ -70,12 +70,23 @@ func (r *pending) conclude(op string, handshake func() ([]byte, error)) (*Conn, 
 	}
 	privateData, err := handshake()
 	if err != nil && !errors.Is(err, ErrDisconnected) {
-		return nil, r.fail(op, withCleanup(err, r.Close()))
+		return nil, r.fail(op, withCleanup(r.blameRemoval(err), r.Close()))
 	}
 	if r.settled.Swap(true) {
 		return nil, r.fail(op, net.ErrClosed)
 	}
 	return newConn(&r.binding, privateData, err != nil), nil
+}
+
+// blameRemoval corrects what the kernel says between the start of a device's
+// removal and the moment that it has destroyed the ID.
+func (r *pending) blameRemoval(err error) error {
+	if errors.Is(err, syscall.EINVAL) || errors.Is(err, errAbandoned) {
+		if _, missing := findDevice(r.device); errors.Is(missing, uverbs.ErrNoDevice) {
+			return uverbs.ErrDeviceRemoved
+		}
+	}
+	return err
 }
 
 // withCleanup keeps err first, and as it is if cleaning up went well.

@@ -183,8 +183,8 @@ func TestOneRegionAndOneCQServeAHundred(t *testing.T) {
 	}
 	equal(t, "the contexts", h.census(t).Contexts, 1)
 	// Each of the 200 ends is waiting for an event.
-	if threads := len(must(os.ReadDir("/proc/self/task"))(t)); threads > count/2 {
-		t.Errorf("the process has %d threads", threads)
+	if n := threads(t); n > count/2 {
+		t.Errorf("the process has %d threads", n)
 	}
 	for round, closing := range slices.Collect(slices.Chunk(sequence(count), count/4)) {
 		talk(uint64(round) * 1000)
@@ -204,4 +204,19 @@ func sequence(n int) (numbers []int) {
 		numbers = append(numbers, i*7%n)
 	}
 	return numbers
+}
+
+func TestOptionsDescribeTheQP(t *testing.T) {
+	l := setUp(t).listen(t, cm.Options{QP: uverbs.QPConfig{RecvDepth: 5}})
+	client, server := connect(t, l, l.Addr().String(), cm.Options{QP: uverbs.QPConfig{MaxInline: 256}})
+	equal(t, "the client's inline bytes", client.QP().Config().MaxInline, 256)
+	equal(t, "the server's receives", server.QP().Config().RecvDepth, 5)
+
+	shared := keep(client.QP().PD().Device().NewCQ(uverbs.CQConfig{}))(t)
+	if client, _ = connect(t, l, l.Addr().String(), cm.Options{QP: uverbs.QPConfig{SendCQ: shared}}); client.QP().RecvCQ() != shared {
+		t.Error("the QP has another CQ")
+	}
+	foreign := must(rdmatest.Open(t).NewCQ(uverbs.CQConfig{}))(t)
+	_, err := cm.Dial(patient(t), l.Addr().String(), nil, cm.Options{QP: uverbs.QPConfig{SendCQ: foreign}})
+	wantError(t, err, "create QP for", syscall.EINVAL, "another")
 }

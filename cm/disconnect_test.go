@@ -1,0 +1,84 @@
+//go:build linux
+
+package cm_test
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// wantFlushed checks the end of a connection that has one receive posted.
+func wantFlushed(t *testing.T, c *cm.Conn) {
+	t.Helper()
+	equal(t, "the receive", rdmatest.Await(t, c.QP().RecvCQ(), 1)[0].Status, uverbs.StatusFlushed)
+	wantError(t, c.Err(), "connection to", cm.ErrDisconnected, c.RemoteAddr().String())
+	wantError(t, awaitEnd(t, c), "connection to", cm.ErrDisconnected)
+	equal(t, "the QP's state", must(c.QP().Query())(t).State, uverbs.StateError)
+}
+
+func TestDisconnect(t *testing.T) {
+	h, ctx := setUp(t), patient(t)
+	l := h.listen(t, cm.Options{})
+	for name, disconnect := range map[string]func(client, server *cm.Conn) error{
+		"client": func(client, _ *cm.Conn) error { return client.Disconnect(ctx) },
+		"server": func(_, server *cm.Conn) error { return server.Disconnect(ctx) },
+		"twice": func(client, server *cm.Conn) error {
+			return errors.Join(client.Disconnect(ctx), client.Disconnect(ctx), server.Disconnect(ctx))
+		},
+		"both at once": func(client, server *cm.Conn) error {
+			return errors.Join(both(ctx, client.Disconnect, server.Disconnect)...)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			client, server := connect(t, l, l.Addr().String(), cm.Options{})
+			must(client.QP().PostRecv(uverbs.RecvWR{}))(t)
+			must(server.QP().PostRecv(uverbs.RecvWR{}))(t)
+			check(t, disconnect(client, server))
+			wantFlushed(t, client)
+			wantFlushed(t, server)
+			check(t, client.Close())
+			wantError(t, client.Err(), "connection to", cm.ErrDisconnected)
+		})
+	}
+}
+
+func TestClose(t *testing.T) {
+	client, server := setUp(t).pair(t)
+	must(server.QP().PostRecv(uverbs.RecvWR{}))(t)
+	check(t, errors.Join(client.Close(), client.Close(), client.Disconnect(patient(t))))
+	wantError(t, awaitEnd(t, client), "connection to", net.ErrClosed)
+	wantFlushed(t, server)
+}
+
+func TestCompletionsOutlastADisconnection(t *testing.T) {
+	client, server := setUp(t).pair(t)
+	must(server.QP().PostRecv(uverbs.RecvWR{}, uverbs.RecvWR{}))(t)
+	must(client.QP().PostSend(uverbs.SendWR{Op: uverbs.OpSendImm, Imm: 7}))(t)
+	check(t, client.QP().Drain(patient(t)))
+	check(t, client.Disconnect(patient(t)))
+	equal(t, "the last message", must(server.QP().RecvCQ().Next(patient(t)))(t).Imm, 7)
+	wantFlushed(t, server)
+}
+
+// The listener's refusal may come at any point after its reply.
+func TestListenerGivesUpAfterAccepting(t *testing.T) {
+	h := setUp(t)
+	l := keep(ucma.New(ucma.Connected))(t)
+	check(t, errors.Join(l.Bind(ucma.Addr{AddrPort: netip.AddrPortFrom(h.addr, 7471)}), l.Listen(1)))
+	dialled := dial(patient(t), at(h.addr, 7471), nil, cm.Options{})
+	request := wantEvent(t, l, ucma.ConnectRequest).Request
+	check(t, errors.Join(request.Accept(ucma.Params{QP: 0x4791}), request.Close()))
+	if client, err := dialled(); err == nil {
+		wantError(t, awaitEnd(t, keep(client, nil)(t)), "connection to", cm.ErrDisconnected)
+	} else {
+		wantError(t, err, "connect", syscall.ECONNABORTED)
+	}
+}
