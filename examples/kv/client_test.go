@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -143,16 +144,17 @@ func TestGetsAmongPuts(t *testing.T) {
 
 	var puts sync.WaitGroup
 	defer puts.Wait()
-	const tears = 20
+	var done atomic.Bool
+	defer done.Store(true)
 	puts.Go(func() {
-		for n := 1; reader.torn.Load() < tears; n++ {
+		for n := 1; !done.Load(); n++ {
 			if err := writer.put(ctx, "key", version(n)); err != nil {
 				t.Errorf("after %d torn reads: %v", reader.torn.Load(), err)
 				return
 			}
 		}
 	})
-	for reader.torn.Load() < tears {
+	for reader.torn.Load() < 20 {
 		got := rdmatest.Must(reader.get(ctx, "key"))(t)
 		if got == "" || got != strings.Repeat(got[:1], maxValue) {
 			t.Fatalf("get returned %q, which nobody put", got)
