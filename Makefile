@@ -2,13 +2,10 @@
 
 # Every package must compile on these, with or without RDMA.
 PLATFORMS = $(filter linux/%,$(shell go tool dist list)) darwin/arm64 freebsd/amd64 windows/amd64
-# The architectures with assembly, then big-endian and 32-bit ones without, each
-# with the name of its emulator.
-EMULATED = arm64/aarch64 ppc64le/ppc64le riscv64/riscv64 s390x/s390x arm/arm
 # How long make soak walks at random on each device, whose guest has two hours in all.
 SOAK = 10m
 
-MODULES = . bench
+MODULES = . bench internal/netcompat
 
 .PHONY: demo test test-host test-guests test-emulated soak lint generate bench-mlx5 bench-rxe
 
@@ -20,24 +17,32 @@ test:
 	@scripts/require guest foreign compiler peers
 	@$(MAKE) --no-print-directory -j2 test-guests test-host test-emulated
 
+# $(call compatible,device) runs net/http, TLS and gRPC over rdmanet in a guest.
+compatible = CGO_ENABLED=0 go -C internal/netcompat test -vet=off -count=1 -exec 'go -C $(CURDIR) run ./internal/cmd/guest -device $1'
+
 test-host:
 	@scripts/require guest foreign compiler peers
 	GORACE=atexit_sleep_ms=0 go test -race -vet=off ./...
 	CGO_ENABLED=0 GOVERBS_TEST_BOOT=1 go test -vet=off -count=1 -p=2 -timeout=30m ./...
 	CGO_ENABLED=1 go -C bench test ./...
-	go -C bench run ./rxe -trips 10 -runs 1 >/dev/null
+	go -C bench run ./rxe -trips 10 -kib 64 -runs 1 >/dev/null
+	$(call compatible,rxe)
+	$(call compatible,mlx5)
 
 test-guests:
 	@scripts/require guest foreign compiler peers
 	go run ./internal/cmd/guesttest
 
+# $(call emulate,GOARCH,emulator) runs mlx5's doorbells on simulated devices.
+emulate = CGO_ENABLED=0 GOARCH=$1 go test -vet=off -count=1 -ldflags=-w -exec '$2' ./mmio ./internal/conformance
+
 test-emulated:
 	@scripts/require foreign
-	@set -e; for e in $(EMULATED); do \
-		echo "mlx5 on a simulated device, on $${e%/*}"; \
-		CGO_ENABLED=0 GOARCH=$${e%/*} go test -vet=off -count=1 -ldflags=-w -exec qemu-$${e#*/} \
-			./mmio ./internal/conformance ./internal/plainmlx5; \
-	done
+	$(call emulate,arm64,qemu-aarch64)
+	$(call emulate,ppc64le,qemu-ppc64le -p 65536)
+	$(call emulate,riscv64,qemu-riscv64)
+	$(call emulate,s390x,qemu-s390x) ./internal/plainmlx5 ./provider/...
+	$(call emulate,arm,qemu-arm) ./internal/plainmlx5 ./provider/...
 
 soak:
 	@scripts/require guest compiler

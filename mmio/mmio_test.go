@@ -9,13 +9,18 @@ import (
 	"path/filepath"
 	"slices"
 	"testing"
+
+	"github.com/goverbs/goverbs/internal/testenv"
 )
 
 // fileRegister returns a register of size bytes in a file, and a function that
 // reads the words of the file from the register on.
 func fileRegister(t *testing.T, size int) (Register, func() []uint64) {
-	// Drivers encode in an offset what it maps, so it may not fit 32 bits.
-	const page, offset = 1 << 33, 0x800
+	return fileRegisterAt(t, 0, size)
+}
+
+func fileRegisterAt(t *testing.T, page int64, size int) (Register, func() []uint64) {
+	const offset = 0x800
 	file, err := os.Create(filepath.Join(t.TempDir(), "registers"))
 	if err != nil {
 		t.Fatal(err)
@@ -24,7 +29,7 @@ func fileRegister(t *testing.T, size int) (Register, func() []uint64) {
 	if err := file.Truncate(page + int64(os.Getpagesize())); err != nil {
 		t.Fatal(err)
 	}
-	mapping, err := Map(int(file.Fd()), page, os.Getpagesize())
+	mapping, err := Map(int(file.Fd()), uint64(page), os.Getpagesize())
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -44,6 +49,15 @@ func TestRing(t *testing.T) {
 	register.Ring(&record, 7, 0x0102030405060708)
 	if got := read(); record != 7 || got[0] != 0x0102030405060708 || got[1] != 0 {
 		t.Fatalf("record %d, register %#x", record, got[:2])
+	}
+}
+
+// Drivers encode in an offset what it maps, and rxe's only ever grow.
+func TestOffsetBeyond32Bits(t *testing.T) {
+	testenv.Guest(t) // qemu-user 7.2 truncates such an offset.
+	register, read := fileRegisterAt(t, 1<<33, 8)
+	if register.Ring(new(uint32), 0, 1); read()[0] != 1 {
+		t.Fatal("the store went elsewhere")
 	}
 }
 

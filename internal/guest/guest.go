@@ -222,7 +222,7 @@ func baseEnviron(cfg Config) []string {
 		testenv.GuestVar + "=" + strings.Join(cfg.Devices, ","),
 	}
 	if cfg.Programs != "" {
-		path = cfg.Programs + ":" + path
+		path += ":" + cfg.Programs // an example must not stand in for the program that it is named after
 		env = append(env, testenv.BinVar+"="+cfg.Programs)
 	}
 	return append(env, "PATH="+path)

@@ -82,7 +82,9 @@ var matrix = []row{
 	{arch: "386", kernel: "6.12", device: "rxe", suites: []suite{
 		all(machine), all(conformance), shortNetlink, cmLayouts, streamLayouts, only(safety, "Absurd", "Bounds", "Mangled", "RandomWalk"),
 	}},
-	{arch: "arm", kernel: "6.12", device: "rxe", suites: []suite{conforms(atomics, []string{"NoAllocation", "SRQ", "Datagram"}), streamLayouts}},
+	{arch: "arm", kernel: "6.12", device: "rxe", suites: []suite{
+		conforms(atomics, []string{"NoAllocation", "SRQ", "Datagram"}), streamLayouts, only(mmio, "OffsetBeyond32Bits"),
+	}},
 
 	// Other adapters, and none.
 	{kernel: "6.1", device: "mlx5-2port", suites: []suite{conforms(paths, ports), only(model, "Profile", "PingPong", "Libmlx5", "Rebind")}},
@@ -93,6 +95,6 @@ var matrix = []row{
 	{kernel: "6.1", device: "mlx5-noatomic", suites: []suite{conforms(atomics), modelProfile}},
 	{kernel: "6.12", device: "mlx5-ece", suites: []suite{conforms(paths), modelProfile}},
 	{kernel: "6.12", device: "mlx5", env: []string{"GOVERBS_CONSERVATIVE=1"}, suites: []suite{conforms(doorbells, polling)}},
-	{arch: "386", kernel: "6.12", device: "mlx5", suites: []suite{only(mmio, "AdapterIsRefused")}},
+	{arch: "386", kernel: "6.12", device: "mlx5", suites: []suite{only(mmio, "AdapterIsRefused", "OffsetBeyond32Bits")}},
 	{kernel: "6.12", device: "none", suites: []suite{only(conformance, "NoDevice"), all(doctor)}},
 }
