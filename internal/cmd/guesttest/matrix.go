@@ -11,6 +11,7 @@ const (
 	toolParts   = "./cmd/goverbs/internal/..."
 	doctor      = "./cmd/goverbs/internal/doctor/..."
 	examples    = "./examples/..."
+	rping       = "./examples/rping"
 	conformance = "./internal/conformance"
 	model       = "./internal/connectx"
 	container   = "./internal/container"
@@ -33,7 +34,7 @@ var (
 	shortStreams = except(rdmanet, "Thousand")
 
 	// What crosses the wire or the kernel's interface, for another byte order or word size.
-	cmLayouts     = only(cm, "KernelSees", "PrivateData", "ReadDepths", "Retries", "Timers", "TOS", "Addresses")
+	cmLayouts     = only(cm, "KernelSees", "PrivateData", "ReadDepths", "Retries", "Timers", "TOS", "Addresses", "Lookup", "DialUD", "Multicast")
 	streamLayouts = only(rdmanet, "BothDirections", "HalfClose", "NoAllocations", "GreetingLayout")
 
 	modelProfile = only(model, "Profile", "PingPong")
@@ -55,21 +56,25 @@ func conforms(tests ...[]string) suite {
 // The longest rows come first, so that the guests finish together.
 var matrix = []row{
 	{kernel: "6.12", device: "rxe", suites: []suite{all(everything), none(model), none(mmio), none(simulator)}},
-	{kernel: "6.12", device: "mlx5", suites: []suite{all(everything), none(model), none(mmio), none(simulator)}},
+	{kernel: "6.12", device: "mlx5", suites: []suite{all(everything), none(model), none(mmio), none(simulator), shortStreams}},
 	{kernel: "6.1", device: "rxe", suites: []suite{
 		all(everything), none(model), none(mmio), none(simulator), shortSafety, shortTool, shortStreams,
 	}},
 	{kernel: "6.1", device: "mlx5", suites: []suite{
-		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(cm), streamLayouts, all(container),
-		except(model, "Pyverbs", "Perftest"),
+		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(container),
+		all(cm), all(rping), streamLayouts, except(model, "Pyverbs", "Perftest"),
 	}},
 	{kernel: "6.12", device: "mlx5-ib", suites: []suite{
 		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(examples), all(model),
 	}},
-	{kernel: "6.12", device: "mlx5-realtime,mlx5", cpus: 2, suites: []suite{all(conformance), all(model), only(cm, "TwoDevices")}},
+	{kernel: "6.12", device: "mlx5-realtime,mlx5", cpus: 2, suites: []suite{all(conformance), all(model)}},
 
 	// With one processor for goroutines, the test of spinning has no race to show.
-	{kernel: "6.12", device: "rxe", cpus: 2, race: true, suites: []suite{except(safety, "SpinningWait"), only(conformance, "RemoteIO")}},
+	{kernel: "6.12", device: "rxe", cpus: 2, race: true, suites: []suite{
+		except(safety, "SpinningWait"), only(conformance, "RemoteIO"),
+		only(cm, "Close", "Closing", "Disconnect", "Interrupted", "NextSurvives", "SharedDevice", "OneRegion", "LookupsThatWait", "RxeAdded"),
+		only(rdmanet, "HalfClose", "Closing", "BothEnds", "ReadDeadline", "WritesDoNot", "Listener", "Stalled", "SilentPeer", "CIsKilled", "DeviceRemoval"),
+	}},
 	{kernel: "6.12", device: "mlx5", cpus: 2, race: true, suites: []suite{except(safety, "SpinningWait")}},
 
 	// Big-endian, 64 KiB pages, and 32 bits.
@@ -93,7 +98,8 @@ var matrix = []row{
 	{kernel: "6.12", device: "mlx5-fewuars", suites: []suite{conforms(doorbells), modelProfile}},
 	{kernel: "6.12", device: "mlx5-uar4k", suites: []suite{conforms(doorbells), modelProfile}},
 	{kernel: "6.1", device: "mlx5-noatomic", suites: []suite{conforms(atomics), modelProfile}},
-	{kernel: "6.12", device: "mlx5-ece", suites: []suite{conforms(paths), modelProfile}},
+	{kernel: "6.12", device: "mlx5-ece", suites: []suite{conforms(paths), only(cm, "ECE"), only(model, "Profile", "PingPong", "RPing")}},
+	{kernel: "6.12", device: "rxe,mlx5", suites: []suite{only(cm, "TwoDevices", "Mlx5Removed")}},
 	{kernel: "6.12", device: "mlx5", env: []string{"GOVERBS_CONSERVATIVE=1"}, suites: []suite{conforms(doorbells, polling)}},
 	{arch: "386", kernel: "6.12", device: "mlx5", suites: []suite{only(mmio, "AdapterIsRefused", "OffsetBeyond32Bits")}},
 	{kernel: "6.12", device: "none", suites: []suite{only(conformance, "NoDevice"), all(doctor)}},
