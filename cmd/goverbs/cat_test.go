@@ -73,6 +73,8 @@ func (c catRun) meet(t *testing.T) (*process, *rdmanet.Conn) {
 	p, address := c.listen(t)
 	conn := rdmatest.Must(rdmanet.Dial(rdmatest.Context(t), address))(t)
 	t.Cleanup(func() { _ = conn.Close() }) // Most tests have closed or broken it.
+	deadline, _ := rdmatest.Context(t).Deadline()
+	rdmatest.Check(t, conn.SetDeadline(deadline))
 	return p, conn.(*rdmanet.Conn)
 }
 
@@ -193,7 +195,7 @@ func TestCatWithPreload(t *testing.T) {
 	testenv.Guest(t)
 	testenv.Addr(t)
 	path := testenv.Built(t, "tcp_echo")
-	libraries := rdmatest.Must(filepath.Glob("/usr/lib/*/rsocket/librspreload.so"))(t)
+	libraries := rdmatest.Must(filepath.Glob("/usr/lib/*-linux-*/rsocket/librspreload.so"))(t)
 	if len(libraries) == 0 {
 		t.Fatal("librdmacm1 has no librspreload.so")
 	}
