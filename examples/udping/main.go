@@ -82,7 +82,7 @@ func (p *prober) report(ctx context.Context, count int, interval, timeout time.D
 	fmt.Fprintf(out, "%d answered, %d lost\n", len(trips), lost)
 	if n := len(trips); n > 0 {
 		slices.Sort(trips)
-		fmt.Fprintf(out, "min %v, median %v, max %v\n", trips[0], trips[n/2], trips[n-1])
+		fmt.Fprintf(out, "min %v, median %v, max %v\n", trips[0], (trips[(n-1)/2]+trips[n/2])/2, trips[n-1])
 	}
 	return nil
 }
