@@ -16,9 +16,9 @@ import (
 //
 // A connection ends with [ErrDisconnected] when either end disconnects or closes,
 // or its process exits. Its QP then moves to the error state, so that outstanding
-// requests are flushed; Err has the cause before the first of those can be polled.
-// A wait on the CQ with nothing posted is not woken. A host that dies says nothing:
-// only a send can find that out.
+// requests are flushed. Err has the cause before the first of those can be polled, and
+// [uverbs.CQ.Next] and [uverbs.QP.Err] match it too. A wait on the CQ with nothing
+// posted is not woken. A host that dies says nothing: only a send can find that out.
 type Conn struct {
 	ending      *ending
 	b           *binding
@@ -50,7 +50,7 @@ func (c *Conn) watch(disconnected bool) {
 // shutDown fails the QP, and asks the peer to disconnect or answers its request.
 func (c *Conn) shutDown(cause error) error {
 	c.ending.end(c.b.fail("connection to", cause))
-	err := c.b.control(func() error { return c.b.qp.Modify(uverbs.QPChange{State: uverbs.StateError}) })
+	err := c.b.control(func() error { return c.b.qp.Fail(c.Err()) })
 	return errors.Join(err, c.b.id.Disconnect())
 }
 

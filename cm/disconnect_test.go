@@ -10,7 +10,6 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cm"
-	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -18,7 +17,11 @@ import (
 // wantFlushed checks the end of a connection that has one receive posted.
 func wantFlushed(t *testing.T, c *cm.Conn) {
 	t.Helper()
-	equal(t, "the receive", rdmatest.Await(t, c.QP().RecvCQ(), 1)[0].Status, uverbs.StatusFlushed)
+	for _, err := range []error{errorOf(c.QP().RecvCQ().Next(patient(t))), c.QP().Err()} {
+		if !errors.Is(err, uverbs.StatusFlushed) || !errors.Is(err, cm.ErrDisconnected) {
+			t.Errorf("got %v, want a flush that names the disconnection", err)
+		}
+	}
 	wantError(t, c.Err(), "connection to", cm.ErrDisconnected, c.RemoteAddr().String())
 	wantError(t, awaitEnd(t, c), "connection to", cm.ErrDisconnected)
 	equal(t, "the QP's state", must(c.QP().Query())(t).State, uverbs.StateError)
@@ -78,7 +81,7 @@ func TestListenerGivesUpAfterAccepting(t *testing.T) {
 	check(t, errors.Join(request.Accept(ucma.Params{QP: 0x4791}), request.Close()))
 	if client, err := dialled(); err == nil {
 		wantError(t, awaitEnd(t, keep(client, nil)(t)), "connection to", cm.ErrDisconnected)
-	} else {
+	} else if !errors.Is(err, syscall.ECONNREFUSED) { // On another CPU, it may even overtake the reply.
 		wantError(t, err, "connect", syscall.ECONNABORTED)
 	}
 }

@@ -53,20 +53,29 @@ const unused = "192.0.2.200"
 func TestSilence(t *testing.T) {
 	h := setUp(t)
 	t.Run("unused address", func(t *testing.T) {
-		t.Parallel()
 		ctx, cancel := context.WithCancel(patient(t))
 		defer cancel()
 		if h.isRxe() { // Its interface does without ARP, so only the request goes unanswered.
 			route := must(cm.Resolve(ctx, unused+":7471", cm.Options{}))(t)
 			connected := start(func() (*cm.Conn, error) { return route.Connect(ctx, nil) })
-			awaitSleepers(t, 1, "TestSilence.func1.")
+			awaitSleepers(t, 1, "(*Route).Connect")
 			cancel()
 			wantError(t, errorOf(connected()), "connect", context.Canceled, unused)
 			return
 		}
-		resolved := start(func() (*cm.Route, error) { return cm.Resolve(ctx, unused+":7471", cm.Options{}) })
+		t.Parallel()
 		wantError(t, errorOf(cm.Dial(ctx, unused+":7471", nil, cm.Options{})), "resolve address", syscall.ETIMEDOUT, unused, "ping")
-		wantError(t, errorOf(resolved()), "resolve address", syscall.ETIMEDOUT)
+	})
+	t.Run("cancelled while resolving", func(t *testing.T) {
+		if h.isRxe() {
+			t.Skip("its interface does without ARP, so nothing waits")
+		}
+		ctx, cancel := context.WithCancel(patient(t))
+		defer cancel()
+		resolved := start(func() (*cm.Route, error) { return cm.Resolve(ctx, unused+":7471", cm.Options{}) })
+		awaitSleepers(t, 1, "cm.resolveAddress")
+		cancel()
+		wantError(t, errorOf(resolved()), "resolve address", context.Canceled)
 	})
 	t.Run("full backlog", func(t *testing.T) {
 		t.Parallel()
@@ -75,7 +84,7 @@ func TestSilence(t *testing.T) {
 		h.awaitRequests(t, l, 1)
 		route := keep(cm.Resolve(ctx, l.Addr().String(), cm.Options{}))(t)
 		second := start(func() (*cm.Conn, error) { return route.Connect(ctx, nil) })
-		awaitSleepers(t, 1, "TestSilence.func2.")
+		awaitSleepers(t, 2, "(*Route).Connect")
 		// Requests are handled in order, so once this one is refused, the second has been dropped.
 		wantError(t, errorOf(cm.Dial(ctx, at(h.addr, 1), nil, cm.Options{})), "connect", syscall.ECONNREFUSED)
 		h.awaitRequests(t, l, 1)

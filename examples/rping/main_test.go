@@ -17,9 +17,9 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// original returns the command for rdma-core's rping, which has this program's name.
+// original returns the command for rdma-core's rping.
 func original(ctx context.Context, t *testing.T, args string) *exec.Cmd {
-	return exec.CommandContext(ctx, testenv.Program(t, "/usr/bin/rping"), strings.Fields(args)...)
+	return exec.CommandContext(ctx, testenv.Program(t, "rping"), strings.Fields(args)...)
 }
 
 func TestServer(t *testing.T) {

@@ -65,12 +65,12 @@ func TestBetweenGuestsWithLoss(t *testing.T) {
 	shell(theirs, loseData, nil)
 	impairing.Wait()
 
-	out := converse(ours, `"$0" -s`, theirs, "/usr/bin/rping -c -v"+pings+peer)
+	out := converse(ours, `"$0" -s`, theirs, "rping -c -v"+pings+peer)
 	if n := strings.Count(out, "ping data: rdma-ping-"); n != 20 || !strings.Contains(out, "served 20 pings") {
 		t.Errorf("rping's client verified %d pings:\n%.200s", n, out)
 	}
 	const announce = ` & until rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done; echo; wait $!`
-	out = converse(theirs, "/usr/bin/rping -s -v"+pings+announce, ours, `"$0" -c`+pings+peer)
+	out = converse(theirs, "rping -s -v"+pings+announce, ours, `"$0" -c`+pings+peer)
 	if n := strings.Count(out, "server ping data: rdma-ping-"); n != 20 || !strings.Contains(out, "sent 20 pings") {
 		t.Errorf("rping's server read %d pings:\n%.200s", n, out)
 	}

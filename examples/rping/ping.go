@@ -127,7 +127,7 @@ func serve(ctx context.Context, address string, out io.Writer) error {
 		if err == nil {
 			err = l.borrow(ctx, uverbs.OpWrite, buffer)
 		}
-		if errors.Is(err, uverbs.StatusFlushed) && errors.Is(conn.Err(), cm.ErrDisconnected) {
+		if errors.Is(err, cm.ErrDisconnected) {
 			fmt.Fprintf(out, "served %d pings from %v\n", pings, conn.RemoteAddr())
 			return nil
 		} else if err != nil {
@@ -162,7 +162,7 @@ func ping(ctx context.Context, address string, count uint, size int, validate bo
 		fill(source.Bytes(), n)
 		for _, mr := range []*uverbs.MR{source, sink} {
 			if err := l.lend(ctx, mr); err != nil {
-				return errors.Join(err, conn.Err())
+				return err
 			}
 		}
 		if validate && !bytes.Equal(source.Bytes(), sink.Bytes()) {
