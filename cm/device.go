@@ -69,5 +69,5 @@ func openByIndex(index netlink.DeviceIndex) (*uverbs.Device, error) {
 
 // isDevice is false for a simulated device, which has no node.
 func isDevice(dev *uverbs.Device, index netlink.DeviceIndex) bool {
-	return dev.Info().Index == index && dev.Info().Path != ""
+	return dev.Info().Index == index && dev.Info().Node != ""
 }

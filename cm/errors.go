@@ -3,6 +3,8 @@ package cm
 import (
 	"errors"
 	"fmt"
+	"net"
+	"os"
 	"strings"
 	"syscall"
 	"unicode"
@@ -12,7 +14,8 @@ import (
 )
 
 // Error is a failed step. Use [errors.Is] to match its cause: a [syscall.Errno],
-// a context's error, [net.ErrClosed], [ErrDisconnected] or one of package uverbs.
+// a context's error, [ErrDisconnected] or one of package uverbs. After Close, it
+// matches both [net.ErrClosed] and [os.ErrClosed].
 type Error struct {
 	_ struct{}
 	// Op is the step, such as "resolve address", "resolve route" or "connect".
@@ -84,11 +87,19 @@ func fail(op, addr string, err error) error {
 	if _, named := errors.AsType[*Error](err); named || err == nil {
 		return err
 	}
-	if errors.Is(err, ucma.ErrRemoved) {
+	switch {
+	case errors.Is(err, ucma.ErrRemoved):
 		err = uverbs.ErrDeviceRemoved
+	case errors.Is(err, net.ErrClosed):
+		err = closedError{err}
 	}
 	return &Error{Op: op, Addr: addr, Err: err}
 }
+
+// closedError also matches what package uverbs says of a closed object.
+type closedError struct{ error }
+
+func (e closedError) Unwrap() []error { return []error{e.error, os.ErrClosed} }
 
 // invalidf describes a caller's mistake. It matches EINVAL.
 func invalidf(format string, args ...any) error {

@@ -199,7 +199,7 @@ func decodeAckTimeout(code uint8) time.Duration {
 
 func decodePath(dev *uverbs.Device, attr abi.AHAttr) (uverbs.Path, error) {
 	path := uverbs.Path{
-		Port: int(attr.PortNum), LID: uverbs.LID(attr.DLID), ServiceLevel: attr.SL, PathBits: attr.SrcPathBits, StaticRate: attr.StaticRate,
+		Port: int(attr.PortNum), LID: uverbs.LID(attr.DLID), ServiceLevel: attr.SL, PathBits: attr.SrcPathBits, StaticRate: uverbs.Rate(attr.StaticRate),
 	}
 	if attr.IsGlobal == 0 {
 		return path, nil

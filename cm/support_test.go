@@ -62,6 +62,9 @@ func wantError(t testing.TB, err error, op string, cause error, words ...string)
 	if failed, ok := errors.AsType[*cm.Error](err); !ok || failed.Op != op || !errors.Is(err, cause) {
 		t.Fatalf("got %v; want step %q to fail with %v", err, op, cause)
 	}
+	if errors.Is(cause, net.ErrClosed) && !errors.Is(err, os.ErrClosed) {
+		t.Errorf("%v does not match os.ErrClosed", err)
+	}
 	for _, word := range words {
 		if !strings.Contains(err.Error(), word) {
 			t.Errorf("%q does not say %q", err, word)
