@@ -2,6 +2,7 @@
 
 # Every package must compile on these, with or without RDMA.
 PLATFORMS = $(filter linux/%,$(shell go tool dist list)) darwin/arm64 freebsd/amd64 windows/amd64
+TESTED = $(addprefix linux/,amd64 386 arm64 arm ppc64le riscv64 s390x)
 # How long make soak walks at random on each device, whose guest has two hours in all.
 SOAK = 10m
 
@@ -62,11 +63,14 @@ lint:
 	done
 	@set -e; echo "go generate"; before=$$(git diff); go generate ./...; after=$$(git diff); \
 		test "$$before" = "$$after" || { echo "go generate changed a tracked file: see git diff"; exit 1; }
-	@set -e; for p in $(PLATFORMS); do \
-		echo "go build and go vet for $$p"; \
-		export CGO_ENABLED=0 GOOS=$${p%/*} GOARCH=$${p#*/}; \
-		go build ./...; go vet ./...; \
-	done
+	@$(MAKE) --no-print-directory -j2 $(PLATFORMS:%=compile/%)
+
+# Code that no test runs is compiled without optimization, in half the time.
+compile/%:
+	@echo "go build and go vet for $*"
+	@export CGO_ENABLED=0 GOOS=$(*D) GOARCH=$(*F); \
+		set -- $(if $(filter $*,$(TESTED)),,-gcflags='all=-N -l -dwarf=false'); \
+		go build -ldflags=-w "$$@" ./... && go vet "$$@" ./...
 
 generate:
 	@scripts/require compiler
