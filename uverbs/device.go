@@ -53,6 +53,8 @@ type Device struct {
 	events  eventQueue
 	ledger  ledger
 
+	waiterPool waiterPool
+
 	// channels has a completion channel for each vector in use.
 	channelsMu sync.Mutex
 	channels   map[int]*kernel.Channel
@@ -78,7 +80,11 @@ func open(f found, options OpenOptions) (*Device, error) {
 		return nil, err
 	}
 	openDevices.Store(d, nil)
-	d.background.Go(func() { readEvents(d, d.asyncFile, d.asyncEvent) })
+	d.background.Go(func() {
+		// A simulated adapter's removal waits for this, as the sign that it was noticed.
+		defer d.asyncFile.Close()
+		readEvents(d, d.asyncFile, d.asyncEvent)
+	})
 	d.background.Go(d.releaseInBackground)
 	return d, nil
 }

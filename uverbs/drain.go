@@ -30,9 +30,10 @@ func (qp *QP) drain(ctx context.Context, op string, spare uint32) error {
 	goal := drainGoal{s.head - spare, s.resets}
 	s.unlock()
 
-	w := newWaiter()
+	pool := &qp.res.dev.waiterPool
+	w := pool.get()
 	cq.waiters.add(w)
-	defer w.recycle()
+	defer pool.put(w)
 	defer cq.waiters.remove(w)
 
 	const firstDelay, longestDelay = 50 * time.Microsecond, 10 * time.Millisecond

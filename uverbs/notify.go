@@ -14,10 +14,6 @@ import (
 // A waiter is woken by a token in its channel.
 type waiter chan struct{}
 
-var idleWaiters = sync.Pool{New: func() any { return make(waiter, 1) }}
-
-func newWaiter() waiter { return idleWaiters.Get().(waiter) }
-
 func (w waiter) wake() {
 	select {
 	case w <- struct{}{}:
@@ -32,10 +28,21 @@ func (w waiter) clear() {
 	}
 }
 
-// recycle takes back a waiter that is on no list.
-func (w waiter) recycle() {
+// waiterPool keeps idle waiters. Each device has its own, because a channel that
+// was made in a testing/synctest bubble must not be used outside it.
+type waiterPool struct{ idle sync.Pool }
+
+func (p *waiterPool) get() waiter {
+	if w, ok := p.idle.Get().(waiter); ok {
+		return w
+	}
+	return make(waiter, 1)
+}
+
+// put takes back a waiter that is on no list.
+func (p *waiterPool) put(w waiter) {
 	w.clear()
-	idleWaiters.Put(w)
+	p.idle.Put(w)
 }
 
 // waiters are the goroutines that sleep on a CQ.

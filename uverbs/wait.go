@@ -83,7 +83,8 @@ func wait(ctx context.Context, cqs []*CQ, wcs []Completion, mode armMode) (index
 		return index, n, err
 	}
 
-	w := newWaiter()
+	pool := &cqs[0].res.dev.waiterPool
+	w := pool.get()
 	for _, cq := range cqs {
 		cq.waiters.add(w)
 	}
@@ -91,7 +92,7 @@ func wait(ctx context.Context, cqs []*CQ, wcs []Completion, mode armMode) (index
 		for _, cq := range cqs {
 			cq.waiters.remove(w)
 		}
-		w.recycle()
+		pool.put(w)
 	}()
 	for {
 		for i, cq := range cqs {
@@ -115,6 +116,7 @@ func wait(ctx context.Context, cqs []*CQ, wcs []Completion, mode armMode) (index
 }
 
 // spin calls ready until it is true or the time is up, yielding now and then.
+// It gives up if the clock stands still, as that of a testing/synctest bubble does.
 func spin(ctx context.Context, duration time.Duration, ready func() bool) bool {
 	const defaultSpin, pollsPerYield = 20 * time.Microsecond, 128
 	if duration == 0 && runtime.GOMAXPROCS(0) > 1 {
@@ -123,11 +125,15 @@ func spin(ctx context.Context, duration time.Duration, ready func() bool) bool {
 	if duration <= 0 {
 		return false
 	}
-	for start := time.Now(); time.Since(start) < duration && ctx.Err() == nil; runtime.Gosched() {
+	for start := time.Now(); ctx.Err() == nil; {
 		for range pollsPerYield {
 			if ready() {
 				return true
 			}
+		}
+		runtime.Gosched()
+		if spent := time.Since(start); spent == 0 || spent >= duration {
+			break
 		}
 	}
 	return false

@@ -47,22 +47,29 @@ func (f *Fabric) lock() {
 // Close removes every adapter.
 func (f *Fabric) Close() {
 	f.lock()
-	defer f.mu.Unlock()
-	for len(f.adapters) > 0 {
-		f.adapters[0].remove()
+	adapters := slices.Clone(f.adapters)
+	for _, a := range adapters {
+		a.unplug()
+	}
+	f.mu.Unlock()
+	for _, a := range adapters {
+		a.Remove()
 	}
 }
 
 // Adapter is a device with one port.
 type Adapter struct {
-	name    string
-	fabric  *Fabric
-	engine  *engine.Device
-	port    engine.Port
-	guid    [8]byte
-	routes  routes
-	unname  func()
-	removed bool
+	name     string
+	fabric   *Fabric
+	engine   *engine.Device
+	port     engine.Port
+	guid     [8]byte
+	routes   routes
+	unname   func()
+	removed  bool
+	isolated bool
+	// neighbours has the MAC addresses that the adapter's host has learnt.
+	neighbours map[[16]byte][6]byte
 	// lastHandle numbers the objects of all nodes, so a PD's handle is also its number.
 	lastHandle kernel.Handle
 }
@@ -78,8 +85,9 @@ func (f *Fabric) NewAdapter() *Adapter {
 		panic(fmt.Sprintf("uverbstest: a fabric has addresses for only %d adapters", maxAdapters))
 	}
 	f.added++
-	a := &Adapter{name: fmt.Sprint("uverbstest", names.Add(1)-1), fabric: f}
+	a := &Adapter{name: fmt.Sprint("uverbstest", names.Add(1)-1), fabric: f, neighbours: map[[16]byte][6]byte{}}
 	a.guid, a.port = newPort(uint16(f.added), f.infiniBand)
+	a.learn(a)
 	a.engine = f.engine.Attach(engine.Config{
 		Memory: processMemory{}, Ports: []engine.Port{a.port}, FirstUAR: 1, UARs: maxUARs,
 		AnnouncesReceives: true, Event: a.routes.raise,
@@ -105,13 +113,31 @@ func (a *Adapter) Alter(change func(*engine.Device)) {
 	}
 }
 
-// Remove unplugs the adapter. It touches no memory afterwards.
-func (a *Adapter) Remove() { a.Alter(func(*engine.Device) { a.remove() }) }
+// SetIsolated cuts the adapter off from all others, or joins it to them again.
+func (a *Adapter) SetIsolated(isolated bool) {
+	a.Alter(func(d *engine.Device) {
+		a.isolated = isolated
+		d.SetIsolated(isolated)
+	})
+}
 
-func (a *Adapter) remove() {
-	a.removed = true
-	a.unname()
-	a.engine.Close()
+// Remove unplugs the adapter, and returns once the devices that are open on it
+// know. It touches no memory afterwards.
+func (a *Adapter) Remove() {
+	f := a.fabric
+	f.lock()
+	a.unplug()
+	f.mu.Unlock()
 	a.routes.hangUp()
-	a.fabric.adapters = slices.DeleteFunc(a.fabric.adapters, func(other *Adapter) bool { return other == a })
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.adapters = slices.DeleteFunc(f.adapters, func(other *Adapter) bool { return other == a })
+}
+
+func (a *Adapter) unplug() {
+	if !a.removed {
+		a.removed = true
+		a.unname()
+		a.engine.Close()
+	}
 }

@@ -2,7 +2,9 @@ package simkernel
 
 import (
 	"bytes"
+	"maps"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -16,7 +18,8 @@ type eventFile struct {
 	changed sync.Cond
 	unread  bytes.Buffer
 	// end is what reads return once nothing is unread.
-	end error
+	end    error
+	closed bool
 }
 
 func newEventFile() *eventFile {
@@ -57,7 +60,19 @@ func (f *eventFile) finish(end error) {
 
 func (f *eventFile) Close() error {
 	f.finish(os.ErrClosed)
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.closed = true
+	f.changed.Broadcast()
 	return nil
+}
+
+func (f *eventFile) awaitClose() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for !f.closed {
+		f.changed.Wait()
+	}
 }
 
 // kind is a type of object that has events.
@@ -161,11 +176,16 @@ func (r *routes) raise(e engine.Event) {
 	}
 }
 
-// hangUp tells every node that the device is gone.
+// hangUp tells every node that the device is gone, and waits until each has read
+// that. A node that is still being opened needs the fabric's lock to get so far.
 func (r *routes) hangUp() {
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	for file := range r.listeners {
+	files := slices.Collect(maps.Keys(r.listeners))
+	r.mu.Unlock()
+	for _, file := range files {
 		file.finish(syscall.EIO)
+	}
+	for _, file := range files {
+		file.awaitClose()
 	}
 }

@@ -40,15 +40,27 @@ func newPort(n uint16, infiniBand bool) (guid [8]byte, port engine.Port) {
 }
 
 // resolve stands for neighbour discovery, and fails as that would, but at once.
-// The engine finds a multicast group by its GID alone.
-func (f *Fabric) resolve(gid [16]byte) (mac [6]byte, err error) {
-	if f.infiniBand || netip.AddrFrom16(gid).Unmap().IsMulticast() {
+// Both ends remember an exchange, as Linux goes on using a stale entry. The engine
+// finds a multicast group by its GID alone.
+func (a *Adapter) resolve(gid [16]byte) (mac [6]byte, err error) {
+	mac, known := a.neighbours[gid]
+	if known || a.fabric.infiniBand || netip.AddrFrom16(gid).Unmap().IsMulticast() {
 		return mac, nil
 	}
-	for _, a := range f.adapters {
-		if slices.ContainsFunc(a.port.GIDs, func(g engine.GID) bool { return g.Address == gid }) {
-			return a.port.GIDs[0].MAC, nil
+	for _, peer := range a.fabric.adapters {
+		if slices.ContainsFunc(peer.port.GIDs, func(g engine.GID) bool { return g.Address == gid }) && a.online() && peer.online() {
+			a.learn(peer)
+			peer.learn(a)
+			return a.neighbours[gid], nil
 		}
 	}
 	return mac, syscall.ETIMEDOUT
+}
+
+func (a *Adapter) online() bool { return !a.removed && !a.isolated && a.engine.LinkUp(Port) }
+
+func (a *Adapter) learn(peer *Adapter) {
+	for _, gid := range peer.port.GIDs {
+		a.neighbours[gid.Address] = gid.MAC
+	}
 }

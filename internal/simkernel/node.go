@@ -61,6 +61,7 @@ func (n *node) addFile(file *eventFile) sys.FD {
 // Close destroys what is left, each object before the older ones that it may use.
 func (n *node) Close() (err error) {
 	n.routes.ignore(n.async)
+	err = n.async.Close()
 	n.Alter(func(*engine.Device) {
 		for _, handle := range slices.Backward(slices.Sorted(maps.Keys(n.destroyers))) {
 			err = errors.Join(err, n.destroy(handle))

@@ -110,7 +110,7 @@ func (n *node) modifyQP(c ioctl.Call) error {
 	}
 	attr := changed.decodeAttr(&r)
 	if mask&kernel.AttrPath != 0 {
-		if attr.Path.MAC, err = n.fabric.resolve(r.Dest.DGID); err != nil {
+		if attr.Path.MAC, err = n.resolve(r.Dest.DGID); err != nil {
 			return err
 		}
 	}
@@ -180,7 +180,7 @@ func (n *node) detachMulticast(c ioctl.Call) error {
 }
 
 func (n *node) createAH(c ioctl.Call) error {
-	mac, err := n.fabric.resolve(ioctl.Input[abi.CreateAH](c, coreIn).Attr.GRH.DGID)
+	mac, err := n.resolve(ioctl.Input[abi.CreateAH](c, coreIn).Attr.GRH.DGID)
 	if err != nil {
 		return err
 	}

@@ -180,6 +180,28 @@ func TestRequestOutlastsOutage(t *testing.T) {
 	}
 }
 
+// On RoCE, a path needs the peer's answer to neighbour discovery, which is then remembered.
+func TestPathDuringOutage(t *testing.T) {
+	for name, set := range outages {
+		t.Run(name, func(t *testing.T) {
+			fabric := newFabric(t, uverbstest.Config{})
+			a, b := newHost(t, fabric, uverbs.QPConfig{}), newHost(t, fabric, uverbs.QPConfig{})
+			toA, toB := rdmatest.Must(a.QP.Endpoint())(t), rdmatest.Must(b.QP.Endpoint())(t)
+			set(b.Adapter, false)
+			for _, err := range []error{a.QP.Connect(toB), errorOf(b.PD.NewAH(toA.Path()))} {
+				if !errors.Is(err, syscall.ETIMEDOUT) {
+					t.Fatalf("got error %v, want ETIMEDOUT", err)
+				}
+			}
+			set(b.Adapter, true)
+			rdmatest.Check(t, a.QP.Connect(toB))
+			set(b.Adapter, false)
+			rdmatest.Must(a.PD.NewAH(toB.Path()))(t)
+			rdmatest.Check(t, b.QP.Connect(toA))
+		})
+	}
+}
+
 func TestPeerGone(t *testing.T) {
 	for name, vanish := range map[string]func(host){
 		"unreachable": func(h host) { h.SetReachable(false) },
@@ -289,8 +311,9 @@ func sawEndFirst(t *testing.T, a, b host, rounds int) bool {
 	return false
 }
 
+const untilSeen = 1 << 30
+
 func TestReorderedWrites(t *testing.T) {
-	const untilSeen = 1 << 30
 	a, b := connected(t, patient)
 	b.SetReordering(true)
 	if !sawEndFirst(t, a, b, untilSeen) {
@@ -364,6 +387,47 @@ func TestRemove(t *testing.T) {
 	b.write(t, a, "too late")
 	b.expectNothing(t)
 	a.expectText(t, "\x00")
+}
+
+func TestRemovalHasHappenedOnReturn(t *testing.T) {
+	for name, remove := range map[string]func(*uverbstest.Fabric, host){
+		"Remove": func(_ *uverbstest.Fabric, h host) { h.Remove() },
+		"Close":  func(f *uverbstest.Fabric, _ host) { f.Close() },
+	} {
+		fabric := newFabric(t, uverbstest.Config{})
+		h := newHost(t, fabric, uverbs.QPConfig{})
+		h.SetLink(false)
+		remove(fabric, h)
+		for _, err := range []error{errorOf(h.QP.PostRecv(uverbs.RecvWR{})), errorOf(h.CQ.Poll(make([]uverbs.Completion, 1))), errorOf(h.dev.NewPD())} {
+			if !errors.Is(err, uverbs.ErrDeviceRemoved) {
+				t.Fatalf("after %s: got error %v, want ErrDeviceRemoved", name, err)
+			}
+		}
+		h.expectEvent(t, uverbs.Event{Type: uverbs.EventPortError, Port: 1})
+		h.expectEvent(t, uverbs.Event{Type: uverbs.EventDeviceFatal})
+	}
+}
+
+func TestRemoveWhileOpening(t *testing.T) {
+	fabric := newFabric(t, uverbstest.Config{})
+	for yields := range 50 {
+		adapter := fabric.NewAdapter()
+		var group sync.WaitGroup
+		group.Go(func() {
+			for dev, err := uverbs.Open(adapter.Name()); err == nil; dev, err = uverbs.Open(adapter.Name()) {
+				if err := dev.Close(); err != nil {
+					t.Error(err)
+				}
+				runtime.Gosched()
+			}
+		})
+		for range yields {
+			runtime.Gosched()
+		}
+		group.Go(adapter.Remove)
+		adapter.Remove()
+		group.Wait()
+	}
 }
 
 func errorOf[T any](_ T, err error) error { return err }

@@ -13,6 +13,9 @@
 // atomics do at their target, which the owner may be using at the time. An idle
 // fabric uses no CPU.
 //
+// A fabric works in a [testing/synctest] bubble, where retries take fake time, if it
+// and its devices are made, used and closed there.
+//
 // An adapter opens only by its name: [uverbs.Devices] does not list it, and
 // uverbs.Open("") never chooses it. Packages cm, rdmanet and netlink need a kernel,
 // and do not know it. Its timing says nothing about hardware.
@@ -71,9 +74,10 @@ func (a *Adapter) SetLink(up bool) {
 // SetReachable cuts the adapter off from all others, or joins it to them again.
 // Its port stays active and nobody is told: to its peers, it is gone as if its host
 // had crashed.
-func (a *Adapter) SetReachable(reachable bool) {
-	a.sim.Alter(func(d *engine.Device) { d.SetIsolated(!reachable) })
-}
+//
+// On RoCE, while either of two adapters is cut off or has no link, the first path
+// between them cannot be made: connecting a QP or creating an AH fails with ETIMEDOUT.
+func (a *Adapter) SetReachable(reachable bool) { a.sim.SetIsolated(!reachable) }
 
 // HoldCompletions delays the adapter's completions until release is called, and
 // any other holds are released. Requests still run, and peers see their effects.

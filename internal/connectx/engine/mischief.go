@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"runtime"
 	"slices"
 	"time"
 )
@@ -101,7 +102,6 @@ func (d *Device) SetReordering(on bool) {
 // runBackwards moves the second half of length bytes, and after a pause the first.
 // The whole fabric pauses, so that nothing overtakes the transfer.
 func (t transfer) runBackwards(length int) {
-	const longEnoughToBeSeen = time.Millisecond
 	if length <= wordSize {
 		t.run(0, length)
 		return
@@ -113,6 +113,19 @@ func (t transfer) runBackwards(length int) {
 		cut -= wordSize
 	}
 	t.run(cut, length)
-	time.Sleep(longEnoughToBeSeen)
+	pause()
 	t.run(0, cut)
+}
+
+// pause lets others look at memory. If the clock stands still, it only yields: in a
+// testing/synctest bubble, a sleep never ends while somebody polls or awaits our lock.
+func pause() {
+	const longEnoughToBeSeen, yields = time.Millisecond, 1000
+	start := time.Now()
+	for range yields {
+		if runtime.Gosched(); time.Since(start) != 0 {
+			time.Sleep(longEnoughToBeSeen)
+			return
+		}
+	}
 }
