@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cm"
-	"github.com/goverbs/goverbs/uverbs"
 )
 
 // openings returns the errors of every call that takes an address and options.
@@ -34,7 +33,7 @@ func TestBadOptions(t *testing.T) {
 		"AckTimeout is -1s, below 0s":                       {AckTimeout: -time.Second},
 		"AckTimeout is 3h0m0s, above the limit of 2h26m36.": {AckTimeout: 3 * time.Hour},
 		"RNRTimer is 1s, above the limit of 655.36ms":       {RNRTimer: time.Second},
-		"RNRTimer is -1ns, below 0s":                        {RNRTimer: uverbs.Forever},
+		"RNRTimer is -1ns, below 0s":                        {RNRTimer: -1},
 	} {
 		for _, err := range openings(t, "127.0.0.1:7471", options) {
 			if _, named := errors.AsType[*cm.Error](err); !named || !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), want) {
