@@ -73,7 +73,7 @@ func TestLinkedOnlyIfImported(t *testing.T) {
 	if os.Getenv(testenv.GuestVar) != "" {
 		t.Skip("needs the go command, so it runs on the host")
 	}
-	without := dependencies(t, "uverbs", "provider/...", "cm", "netlink", "mmio", "cmd/goverbs")
+	without := dependencies(t, "uverbs", "provider/...", "cm", "rdmanet", "netlink", "mmio", "cmd/goverbs")
 	with := dependencies(t, "uverbs/uverbstest")
 	for _, part := range []string{"uverbs/uverbstest", "internal/simkernel", "internal/connectx"} {
 		isPart := func(name string) bool { return strings.HasPrefix(name, module+part) }

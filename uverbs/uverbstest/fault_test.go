@@ -343,10 +343,10 @@ func TestReorderedReads(t *testing.T) {
 }
 
 func TestReorderingLosesNothing(t *testing.T) {
-	const room = 64
+	const room = 5 << 10
 	a, b := connected(t, patient)
 	b.SetReordering(true)
-	for i, length := range []int{0, 1, 8, 9, 10, 15, 16, 17, 41} {
+	for i, length := range []int{0, 1, 8, 9, 10, 15, 16, 17, 41, 1024, 1031, 5000} {
 		for offset := range wordSize {
 			rdmatest.Fill(a.MR.Bytes()[:2*room], uint8(i*wordSize+offset))
 			want := slices.Clone(b.MR.Bytes()[:room])

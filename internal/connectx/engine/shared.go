@@ -1,14 +1,17 @@
 package engine
 
 import (
-	"encoding/binary"
 	"sync/atomic"
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/race"
 )
 
-const wordSize = 8
+const (
+	wordSize = 8
+	// batchWords spreads the cost of a call, which the race detector makes high.
+	batchWords = 64
+)
 
 // A transfer is the data of a write, a read or an atomic. The responder's memory is
 // shared: its owner has posted nothing, and may rightly be using it. So its aligned
@@ -22,16 +25,20 @@ type transfer struct {
 // run moves bytes lo to hi.
 func (t transfer) run(lo, hi int) {
 	shared, local := cursor{spans: t.shared, offset: lo}, cursor{spans: t.local, offset: lo}
+	var batch [batchWords]uint64
 	for lo < hi {
 		span := shared.next(hi - lo)
 		lo += len(span)
 		for len(span) > 0 {
-			size := wordSize
-			switch whole := len(span) >= wordSize && unaligned(span) == 0; {
+			words := batch[:min(len(span)/wordSize, batchWords)]
+			size := len(words) * wordSize
+			switch whole := size != 0 && unaligned(span) == 0; {
 			case whole && t.writes:
-				storeWord(span, local.readWord())
+				local.read(bytesOf(words))
+				storeWords(span, words)
 			case whole:
-				local.writeWord(loadWord(span))
+				loadWords(words, span)
+				local.write(bytesOf(words))
 			case t.writes:
 				storeByte(&span[0], local.next(1)[0])
 				size = 1
@@ -67,20 +74,21 @@ func (c *cursor) next(limit int) []byte {
 	return rest
 }
 
-func (c *cursor) readWord() uint64 {
-	var word [wordSize]byte
-	for n := 0; n < wordSize; {
-		n += copy(word[n:], c.next(wordSize-n))
+func (c *cursor) read(to []byte) {
+	for len(to) > 0 {
+		to = to[copy(to, c.next(len(to))):]
 	}
-	return binary.NativeEndian.Uint64(word[:])
 }
 
-func (c *cursor) writeWord(value uint64) {
-	var word [wordSize]byte
-	binary.NativeEndian.PutUint64(word[:], value)
-	for n := 0; n < wordSize; {
-		n += copy(c.next(wordSize-n), word[n:])
+func (c *cursor) write(from []byte) {
+	for len(from) > 0 {
+		from = from[copy(c.next(len(from)), from):]
 	}
+}
+
+// bytesOf is sound because it views the same memory, and bytes need no alignment.
+func bytesOf(words []uint64) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(&words[0])), len(words)*wordSize)
 }
 
 // unaligned returns the distance from the start of b to the next aligned word.
@@ -91,21 +99,27 @@ func unaligned(b []byte) int { return int(-uintptr(unsafe.Pointer(unsafe.SliceDa
 // one is whole too.
 
 //go:norace
-func storeWord(b []byte, value uint64) {
-	if word := (*uint64)(unsafe.Pointer(&b[0])); race.Enabled {
-		*word = value
-	} else {
-		atomic.StoreUint64(word, value)
+func storeWords(b []byte, from []uint64) {
+	to := unsafe.Slice((*uint64)(unsafe.Pointer(&b[0])), len(from))
+	for i, value := range from {
+		if race.Enabled {
+			to[i] = value
+		} else {
+			atomic.StoreUint64(&to[i], value)
+		}
 	}
 }
 
 //go:norace
-func loadWord(b []byte) uint64 {
-	word := (*uint64)(unsafe.Pointer(&b[0]))
-	if race.Enabled {
-		return *word
+func loadWords(to []uint64, b []byte) {
+	from := unsafe.Slice((*uint64)(unsafe.Pointer(&b[0])), len(to))
+	for i := range to {
+		if race.Enabled {
+			to[i] = from[i]
+		} else {
+			to[i] = atomic.LoadUint64(&from[i])
+		}
 	}
-	return atomic.LoadUint64(word)
 }
 
 //go:norace
