@@ -2,6 +2,8 @@ package main
 
 import (
 	"errors"
+	"os"
+	"os/exec"
 	"strconv"
 	"strings"
 	"testing"
@@ -48,5 +50,23 @@ func TestMissingDeviceIsNotSimulated(t *testing.T) {
 	var out strings.Builder
 	if err := run(&out, "absent0"); !errors.Is(err, uverbs.ErrNoDevice) || out.Len() != 0 {
 		t.Errorf("got error %v and output %q, want ErrNoDevice alone", err, &out)
+	}
+}
+
+// A device's name without -d must not end in success on another device.
+func TestStrayArgument(t *testing.T) {
+	const childVar = "GOVERBS_TEST_HELLO"
+	if os.Getenv(childVar) != "" {
+		os.Args = []string{"hello", "mlx5_0"}
+		main()
+		return
+	}
+	if os.Getenv(testenv.GuestVar) != "" {
+		t.Skip("needs no device, so it runs on the host")
+	}
+	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
+	cmd.Env = append(cmd.Environ(), childVar+"=1")
+	if out, err := cmd.CombinedOutput(); err == nil || !strings.Contains(string(out), `unexpected argument "mlx5_0"`) {
+		t.Errorf("got error %v and output:\n%s", err, out)
 	}
 }
