@@ -29,7 +29,7 @@ func TestKernelSeesTheConnection(t *testing.T) {
 	exchange(t, client, server)
 	ids, qps := collect(t, h.kernel.CMIDs(t.Context(), h.Index)), collect(t, h.kernel.QPs(t.Context(), h.Index))
 	for end, peer := range map[*cm.Conn]*cm.Conn{client: server, server: client} {
-		number := netlink.QPN(end.QP().Number())
+		number := end.QP().Number()
 		if !slices.ContainsFunc(ids, func(id netlink.CMID) bool {
 			return id.State == netlink.CMConnect && id.PortSpace == netlink.SpaceTCP && id.QP.Value == number &&
 				id.Source == end.LocalAddr() && id.Destination == end.RemoteAddr()
@@ -37,7 +37,7 @@ func TestKernelSeesTheConnection(t *testing.T) {
 			t.Errorf("no ID joins QP %d at %v to %v: %+v", number, end.LocalAddr(), end.RemoteAddr(), ids)
 		}
 		if !slices.ContainsFunc(qps, func(qp netlink.QP) bool {
-			return qp.Number == number && qp.Type == netlink.QPRC && qp.State == netlink.QPRTS && qp.PeerQP.Value == netlink.QPN(peer.QP().Number())
+			return qp.Number == number && qp.Type == netlink.QPRC && qp.State == netlink.QPRTS && qp.PeerQP.Value == peer.QP().Number()
 		}) {
 			t.Errorf("QP %d is not ready to send to its peer: %+v", number, qps)
 		}
