@@ -75,6 +75,8 @@ func TestPrivilegeDrop(t *testing.T) {
 	sleeping := start(func() (*cm.Conn, error) { return accept(ctx, idle) })
 	awaitSleepers(t, 1, "(*Listener).Next")
 	sender, member := h.station(t, cm.Options{}), h.station(t, cm.Options{})
+	late := keep(cm.ListenUD(at(h.addr, 0), cm.Options{}))(t)
+	awaitSleepers(t, 3, "(*UDConn).watch")
 	group := must(member.Join(ctx, groupAddr, cm.JoinOptions{}))(t)
 
 	check(t, errors.Join(syscall.Setgroups(nil), syscall.Setgid(nobody), syscall.Setuid(nobody)))
@@ -122,6 +124,9 @@ func TestPrivilegeDrop(t *testing.T) {
 	sender.say(t, must(sender.Join(ctx, groupAddr, cm.JoinOptions{SendOnly: true}))(t).Destination(), "to all")
 	member.hear(t, "to all")
 	check(t, group.Close())
+	// A failure here asks the kernel about the ID, which moves it from under its waiter.
+	failNth(1, syscall.ENOBUFS, func() { wantError(t, errorOf(late.Device()), "open device for", syscall.ENOBUFS) })
+	sender.find(t, newStation(late, nil)(t))
 	wantError(t, errorOf(cm.Listen(":472", cm.Options{})), "bind", syscall.EACCES)
 }
 

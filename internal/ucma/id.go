@@ -144,6 +144,7 @@ func (id *ID) move() error {
 	id.file.Store(fresh)
 	if id.listening {
 		id.left = append(id.left, old)
+		old.wake()
 		return nil
 	}
 	return old.Close()

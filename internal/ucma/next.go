@@ -40,13 +40,15 @@ func (id *ID) Next(ctx context.Context) (Event, error) {
 	return Event{}, ctx.Err()
 }
 
-// waitReadable also returns if ctx ends or the file is closed, and may do so early.
+// waitReadable also returns if ctx ends or the ID moves or is closed, and may do so early.
 func (id *ID) waitReadable(ctx context.Context) {
 	f := id.file.Load()
 	_ = f.SetReadDeadline(time.Time{})
-	defer context.AfterFunc(ctx, func() { _ = f.SetReadDeadline(time.Unix(1, 0)) })()
-	_ = f.raw.Read(func(fd uintptr) bool { return sys.Readable(sys.FD(fd)) })
+	defer context.AfterFunc(ctx, f.wake)()
+	_ = f.raw.Read(func(fd uintptr) bool { return id.file.Load() != f || sys.Readable(sys.FD(fd)) })
 }
+
+func (f *file) wake() { _ = f.SetReadDeadline(time.Unix(1, 0)) }
 
 // take runs on the thread. It returns EAGAIN if there is no event.
 func (id *ID) take() (Event, error) {
