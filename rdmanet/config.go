@@ -20,7 +20,8 @@ type Config struct {
 	// some devices its queues.
 	ReadBuffer, WriteBuffer int
 	// QueueDepth is the size of the send queue and of the receive queue, where each
-	// small Write takes an entry. It is from 16 to 32768, and 128 by default.
+	// small Write takes an entry. It is from 16 to 32768, within the device's
+	// limits, and 128 by default.
 	QueueDepth int
 
 	// KeepAlive is the time between probes, which the peer's adapter answers without
@@ -29,8 +30,8 @@ type Config struct {
 	// default is 5 s. Negative means no probes.
 	KeepAlive time.Duration
 	// Linger is how long Close may wait for the peer's adapter to acknowledge what
-	// was written. The default is 10 s. If it is negative, Close resets the
-	// connection at once.
+	// was written. The default is 10 s. A peer that has closed already gets at most
+	// a second. If Linger is negative, Close resets the connection at once.
 	Linger time.Duration
 
 	// HandshakeTimeout is how long a listener gives a dialer to complete the

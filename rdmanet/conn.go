@@ -44,6 +44,9 @@ type Conn struct {
 	// ours is how far the program has closed the connection, told how much of that
 	// has been posted, and theirs how far the peer has.
 	ours, told, theirs closure
+	// endRequest is the request that ended our stream, and endArrived that the peer has it.
+	endRequest uint32
+	endArrived bool
 	// err is why the connection has ended. Once it is set, the queues are not used.
 	err error
 
@@ -70,7 +73,8 @@ type Conn struct {
 type closure uint8
 
 const (
-	closedWrite closure = iota + 1
+	notClosed closure = iota
+	closedWrite
 	closedBoth
 )
 
@@ -226,19 +230,35 @@ func (c *Conn) shut(how closure) {
 	c.interrupt()
 }
 
+// farewell bounds the wait for a peer that needs nothing more. It allows for one
+// retry at the usual AckTimeout.
+const farewell = time.Second
+
 // deliver ends the connection when everything, the last message too, has been
-// acknowledged. A peer that closed first gets that message as well: it may be
-// waiting for an acknowledgement of its own that was lost.
+// acknowledged. A peer that has finished gets that message as well, since it may be
+// waiting for an acknowledgement of its own that was lost. But it may also be gone,
+// which it says only once.
 func (c *Conn) deliver(linger time.Duration) error {
+	giveUp := time.Now().Add(linger)
 	timer := time.AfterFunc(linger, c.locked(func() { c.end(syscall.ETIMEDOUT) }))
 	defer timer.Stop()
 	for c.err == nil && (c.told != closedBoth || c.out.outstanding() > 0) {
+		if c.peerHasFinished() && time.Until(giveUp) > farewell {
+			giveUp = time.Now().Add(farewell)
+			timer.Reset(farewell)
+		}
 		c.await()
 	}
 	if c.end(net.ErrClosed); c.out.unconfirmed && c.theirs != closedBoth {
 		return c.err
 	}
 	return nil
+}
+
+// peerHasFinished includes the end of both streams, after which librdmacm closes
+// without another message.
+func (c *Conn) peerHasFinished() bool {
+	return c.theirs == closedBoth || c.theirs == closedWrite && c.endArrived
 }
 
 // LocalAddr returns a [*net.TCPAddr], which is what users of a net.Conn expect.

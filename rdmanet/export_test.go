@@ -17,3 +17,15 @@ func (c *Conn) Answered() (answered bool) {
 	c.locked(func() { answered = c.unanswered == 0 })()
 	return answered
 }
+
+// Idle reports whether every request has been acknowledged.
+func (c *Conn) Idle() (idle bool) {
+	c.locked(func() { idle = c.out.outstanding() == 0 })()
+	return idle
+}
+
+// PeerHasFinished reports whether Close would cut its wait short.
+func (c *Conn) PeerHasFinished() (finished bool) {
+	c.locked(func() { finished = c.peerHasFinished() })()
+	return finished
+}

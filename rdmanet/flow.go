@@ -180,7 +180,10 @@ func (o *outbox) noteData() { o.unconfirmed, o.lastData = true, o.posted.request
 
 func (o *outbox) ack(m mark) {
 	o.acked = m
-	if int32(m.requests-o.lastData) >= 0 {
+	if o.hasAcked(o.lastData) {
 		o.unconfirmed = false
 	}
 }
+
+// hasAcked is for a recent request, since their numbers wrap around.
+func (o *outbox) hasAcked(request uint32) bool { return int32(o.acked.requests-request) >= 0 }

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"syscall"
@@ -130,6 +131,37 @@ func TestCreditsNeverRunOutForGood(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
+	}
+}
+
+// librdmacm counts a message when it is read, renews credits after half its queue,
+// and does not cut the sum to 16 bits. An idle one reposts no receives.
+func TestCreditsFromLibrdmacmWrap(t *testing.T) {
+	for _, queue := range []uint16{16, 17, 33, 384, 32768, 65534} {
+		a := newAllowance(greeting{Credits: queue, Buffer: span{Len: math.MaxUint32}})
+		for read, renewAt := 0, int(queue/2); read < 200_000; renewAt = read + int(queue/2) {
+			burst := 0
+			for ; a.room() > 0 && burst <= int(queue); burst++ {
+				a.take(1)
+			}
+			if read += burst; read < renewAt || burst > int(queue)-controlReserve {
+				t.Fatalf("queue %d: %d messages at once, after %d", queue, burst, read-burst)
+			}
+			if err := a.renew(kindGrant | message(read%(1<<16)+int(queue))); err != nil {
+				t.Fatal(err)
+			}
+		}
+	}
+}
+
+// The figures are those of docs/rdmanet.md. Tests of timeouts set their own.
+func TestDefaults(t *testing.T) {
+	var c Config
+	if err := c.complete(); err != nil {
+		t.Fatal(err)
+	}
+	if got := fmt.Sprint(c.KeepAlive, c.Linger, c.HandshakeTimeout, c.MaxPending, c.CM.Retries); got != "5s 10s 30s 64 7" {
+		t.Errorf("got %s", got)
 	}
 }
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"io"
 	"math"
 	"net"
 	"net/netip"
@@ -26,6 +25,7 @@ import (
 // The mock's idea of the protocol is taken from librdmacm, apart from the package's.
 const (
 	opSGL, opIOMap, opControl = 4 << 29, 6 << 29, 7 << 29
+	ctrlDisconnect            = opControl
 	ctrlKeepAlive             = opControl | 1
 	ctrlShutdown              = opControl | 2
 
@@ -129,12 +129,13 @@ func (m *mock) wantDisconnected(t *testing.T) {
 }
 
 func TestPeerBreaksTheProtocol(t *testing.T) {
+	const afterTheEnd = "after the end of its stream"
 	var nowhere uverbs.Remote
 	for want, act := range map[string]func(*testing.T, *mock){
 		"wrote 1 bytes and announced 536870911": func(t *testing.T, m *mock) { m.write(t, 1<<29-1, 1, m.theirs.Buffer.at(3)) },
 		"wrote 0 bytes and announced 10":        func(t *testing.T, m *mock) { m.write(t, 10, 0, nowhere) },
 		"wrote 4094 bytes with room for 4093":   func(t *testing.T, m *mock) { m.write(t, 4094, 4094, m.theirs.Buffer.at(3)) },
-		"after the end of its stream": func(t *testing.T, m *mock) {
+		afterTheEnd: func(t *testing.T, m *mock) {
 			m.write(t, ctrlShutdown, 0, nowhere)
 			m.write(t, 1, 1, m.theirs.Buffer.at(3))
 		},
@@ -160,8 +161,10 @@ func TestPeerBreaksTheProtocol(t *testing.T) {
 			m.wantDisconnected(t)
 			wantError(t, writeError(conn), syscall.EPROTO, want)
 			check(t, receive(conn, 3))
-			if err := readError(conn); err != io.EOF { //nolint:errorlint // It must be bare.
-				wantError(t, err, syscall.EPROTO, want)
+			if want == afterTheEnd {
+				wantEOF(t, conn)
+			} else {
+				wantError(t, readError(conn), syscall.EPROTO, want)
 			}
 			check(t, conn.Close())
 		})
@@ -277,6 +280,41 @@ func TestSilentPeer(t *testing.T) {
 		check(t, writeError(conn))
 		wantTimeout(t, readError(conn), syscall.ETIMEDOUT)
 		wantTimeout(t, conn.Close(), syscall.ETIMEDOUT)
+	})
+}
+
+// A peer whose disconnection is lost has just fallen silent.
+func TestCloseAfterAPeerThatIsGone(t *testing.T) {
+	config := smallest
+	config.KeepAlive, config.Linger, config.CM.AckTimeout = -1, time.Hour, uverbs.Forever
+	leave := func(t *testing.T, conn *rdmanet.Conn, m *mock, last uint32) {
+		m.write(t, last, 0, uverbs.Remote{})
+		wantEOF(t, conn)
+		check(t, m.QP.Reset())
+	}
+	t.Run("it closed", func(t *testing.T) {
+		conn, m := withMock(t, config)
+		check(t, writeError(conn))
+		leave(t, conn, m, ctrlDisconnect)
+		check(t, background(t, conn.Close)())
+	})
+	t.Run("both streams ended", func(t *testing.T) {
+		conn, m := withMock(t, config)
+		check(t, errors.Join(writeError(conn), conn.CloseWrite()))
+		eventually(t, "the acknowledgement", conn.Idle)
+		leave(t, conn, m, ctrlShutdown)
+		check(t, background(t, conn.Close)())
+	})
+	t.Run("it has yet to read", func(t *testing.T) {
+		conn, m := withMock(t, config)
+		leave(t, conn, m, ctrlShutdown)
+		check(t, errors.Join(writeError(conn), conn.CloseWrite()))
+		if conn.PeerHasFinished() {
+			t.Error("Close would not linger")
+		}
+		closed := background(t, conn.Close)
+		check(t, m.link.Close())
+		wantError(t, closed(), syscall.ECONNRESET)
 	})
 }
 

@@ -137,6 +137,7 @@ func (c *Conn) handle(completions []uverbs.Completion) error {
 			return violationf("used a send, not an RDMA write")
 		default:
 			c.out.ack(markOf(wc.ID))
+			c.endArrived = c.endArrived || c.told != notClosed && c.out.hasAcked(c.endRequest)
 		}
 	}
 	return c.postReceives(received)
@@ -192,11 +193,7 @@ func (c *Conn) sendControl() {
 	for c.err == nil && c.told != closedBoth && c.out.hasControlRoom() {
 		switch {
 		case c.told != c.ours:
-			m := messageShutdown
-			if c.told = c.ours; c.told == closedBoth {
-				m = messageDisconnect
-			}
-			c.post(&uverbs.SendWR{Op: uverbs.OpWriteImm, Imm: uint32(m)}, true)
+			c.sendClosure()
 		case c.theirs < closedWrite && c.in.owesGrant():
 			c.sendGrant()
 		case c.owesProbe:
@@ -206,6 +203,18 @@ func (c *Conn) sendControl() {
 			return
 		}
 	}
+}
+
+func (c *Conn) sendClosure() {
+	m := messageShutdown
+	if c.ours == closedBoth {
+		m = messageDisconnect
+	}
+	c.post(&uverbs.SendWR{Op: uverbs.OpWriteImm, Imm: uint32(m)}, true)
+	if c.told == notClosed {
+		c.endRequest = c.out.posted.requests
+	}
+	c.told = c.ours
 }
 
 func (c *Conn) sendGrant() {

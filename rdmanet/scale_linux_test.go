@@ -212,7 +212,7 @@ func TestLockedMemory(t *testing.T) {
 		kib, fit int
 	}{
 		"rxe":  {{rdmanet.Config{}, 260, 31}, {smallest, 12, 682}},
-		"mlx5": {{rdmanet.Config{}, 312, 26}, {smallest, 20, 409}},
+		"mlx5": {{rdmanet.Config{}, 312, 26}, {smallest, 20, 407}},
 	}[profile]
 	if figures == nil || os.Getpagesize() != 4096 {
 		t.Skip("the figures are for rxe and mlx5, with pages of 4 KiB")
@@ -221,12 +221,18 @@ func TestLockedMemory(t *testing.T) {
 		check(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limitKiB << 10, Max: limitKiB << 10}))
 		check(t, syscall.Setuid(nobody))
 		// mlx5 shares a page of doorbell records among connections, which this pair pays for.
+		const endsPerPage = 32
 		a, b := pair(t, smallest)
+		shared := processStatus(t, "VmPin") - 2*figures[1].kib
 		for _, figure := range figures {
 			before := processStatus(t, "VmPin")
 			c, d := pair(t, figure.config)
 			if kib := (processStatus(t, "VmPin") - before) / 2; kib != figure.kib {
 				t.Errorf("%+v locks %d KiB, want %d", figure.config, kib, figure.kib)
+			}
+			locks := func(ends int) int { return ends*figure.kib + (ends+endsPerPage-1)/endsPerPage*shared }
+			if locks(figure.fit) > limitKiB || locks(figure.fit+1) <= limitKiB {
+				t.Errorf("%d ends lock %d KiB, and one more %d", figure.fit, locks(figure.fit), locks(figure.fit+1))
 			}
 			check(t, errors.Join(c.Close(), d.Close()))
 		}
