@@ -6,9 +6,9 @@ TESTED = $(addprefix linux/,amd64 386 arm64 arm ppc64le riscv64 s390x)
 # How long make soak walks at random on each device, whose guest has two hours in all.
 SOAK = 10m
 
-MODULES = . bench internal/netcompat
+MODULES = . bench internal/netcompat internal/release
 
-.PHONY: demo test test-host test-guests test-emulated soak lint generate bench-mlx5 bench-rxe
+.PHONY: demo test test-host test-guests test-emulated soak lint generate api bench-mlx5 bench-rxe
 
 demo:
 	@scripts/demo
@@ -27,6 +27,7 @@ test-host:
 	CGO_ENABLED=0 GOVERBS_TEST_BOOT=1 go test -vet=off -count=1 -p=2 -timeout=30m ./...
 	CGO_ENABLED=1 go -C bench test ./...
 	go -C bench run ./rxe -trips 10 -kib 64 -runs 1 >/dev/null
+	go -C internal/release test -count=1 ./...
 	$(call compatible,rxe)
 	$(call compatible,mlx5)
 
@@ -75,6 +76,10 @@ compile/%:
 generate:
 	@scripts/require compiler
 	go generate ./...
+
+# Records additions to the API in api/.
+api:
+	go -C internal/release test -count=1 -run Stays -update
 
 # The benchmarks take flags in ARGS, such as ARGS=-h. They run in bench/.
 bench-mlx5:
