@@ -29,9 +29,17 @@ func (qp *QP) Fail(reason error) error {
 			return err
 		}
 		qp.failureMu.Lock()
-		qp.failReason = firstError(qp.failReason, reason)
+		earlier := qp.failReason
+		qp.failReason = firstError(earlier, reason)
 		qp.failureMu.Unlock()
-		return qp.modify(QPChange{State: StateError})
+		// The reason must be there before the first flush can be polled.
+		err := qp.modify(QPChange{State: StateError})
+		if err != nil {
+			qp.failureMu.Lock()
+			qp.failReason = earlier
+			qp.failureMu.Unlock()
+		}
+		return err
 	})
 }
 

@@ -105,6 +105,8 @@ type QP struct {
 	presented GIDEntry
 	groups    map[group]struct{}
 	ece       ECE
+	// offered is ece as it was before any negotiation.
+	offered   ECE
 	negotiate func(options uint32, modify driver.Command) (uint32, error)
 	res       resource
 }
@@ -211,6 +213,7 @@ func (qp *QP) createRings() error {
 	}
 	qp.provider, qp.send.requests = provider, info.Requests
 	qp.ece, qp.negotiate = ECE{Vendor: info.ECEVendor, Options: info.ECEOptions}, info.Negotiate
+	qp.offered = qp.ece
 	return err
 }
 

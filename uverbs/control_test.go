@@ -1,0 +1,64 @@
+package uverbs
+
+import (
+	"errors"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs/uverbstest"
+)
+
+func simulatedQP(t *testing.T) *QP {
+	t.Helper()
+	fabric := uverbstest.NewFabric(uverbstest.Config{})
+	t.Cleanup(fabric.Close)
+	dev, err := Open(fabric.NewAdapter().Name())
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = dev.Close() })
+	pd, badPD := dev.NewPD()
+	cq, badCQ := dev.NewCQ(CQConfig{})
+	if err := errors.Join(badPD, badCQ); err != nil {
+		t.Fatal(err)
+	}
+	qp, err := pd.NewQP(QPConfig{SendCQ: cq})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return qp
+}
+
+// The next peer may have the options that the last one lacked.
+func TestResetRestoresECEOffer(t *testing.T) {
+	const ours, theirs = 0b11, 0b01
+	qp := simulatedQP(t)
+	qp.ece.Options, qp.offered.Options = ours, ours
+	qp.negotiate = func(options uint32, modify driver.Command) (uint32, error) {
+		return options & ours, modify(kernel.DriverData{})
+	}
+	for range 2 {
+		if err := qp.Modify(QPChange{ECE: &ECE{Vendor: qp.ECE().Vendor, Options: theirs}}); err != nil || qp.ECE().Options != theirs {
+			t.Fatalf("negotiated %+v with error %v, want options %#b", qp.ECE(), err, theirs)
+		}
+		if err := qp.Reset(); err != nil || qp.ECE().Options != ours {
+			t.Fatalf("after a reset the offer is %+v with error %v, want options %#b", qp.ECE(), err, ours)
+		}
+	}
+}
+
+func TestRefusedFailLeavesNoReason(t *testing.T) {
+	qp, first, second := simulatedQP(t), errors.New("first"), errors.New("second")
+	restore := sys.InjectFaults(func(sys.Call) error { return syscall.ENOMEM })
+	err := qp.Fail(first)
+	restore()
+	if !errors.Is(err, syscall.ENOMEM) || qp.Err() != nil {
+		t.Fatalf("Fail gave %v and Err %v, want ENOMEM and nil", err, qp.Err())
+	}
+	if err := qp.Fail(second); err != nil || !errors.Is(qp.Err(), second) {
+		t.Errorf("Fail gave %v and Err %v, want nil and the second reason", err, qp.Err())
+	}
+}
