@@ -324,7 +324,7 @@ func TestTwoDevices(t *testing.T) {
 	for _, on := range []*host{h, second, h} {
 		route := keep(cm.Resolve(ctx, at(on.addr, l.Addr().Port()), cm.Options{}))(t)
 		client, server := join(t, l, route, func(request *cm.Request) {
-			device, _ := request.Port()
+			device, _ := request.DevicePort()
 			equal(t, "the request's device", device, on.Index)
 		})
 		equal(t, "the client's device", client.QP().PD().Device().Name(), on.Name)

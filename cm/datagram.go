@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"reflect"
 	"slices"
 	"sync/atomic"
 
@@ -33,6 +34,9 @@ type UDConn struct {
 // own. Port 0 lets the kernel choose. Of the options, TOS and Backlog apply; lookups
 // beyond the backlog, by default 128, are refused.
 func ListenUD(address string, options Options) (*UDConn, error) {
+	if !reflect.ValueOf(options.QP).IsZero() {
+		return nil, fail("listen", address, invalidf("Options.QP is for connections; give its settings to NewQP"))
+	}
 	id, err := bind(ucma.Datagram, address, options)
 	if err != nil {
 		return nil, err
@@ -56,7 +60,7 @@ func ListenUD(address string, options Options) (*UDConn, error) {
 
 // DialUD is [ListenUD] for a client, which need not know its own address: it binds
 // to the one that reaches address, as [Resolve] finds it. It tells the peer nothing;
-// call NewQP, and then Resolve or Join.
+// call NewQP, and then Lookup or Join.
 func DialUD(ctx context.Context, address string, options Options) (*UDConn, error) {
 	p, err := resolve(ctx, ucma.Datagram, address, options)
 	if err != nil {
@@ -71,8 +75,10 @@ func DialUD(ctx context.Context, address string, options Options) (*UDConn, erro
 // LocalAddr returns the address that c is bound to.
 func (c *UDConn) LocalAddr() netip.AddrPort { return c.b.local }
 
-// Port returns the device and its port, without opening the device.
-func (c *UDConn) Port() (device netlink.DeviceIndex, port int) { return c.b.device, c.b.required.Port }
+// DevicePort returns the device and its port, without opening the device.
+func (c *UDConn) DevicePort() (device netlink.DeviceIndex, port int) {
+	return c.b.device, c.b.required.Port
+}
 
 // Device returns the shared device, from which to make a PD, CQs or an SRQ.
 // Do not close it; the package's documentation says how long it stays open.
@@ -149,10 +155,10 @@ func (c *UDConn) interrupted(op, addr string, err error) error {
 	return fail(op, addr, cmp.Or(errors.Unwrap(c.Err()), err))
 }
 
-// Resolve asks the service at address for its QP, with up to [MaxLookupData] bytes
+// Lookup asks the service at address for its QP, with up to [MaxLookupData] bytes
 // for it to see, and returns the bytes of its answer too. The destination's address
 // handle is the caller's to close. A refusal is a [*RejectError].
-func (c *UDConn) Resolve(ctx context.Context, address string, privateData []byte) (to uverbs.Destination, answer []byte, err error) {
+func (c *UDConn) Lookup(ctx context.Context, address string, privateData []byte) (to uverbs.Destination, answer []byte, err error) {
 	if err := cmp.Or(checkPrivateData(privateData, MaxLookupData), c.needQP()); err != nil {
 		return to, nil, fail("look up", address, err)
 	}

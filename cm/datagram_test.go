@@ -64,7 +64,7 @@ type answer struct {
 // ask starts a lookup.
 func (s station) ask(ctx context.Context, address string, privateData []byte) func() (answer, error) {
 	return start(func() (a answer, err error) {
-		a.to, a.privateData, err = s.Resolve(ctx, address, privateData)
+		a.to, a.privateData, err = s.Lookup(ctx, address, privateData)
 		return a, err
 	})
 }
@@ -138,7 +138,7 @@ func TestUDConnMistakes(t *testing.T) {
 	h, ctx := setUp(t), patient(t)
 	wantError(t, errorOf(cm.ListenUD(":0", cm.Options{})), "listen", syscall.EINVAL, "wildcard")
 	c := keep(cm.ListenUD(at(h.addr, 0), cm.Options{}))(t)
-	_, _, err := c.Resolve(ctx, c.LocalAddr().String(), nil)
+	_, _, err := c.Lookup(ctx, c.LocalAddr().String(), nil)
 	wantError(t, err, "look up", syscall.EINVAL, "NewQP")
 	wantError(t, errorOf(c.Join(ctx, groupAddr, cm.JoinOptions{})), "join", syscall.EINVAL, "NewQP")
 	must(c.NewQP(nil, uverbs.QPConfig{}))(t)
@@ -209,4 +209,9 @@ func TestMulticast(t *testing.T) {
 	wantError(t, awaitEnd(t, staying), "group", net.ErrClosed)
 	sender.say(t, group, "again")
 	leaver.hear(t, "again")
+}
+
+func TestListenUDRefusesOptionsForAConnection(t *testing.T) {
+	_, err := cm.ListenUD("192.0.2.1:0", cm.Options{QP: uverbs.QPConfig{SendDepth: 1}})
+	wantError(t, err, "listen", syscall.EINVAL, "Options.QP")
 }

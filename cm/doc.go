@@ -9,6 +9,8 @@
 //
 // [ListenUD] and [DialUD] are for datagrams and multicast.
 //
+// A context limits only the call that it is given to. Private data is copied.
+//
 // # Devices
 //
 // By default, all connections on a device share one [uverbs.Device]. It stays open

@@ -97,9 +97,10 @@ func fail(op, addr string, err error) error {
 }
 
 // closedError also matches what package uverbs says of a closed object.
-type closedError struct{ error }
+type closedError struct{ err error }
 
-func (e closedError) Unwrap() []error { return []error{e.error, os.ErrClosed} }
+func (e closedError) Error() string   { return e.err.Error() }
+func (e closedError) Unwrap() []error { return []error{e.err, os.ErrClosed} }
 
 // invalidf describes a caller's mistake. It matches EINVAL.
 func invalidf(format string, args ...any) error {

@@ -130,7 +130,7 @@ func ExampleUDConn() {
 	exitOn(err)
 
 	// The server answers this with Next and Accept.
-	server, _, err := conn.Resolve(ctx, "192.0.2.1:7471", nil)
+	server, _, err := conn.Lookup(ctx, "192.0.2.1:7471", nil)
 	exitOn(err)
 	defer server.AH.Close()
 	group, err := conn.Join(ctx, netip.MustParseAddr("233.252.0.1"), cm.JoinOptions{SendOnly: true})

@@ -129,7 +129,7 @@ func TestFaultsWithDatagrams(t *testing.T) {
 			}
 			return lookup.Accept(nil)
 		}, func(ctx context.Context) error {
-			to, _, err := c.Resolve(ctx, c.LocalAddr().String(), nil)
+			to, _, err := c.Lookup(ctx, c.LocalAddr().String(), nil)
 			if err != nil {
 				return err
 			}

@@ -33,8 +33,10 @@ func (r *pending) LocalAddr() netip.AddrPort { return r.local }
 // RemoteAddr returns the peer's address.
 func (r *pending) RemoteAddr() netip.AddrPort { return r.remote }
 
-// Port returns the device and its port, without opening the device.
-func (r *pending) Port() (device netlink.DeviceIndex, port int) { return r.device, r.required.Port }
+// DevicePort returns the device and its port, without opening the device.
+func (r *pending) DevicePort() (device netlink.DeviceIndex, port int) {
+	return r.device, r.required.Port
+}
 
 // Device returns the shared device, from which to make a PD, CQs or an SRQ.
 // Do not close it; the package's documentation says how long it stays open.

@@ -40,7 +40,7 @@ func TestNothingIsOpenedUntilItIsNeeded(t *testing.T) {
 	h, ctx := setUp(t), patient(t)
 	l := h.listen(t, cm.Options{})
 	route := keep(cm.Resolve(ctx, l.Addr().String(), cm.Options{}))(t)
-	device, port := route.Port()
+	device, port := route.DevicePort()
 	equal(t, "the route's device and port", []int{int(device), port}, []int{int(h.Index), 1})
 	equal(t, "the route's peer", route.RemoteAddr(), l.Addr())
 	equal(t, "the contexts", h.census(t).Contexts, 0)

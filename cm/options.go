@@ -15,7 +15,7 @@ const (
 	MaxConnectData = 56
 	MaxAcceptData  = 196
 	MaxRejectData  = 148
-	// MaxLookupData is for [UDConn.Resolve], and MaxAnswerData for either answer to it.
+	// MaxLookupData is for [UDConn.Lookup], and MaxAnswerData for either answer to it.
 	MaxLookupData = 180
 	MaxAnswerData = 136
 )

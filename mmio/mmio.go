@@ -14,7 +14,8 @@ import (
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
-// Mapping is a write-only mapping of a device's registers.
+// Mapping is a write-only mapping of a device's registers. It is safe for concurrent
+// use, apart from Close.
 type Mapping struct {
 	memory []byte
 	plain  bool

@@ -5,7 +5,7 @@ package mmio
 // Supported reports whether this architecture has the barriers that devices
 // need. Where it has not, this package orders memory among CPUs only, which
 // serves a simulated device and no real one.
-const Supported = true
+func Supported() bool { return true }
 
 //go:noescape
 func ring(record *uint32, value uint32, register *uint64, word uint64)

@@ -10,7 +10,7 @@ import (
 // Supported reports whether this architecture has the barriers that devices
 // need. Where it has not, this package orders memory among CPUs only, which
 // serves a simulated device and no real one.
-const Supported = false
+func Supported() bool { return false }
 
 func ring(record *uint32, value uint32, register *uint64, word uint64) {
 	Publish(record, value)

@@ -13,7 +13,7 @@ import (
 )
 
 func TestAdapterIsRefusedWithoutBarriers(t *testing.T) {
-	if mmio.Supported || !strings.HasPrefix(testenv.Guest(t), "mlx5") {
+	if mmio.Supported() || !strings.HasPrefix(testenv.Guest(t), "mlx5") {
 		t.Skip("needs mlx5 on an architecture without barriers")
 	}
 	dev, err := uverbs.Open(testenv.Device(t))

@@ -82,7 +82,7 @@ func zeroed(names string) (counters []Counter) {
 // where they show nothing, what the kernel's source sends.
 func capturedValues() map[string]any {
 	n, lkey, rkey := some[ResourceID], some[LKey], some[RKey]
-	pid := func(pid int) Owner { return Owner{PID: some(pid)} }
+	pid := func(pid int) Owner { return Owner{TID: some(pid)} }
 	core, driver := Owner{Kernel: "ib_core"}, Owner{Kernel: "mlx5_ib"}
 	on, off := some(true), some(false)
 	gsi := QP{Number: 1, Port: some(1), Type: QPGSI, State: QPRTS, Owner: core}
@@ -117,7 +117,7 @@ func capturedValues() map[string]any {
 			{ID: 0, Depth: 1023, Users: 2, PollContext: some(PollUnboundWorkqueue), AdaptiveModeration: off, Owner: core},
 			{ID: 1, Depth: 15, Users: 4, AdaptiveModeration: off, Context: n(2), Owner: pid(101)},
 		},
-		"6.1-rxe/mr": []MR{{Length: 4096, LKey: lkey(0x2ee), RKey: rkey(0), PD: n(3), Owner: pid(101)}},
+		"6.1-rxe/mr": []MR{{Len: 4096, LKey: lkey(0x2ee), RKey: rkey(0), PD: n(3), Owner: pid(101)}},
 		"6.1-rxe/pd": []PD{
 			{ID: 0, Users: 1, DMALKey: lkey(0x179), Owner: core},
 			{ID: 1, DMALKey: lkey(0), Context: n(0), Owner: pid(95)},
@@ -148,7 +148,7 @@ func capturedValues() map[string]any {
 			{ID: 3, Depth: 255, Users: 2, PollContext: some(PollSoftIRQ), AdaptiveModeration: on, Owner: driver},
 			{ID: 4, Depth: 15, Users: 4, AdaptiveModeration: off, Context: n(2), Owner: pid(147)},
 		},
-		"6.12-mlx5/mr": []MR{{Length: 4096, LKey: lkey(0x100400), RKey: rkey(0x100400), PD: n(5), Owner: pid(147)}},
+		"6.12-mlx5/mr": []MR{{Len: 4096, LKey: lkey(0x100400), RKey: rkey(0x100400), PD: n(5), Owner: pid(147)}},
 		"6.12-mlx5/pd": []PD{
 			{ID: 0, Users: 2, DMALKey: lkey(0x100101), Owner: core},
 			{ID: 1, Users: 2, DMALKey: lkey(0x100202), Owner: driver},

@@ -17,7 +17,7 @@ type DeviceIndex uint32
 
 // Device describes an RDMA device.
 type Device struct {
-	_     struct{}
+	_     [0]func()
 	Index DeviceIndex
 	Name  string
 	// Ports is the number of ports, which count from 1.
@@ -92,7 +92,7 @@ func decodeInterface(r record) Optional[Interface] {
 
 // Port describes a port of a device.
 type Port struct {
-	_             struct{}
+	_             [0]func()
 	Number        int
 	State         PortState
 	PhysicalState PhysicalState

@@ -329,7 +329,7 @@ func TestCounterSets(t *testing.T) {
 	refused(t, errorOf(conn.CountQP(ctx, device.Index, 1, qp)), syscall.EINVAL, "automatically")
 	rdmatest.NewPair(t, dev, uverbs.QPConfig{Type: uverbs.RC})
 	got := sets()
-	if len(got) == 0 || !got[0].Automatic || got[0].QPType.Value != netlink.QPRC || !got[0].Owner.PID.Valid {
+	if len(got) == 0 || !got[0].Automatic || got[0].QPType.Value != netlink.QPRC || !got[0].Owner.TID.Valid {
 		t.Errorf("after grouping: %+v", got)
 	}
 }

@@ -142,7 +142,9 @@ func TestNamespaces(t *testing.T) {
 	defer run(t, "ip", "netns", "del", "blue")
 	inside := rdmatest.Must(netlink.DialNamespace(blue))(t)
 	defer inside.Close()
-	sees := func(c *netlink.Conn) bool { return slices.Contains(rdmatest.Must(c.Devices(ctx))(t), device) }
+	sees := func(c *netlink.Conn) bool {
+		return slices.ContainsFunc(rdmatest.Must(c.Devices(ctx))(t), func(d netlink.Device) bool { return d.Index == device.Index && d.Name == device.Name })
+	}
 	equal(t, []bool{true, false}, []bool{sees(conn), sees(inside)})
 	refused(t, conn.SetNamespaceMode(ctx, netlink.NamespaceShared), syscall.EBUSY, "other network namespaces")
 	refused(t, conn.Move(ctx, device.Index, "/proc/self/ns/uts"), syscall.EINVAL, "not a network namespace")

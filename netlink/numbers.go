@@ -11,8 +11,8 @@ type ResourceID uint32
 // CounterSetID names a [CounterSet] on a device.
 type CounterSetID uint32
 
-// QPN is a queue pair's number. It converts to its namesake in package uverbs, as
-// do [PSN], [LKey], [RKey], [LID] and [GUID].
+// QPN is a queue pair's number. Package uverbs uses the same type, and so it does
+// for [PSN], [LKey], [RKey] and [GUID].
 type QPN uint32
 
 // PSN is a packet sequence number.

@@ -14,29 +14,29 @@ import (
 // which has ended, or which is outside the caller's PID namespace.
 type Owner struct {
 	_ struct{}
-	// PID is the ID of the creating thread, which in a Go program is seldom that
+	// TID is the ID of the creating thread, which in a Go program is seldom that
 	// of the process: see [Owner.Process].
-	PID Optional[int]
+	TID Optional[int]
 	// Kernel names the module, for a resource of the kernel's own.
 	Kernel string
 }
 
 func decodeOwner(r record) Owner {
-	return Owner{PID: u32[int](r, abi.RDMA_NLDEV_ATTR_RES_PID), Kernel: r.text(abi.RDMA_NLDEV_ATTR_RES_KERN_NAME)}
+	return Owner{TID: u32[int](r, abi.RDMA_NLDEV_ATTR_RES_PID), Kernel: r.text(abi.RDMA_NLDEV_ATTR_RES_KERN_NAME)}
 }
 
 // Process looks up, in /proc, the ID and the name of the owning process.
 func (o Owner) Process() (pid int, name string, err error) {
-	if !o.PID.Valid {
+	if !o.TID.Valid {
 		return 0, "", errors.New("the kernel names no process as the owner")
 	}
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", o.PID.Value))
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", o.TID.Value))
 	if err != nil {
 		return 0, "", err
 	}
 	_, group, _ := strings.Cut(string(status), "\nTgid:")
 	if _, err := fmt.Sscan(group, &pid); err != nil {
-		return 0, "", fmt.Errorf("find the process of thread %d: %w", o.PID.Value, err)
+		return 0, "", fmt.Errorf("find the process of thread %d: %w", o.TID.Value, err)
 	}
 	comm, err := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
 	if err != nil {

@@ -37,7 +37,7 @@ func decodeSummary(r record) Summary {
 
 // Context is one opening of a device by a process.
 type Context struct {
-	_     struct{}
+	_     [0]func()
 	ID    ResourceID
 	Owner Owner
 }
@@ -57,7 +57,7 @@ func decodeContexts(r record) []Context {
 
 // PD is a protection domain.
 type PD struct {
-	_  struct{}
+	_  [0]func()
 	ID ResourceID
 	// Users is the number of resources in it.
 	Users int
@@ -90,9 +90,9 @@ func decodePDs(r record) []PD {
 
 // MR is a memory region.
 type MR struct {
-	_      struct{}
-	ID     ResourceID
-	Length uint64
+	_   struct{}
+	ID  ResourceID
+	Len uint64
 	// The keys are shown only with CAP_NET_ADMIN.
 	LKey Optional[LKey]
 	RKey Optional[RKey]
@@ -112,7 +112,7 @@ func decodeMRs(r record) []MR {
 		r.require(abi.RDMA_NLDEV_ATTR_RES_MRN, abi.RDMA_NLDEV_ATTR_RES_MRLEN)
 		return MR{
 			ID:      u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_MRN).Value,
-			Length:  u64[uint64](r, abi.RDMA_NLDEV_ATTR_RES_MRLEN).Value,
+			Len:     u64[uint64](r, abi.RDMA_NLDEV_ATTR_RES_MRLEN).Value,
 			LKey:    u32[LKey](r, abi.RDMA_NLDEV_ATTR_RES_LKEY),
 			RKey:    u32[RKey](r, abi.RDMA_NLDEV_ATTR_RES_RKEY),
 			PD:      u32[ResourceID](r, abi.RDMA_NLDEV_ATTR_RES_PDN),

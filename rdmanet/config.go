@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"reflect"
 	"syscall"
 	"time"
 
@@ -31,7 +32,8 @@ type Config struct {
 	KeepAlive time.Duration
 	// Linger is how long Close may wait for the peer's adapter to acknowledge what
 	// was written. The default is 10 s. A peer that has closed already gets at most
-	// a second. If Linger is negative, Close resets the connection at once.
+	// a second. If Linger is negative, Close resets the connection at once, which
+	// is unlike [net.TCPConn.SetLinger].
 	Linger time.Duration
 
 	// HandshakeTimeout is how long a listener gives a dialer to complete the
@@ -43,7 +45,7 @@ type Config struct {
 	MaxPending int
 
 	// CM is passed to the connection manager. Its Retries is 7 by default, as with
-	// rsockets, and its QP is not used.
+	// rsockets, and its QP must be zero.
 	CM cm.Options
 }
 
@@ -68,6 +70,9 @@ func (c *Config) complete() error {
 	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, defaultHandshakeTimeout)
 	c.MaxPending = cmp.Or(c.MaxPending, defaultMaxPending)
 	c.CM.Retries = cmp.Or(c.CM.Retries, defaultRetries)
+	if !reflect.ValueOf(c.CM.QP).IsZero() {
+		return fmt.Errorf("CM.QP is set, but the protocol decides the QP: %w", syscall.EINVAL)
+	}
 	return cmp.Or(
 		checkRange("ReadBuffer", c.ReadBuffer, minBuffer, maxBuffer),
 		checkRange("WriteBuffer", c.WriteBuffer, minBuffer, maxBuffer),

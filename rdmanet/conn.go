@@ -197,7 +197,8 @@ func (c *Conn) CloseWrite() error {
 // to reach the peer's read buffer, which needs no help from the peer's program, so
 // the process may exit as soon as it returns. If that is in doubt and the peer had
 // not closed the connection itself, Close returns the reason. Unread data is dropped,
-// and the connection is released in any case.
+// and the connection is released in any case. As with TCP, a second Close returns
+// [net.ErrClosed].
 func (c *Conn) Close() error { return c.close(c.config.Linger) }
 
 func (c *Conn) close(linger time.Duration) error {

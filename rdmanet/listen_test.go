@@ -9,9 +9,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/internal/testenv"
 	"github.com/goverbs/goverbs/rdmanet"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 func TestAddresses(t *testing.T) {
@@ -91,6 +93,7 @@ func TestBadConfig(t *testing.T) {
 		"QueueDepth is 32769, above the limit of 32768":         {QueueDepth: 32769},
 		"HandshakeTimeout is -1s, below the minimum of 0s":      {HandshakeTimeout: -time.Second},
 		"MaxPending is -1, below the minimum of 1":              {MaxPending: -1},
+		"CM.QP is set": {CM: cm.Options{QP: uverbs.QPConfig{SendDepth: 1}}},
 	} {
 		conn, err := config.Dial(t.Context(), "")
 		wantError(t, err, syscall.EINVAL, want)

@@ -75,7 +75,7 @@ func (ah *AH) destroy() error {
 
 func (ah *AH) free() {}
 
-// Destination is where a datagram goes.
+// Destination is where a datagram goes. Whoever made the AH closes it.
 type Destination struct {
 	_    struct{}
 	AH   *AH

@@ -10,7 +10,7 @@ import (
 
 // Features are the optional abilities of a device. Using one that it lacks gives
 // [errors.ErrUnsupported].
-type Features uint32
+type Features uint64
 
 // The optional features.
 const (
@@ -35,8 +35,8 @@ const (
 	FeatureMulticast
 	// FeatureDMABuf is [PD.RegisterDMABuf].
 	FeatureDMABuf
-	// FeatureWideCQEs is [CQConfig.WideEntries].
-	FeatureWideCQEs
+	// FeatureWideEntries is [CQConfig.WideEntries].
+	FeatureWideEntries
 	// FeatureFreeRunningClock is [FreeRunningClock].
 	FeatureFreeRunningClock
 	// FeatureRealTimeClock is [RealTimeClock].
@@ -49,7 +49,7 @@ var featureNames = []flagName[Features]{
 	{FeatureAtomics, "atomics"}, {FeatureGlobalAtomics, "global-atomics"}, {FeatureAtomicWrite, "atomic-write"},
 	{FeatureFlush, "flush"}, {FeatureFlushPersistent, "flush-persistent"}, {FeatureSRQ, "srq"},
 	{FeatureWindowType1, "window-type-1"}, {FeatureWindowType2, "window-type-2"}, {FeatureMulticast, "multicast"},
-	{FeatureDMABuf, "dma-buf"}, {FeatureWideCQEs, "wide-cqes"}, {FeatureFreeRunningClock, "free-running-clock"},
+	{FeatureDMABuf, "dma-buf"}, {FeatureWideEntries, "wide-cqes"}, {FeatureFreeRunningClock, "free-running-clock"},
 	{FeatureRealTimeClock, "real-time-clock"}, {FeatureStateSQD, "state-sqd"},
 }
 
@@ -57,7 +57,7 @@ func (f Features) String() string { return flagNames(featureNames, f) }
 
 // DeviceAttr holds a device's identity and limits.
 type DeviceAttr struct {
-	_                         struct{}
+	_                         [0]func()
 	Firmware                  string
 	NodeGUID, SystemImageGUID GUID
 	VendorID, PartID          uint32
@@ -114,7 +114,7 @@ func newDeviceAttr(reported *abi.ExQueryDeviceResp, caps driver.Capabilities, ve
 		MaxPDs: count(base.MaxPD), MaxMRs: count(base.MaxMR), MaxMWs: count(base.MaxMW), MaxAHs: count(base.MaxAH),
 		MaxCQs: count(base.MaxCQ), MaxQPs: count(base.MaxQP), MaxSRQs: count(base.MaxSRQ),
 		MaxCQDepth: count(base.MaxCQE), MaxQPDepth: count(base.MaxQPWR), MaxSRQDepth: count(base.MaxSRQWR),
-		MaxSGEs: count(base.MaxSGE), MaxReadSGEs: count(base.MaxSGERd), MaxSRQSGEs: count(base.MaxSRQSGE),
+		MaxSGEs: min(count(base.MaxSGE), maxRecordedSGEs), MaxReadSGEs: count(base.MaxSGERd), MaxSRQSGEs: min(count(base.MaxSRQSGE), maxRecordedSGEs),
 		MaxInline:    caps.MaxInline,
 		MaxReadDepth: count(base.MaxQPInitRdAtom), MaxResponderDepth: count(base.MaxQPRdAtom),
 		MaxMulticastGroups: count(base.MaxMcastGrp), MaxQPsPerGroup: count(base.MaxMcastQPAttach),
@@ -139,7 +139,7 @@ func features(reported *abi.ExQueryDeviceResp, caps driver.Capabilities) Feature
 		FeatureWindowType2:      has(abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2A | abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B),
 		FeatureMulticast:        base.MaxMcastGrp > 0 && base.MaxMcastQPAttach > 0,
 		FeatureDMABuf:           caps.DMABuf && reported.ODPCaps.GeneralCaps != 0,
-		FeatureWideCQEs:         caps.WideCQEs,
+		FeatureWideEntries:      caps.WideCQEs,
 		FeatureFreeRunningClock: caps.FreeRunningClock && reported.TimestampMask != 0,
 		FeatureRealTimeClock:    caps.RealTimeClock,
 		FeatureStateSQD:         caps.DrainState,

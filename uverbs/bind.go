@@ -38,11 +38,11 @@ func (qp *QP) Bind(wr BindWR) (Remote, error) {
 
 	mw := wr.Window
 	mw.mu.Lock()
-	mw.key, mw.binds = mw.key.plus(1), mw.binds+1
+	mw.key, mw.binds = stepKey(mw.key, 1), mw.binds+1
 	change := windowChange{window: mw, through: qp, key: mw.key, number: mw.binds}
 	mw.mu.Unlock()
 	bind := driver.Bind{
-		Type2: mw.kind == WindowType2, Flags: driver.SendFlags(wr.Flags), OldKey: uint32(change.key.plus(-1)), NewKey: uint32(change.key),
+		Type2: mw.kind == WindowType2, Flags: driver.SendFlags(wr.Flags), OldKey: uint32(stepKey(change.key, -1)), NewKey: uint32(change.key),
 		Addr: wr.Slice.addr, Len: wr.Slice.length, Access: uint32(wr.Access & windowAccess),
 	}
 	remote := Remote{Addr: bind.Addr, Len: bind.Len, Key: change.key, Access: NoAccess}

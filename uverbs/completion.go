@@ -46,7 +46,7 @@ var statusTexts = []string{
 	StatusLocalLength:          "local length error (the message does not fit its receive)",
 	StatusLocalOperation:       "local QP operation error (on rxe, also a message that does not fit its receive)",
 	StatusLocalProtection:      "local protection error",
-	StatusFlushed:              "flushed (the QP is in the error state; QP.Err has the cause)",
+	StatusFlushed:              "flushed (the QP is in the error state; see QP.Err)",
 	StatusBind:                 "memory window bind error",
 	StatusBadResponse:          "bad response",
 	StatusLocalAccess:          "local access error (the peer wrote where it may not)",

@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// NoRetries asks for none in [ConnectOptions], where zero means the default.
+// NoRetries asks for none in an option for retries, where zero means the default.
 const NoRetries = -1
 
 // ConnectOptions adjust a connection. Zero fields mean the defaults. [Path] and
@@ -30,7 +30,8 @@ type ConnectOptions struct {
 
 	// The rest is for RC only.
 
-	// ReadDepth is by default the most that both ends can handle. More is refused.
+	// ReadDepth is by default what the peer serves, 16 for this package, if the
+	// device can do that. More is refused.
 	ReadDepth int
 	// AckTimeout is 67 ms by default and Retries 6, so that a dead peer is
 	// noticed in half a second, or some seconds if the firmware enforces a longer timeout.

@@ -95,7 +95,7 @@ func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
 func (c CQConfig) check(d *Device) error {
 	needs := map[Clock]Features{FreeRunningClock: FeatureFreeRunningClock, RealTimeClock: FeatureRealTimeClock}[c.Clock]
 	if c.WideEntries {
-		needs |= FeatureWideCQEs
+		needs |= FeatureWideEntries
 	}
 	return firstError(
 		checkRange("Depth", c.Depth, d.attr.MaxCQDepth),

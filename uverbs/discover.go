@@ -25,11 +25,11 @@ type DeviceInfo struct {
 	Index netlink.DeviceIndex
 	// Ports is the number of ports, which count from 1.
 	Ports int
-	// Driver is the kernel driver, and Path the device node. Both are zero if
+	// Driver is the kernel driver, and Node the path of the device node. Both are zero if
 	// the kernel offers the device no node. In a container, the node may be
 	// missing, or be in /dev/infiniband under another name than the kernel's.
 	Driver netlink.DriverID
-	Path   string
+	Node   string
 }
 
 // maxPorts is as many as uverbs can name, though a switchdev adapter has more.
@@ -44,7 +44,8 @@ type found struct {
 }
 
 // Devices lists the machine's RDMA devices without opening them. On a machine
-// that has none, the list is empty and the error nil.
+// that has none, the list is empty and the error nil. Elsewhere than on Linux, the
+// error matches [errors.ErrUnsupported].
 func Devices() ([]DeviceInfo, error) {
 	devices, err := discover()
 	if err != nil && !errors.Is(err, netlink.ErrNoRDMA) {
@@ -78,8 +79,8 @@ func discover() ([]found, error) {
 		f.DeviceInfo = DeviceInfo{Name: device.Name, Index: device.Index, Ports: min(device.Ports, maxPorts)}
 		var node netlink.CharDevice
 		if node, f.err = conn.Uverbs(ctx, device.Index); f.err == nil {
-			f.Driver, f.Path, f.abi = node.Driver, sys.FindDevice(path.Join("/dev/infiniband", node.Name), node.Number), node.ABI
-			f.open = func() (kernel.Node, error) { return openNode(f.Path, node.Number) }
+			f.Driver, f.Node, f.abi = node.Driver, sys.FindDevice(path.Join("/dev/infiniband", node.Name), node.Number), node.ABI
+			f.open = func() (kernel.Node, error) { return openNode(f.Node, node.Number) }
 		}
 	}
 	return devices, nil
@@ -201,7 +202,7 @@ func (f found) provider() (driver.Provider, error) {
 	if f.Driver == abi.RDMA_DRIVER_MLX5 || f.Driver == abi.RDMA_DRIVER_RXE {
 		return nil, fmt.Errorf("%w for %v; add import _ \"github.com/goverbs/goverbs/provider/%[2]v\"", ErrNoProvider, f.Driver)
 	}
-	return nil, fmt.Errorf("%w for %v; there are providers for mlx5 and rxe", ErrNoProvider, f.Driver)
+	return nil, fmt.Errorf("%w for %v; there are providers for mlx5 and rxe: %w", ErrNoProvider, f.Driver, errors.ErrUnsupported)
 }
 
 // errNotPassedIn ends the error of a device that has no node here.

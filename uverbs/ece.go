@@ -16,7 +16,7 @@ type ECE struct {
 }
 
 // ECE returns the options that the QP offers, or after [QPChange.ECE] those that
-// it has taken, until it starts anew from a reset. It takes none of another vendor's.
+// it has taken, until it is reset. It takes none of another vendor's.
 func (qp *QP) ECE() ECE {
 	qp.controlMu.Lock()
 	defer qp.controlMu.Unlock()
@@ -25,9 +25,6 @@ func (qp *QP) ECE() ECE {
 
 // proposing makes a move between states that carries the peer's offer, if any.
 func (qp *QP) proposing(offer *ECE, modify driver.Command) (err error) {
-	if qp.state == StateReset {
-		qp.ece = qp.offered
-	}
 	var taken uint32
 	if offer != nil && qp.negotiate != nil && offer.Vendor == qp.ece.Vendor && offer.Options != 0 {
 		taken, err = qp.negotiate(offer.Options, modify)

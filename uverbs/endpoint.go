@@ -3,13 +3,15 @@ package uverbs
 import (
 	"fmt"
 	"math"
+
+	"github.com/goverbs/goverbs/netlink"
 )
 
 // QPN is a queue pair's number, of 24 bits.
-type QPN uint32
+type QPN = netlink.QPN
 
 // PSN is a packet sequence number, of 24 bits.
-type PSN uint32
+type PSN = netlink.PSN
 
 // QKey is the key that a datagram must carry for a UD QP to accept it. Giving a QP
 // one with the top bit set may need CAP_NET_RAW.
@@ -84,7 +86,8 @@ type endpointV1 struct {
 
 var endpointFormat = format{name: "endpoint", kind: 'E', version: 1}
 
-// MarshalBinary returns 42 bytes that every later version of this package decodes.
+// MarshalBinary returns bytes that every later version of this package decodes.
+// In this version there are 42.
 func (e Endpoint) MarshalBinary() ([]byte, error) {
 	return encode(endpointFormat, endpointV1{
 		QP: e.QP, PSN: e.PSN, QKey: e.QKey, GID: e.GID, LID: e.LID, MTU: uint16(e.MTU),

@@ -31,12 +31,13 @@ func (e *Error) Error() string {
 
 func (e *Error) Unwrap() error { return e.Err }
 
-// Causes of an [Error]. Each also matches the nearest errno.
+// Causes of an [Error]. Most also match the nearest errno.
 var (
 	// ErrNoDevice means that no device has the name asked for, or an active port.
 	ErrNoDevice = newCause("no RDMA device", syscall.ENODEV)
-	// ErrNoProvider means that the device's provider was not imported, or does not exist.
-	ErrNoProvider = newCause("no provider", syscall.EOPNOTSUPP)
+	// ErrNoProvider means that the device's provider was not imported, or does not
+	// exist. Only in the second case does the error match [errors.ErrUnsupported] too.
+	ErrNoProvider = errors.New("no provider")
 	// ErrNoGID means that the port has no address that suits the request.
 	ErrNoGID = newCause("no suitable GID", syscall.EADDRNOTAVAIL)
 	// ErrDeviceRemoved means that the device failed or is gone. Only Close still works.
@@ -48,7 +49,7 @@ var (
 
 	// ErrQueueFull means that completions must be polled before more can be posted.
 	// See also [QP.WaitRoom].
-	ErrQueueFull = newCause("queue full", syscall.ENOMEM)
+	ErrQueueFull = newCause("queue full", syscall.ENOBUFS)
 	// ErrTooManySGEs means that a request has more slices than its queue allows.
 	ErrTooManySGEs = newCause("too many scatter/gather entries", syscall.EINVAL)
 	// ErrInlineTooLarge means that a request has more inline bytes than its queue allows.
@@ -57,10 +58,11 @@ var (
 	ErrMessageSize = newCause("bad message size", syscall.EMSGSIZE)
 	// ErrState means that the QP's state does not allow the operation.
 	ErrState = newCause("wrong QP state", syscall.EINVAL)
-	// ErrOutOfRange means that a request reaches beyond its [Remote].
+	// ErrOutOfRange means that a request reaches beyond its [Remote], or an offset
+	// beyond its region.
 	ErrOutOfRange = newCause("out of range", syscall.EINVAL)
 	// ErrAccess means that a region or a [Remote] does not grant what a request needs.
-	ErrAccess = newCause("access not granted", syscall.EACCES)
+	ErrAccess = newCause("access not granted", syscall.EINVAL)
 )
 
 var errClosed = newCause("use after Close", os.ErrClosed)

@@ -9,10 +9,7 @@ import (
 )
 
 // GUID is an adapter's 64-bit identifier, in the order of the wire.
-type GUID [8]byte
-
-// String returns the form that sysfs and ibv_devinfo use: "0002:c903:00aa:0001".
-func (g GUID) String() string { return netlink.GUID(g).String() }
+type GUID = netlink.GUID
 
 // GID is a port's global address. On RoCE it is an IP address.
 type GID [16]byte

@@ -15,7 +15,7 @@ import (
 // GIDEntry is an entry of a port's GID table.
 //
 // Where one selects a source address, its zero fields match anything and Index
-// is ignored: addresses move between indexes, so each use looks the entry up anew.
+// alone is refused: addresses move between indexes, so each use looks the entry up anew.
 // Unless it gives a GID, it selects only among this network namespace's addresses.
 type GIDEntry struct {
 	_    struct{}
@@ -29,7 +29,9 @@ type GIDEntry struct {
 
 func (e GIDEntry) String() string { return fmt.Sprintf("%d: %v (%v)", e.Index, e.GID, e.Type) }
 
-func (e GIDEntry) selectsAny() bool { return e.GID.IsZero() && e.Type == 0 && e.Interface == 0 }
+func (e GIDEntry) selectsAny() bool {
+	return e.GID.IsZero() && e.Type == 0 && e.Interface == 0 && e.Index == 0
+}
 
 // GIDs returns the occupied entries of a port's GID table. The table may have
 // holes, so an entry's position in the result is not its Index. On RoCE it has the
@@ -93,6 +95,9 @@ func (d *Device) findGIDCheaply(port int, want GIDEntry, peer GID) (GIDEntry, er
 }
 
 func (d *Device) locateGID(port int, want GIDEntry, peer GID, locate locator) (GIDEntry, error) {
+	if want.Index != 0 && want.GID.IsZero() {
+		return GIDEntry{}, invalidf("Source has only an Index, which selects nothing; give it that entry of Device.GIDs")
+	}
 	table, err := d.queryGIDs(port)
 	if err != nil {
 		return GIDEntry{}, err

@@ -20,7 +20,7 @@ import (
 //	init to RTR:   RC and UC: Path, MTU, PeerQP, RecvPSN; RC also: ResponderDepth, RNRTimer
 //	RTR to RTS:    SendPSN; RC also: AckTimeout, Retries, RNRRetries, ReadDepth
 type QPChange struct {
-	_ struct{}
+	_ [0]func()
 	// State is the state to move to. Zero means the present one.
 	State QPState
 
@@ -140,7 +140,7 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 	if m.to == StateReset {
 		qp.forgetRequests()
 		qp.provider.Reset()
-		qp.presented = GIDEntry{}
+		qp.presented, qp.ece = GIDEntry{}, qp.offered
 		qp.lastReceive.clear()
 	}
 	if m.to == StateReset || m.from == StateSQE && m.to == StateRTS {

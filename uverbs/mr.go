@@ -8,13 +8,14 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/netlink"
 )
 
 // LKey is the key by which local requests name a region.
-type LKey uint32
+type LKey = netlink.LKey
 
 // RKey is the key by which a peer's requests name a region or a window.
-type RKey uint32
+type RKey = netlink.RKey
 
 // MR is a memory region: memory that the device may use. It is safe for
 // concurrent use. The memory stays in place and alive until the region is
@@ -75,7 +76,7 @@ func (mr *MR) Slice(lo, hi int) Slice { return Slice{mr.addr, mr.length, mr}.Sli
 // Word returns the eight bytes at offset, which must be aligned in memory, as a
 // word that can be polled while a peer writes it or uses atomics on it. Seeing a
 // value says nothing about other bytes: adapters may place a message's bytes,
-// and those of successive writes, in any order.
+// and those of successive writes, in any order. The word lasts as long as [MR.Bytes].
 func (mr *MR) Word(offset int) (*atomic.Uint64, error) {
 	const op = "address a word"
 	if offset < 0 || offset > len(mr.memory)-wordSize {
@@ -105,7 +106,8 @@ func (mr *MR) free() {
 	sys.Unmap(mr.mapping)
 }
 
-// Slice is a range of a region. The zero Slice is empty.
+// Slice is a range of a region. The zero Slice is empty. Requests refuse one whose
+// region has been closed.
 type Slice struct {
 	addr, length uint64
 	mr           *MR

@@ -47,7 +47,7 @@ type MW struct {
 // The low byte of a window's key changes with each bind.
 const keyVariant RKey = 0xff
 
-func (k RKey) plus(n int) RKey { return k&^keyVariant | (k+RKey(n))&keyVariant }
+func stepKey(k RKey, n int) RKey { return k&^keyVariant | (k+RKey(n))&keyVariant }
 
 // NewMW creates an unbound memory window.
 func (pd *PD) NewMW(kind WindowType) (*MW, error) {
@@ -171,7 +171,7 @@ func (mw *MW) endBind(bind windowChange, succeeded bool) {
 	bind.letGo()
 	// The device still has the key from before the first bind that failed.
 	if !succeeded && int32(mw.binds-bind.number) >= 0 {
-		mw.key, mw.binds = bind.key.plus(-1), bind.number-1
+		mw.key, mw.binds = stepKey(bind.key, -1), bind.number-1
 	}
 }
 

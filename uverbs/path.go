@@ -35,9 +35,12 @@ type Path struct {
 	ServiceLevel uint8
 	// PathBits are the low bits of the source LID, on a port that has several.
 	PathBits uint8
-	// StaticRate limits the rate, as an InfiniBand rate code. Zero is the port's.
-	StaticRate uint8
+	// StaticRate limits the rate. Zero is the port's.
+	StaticRate Rate
 }
+
+// Rate is an InfiniBand rate code, numbered as libibverbs' enum ibv_rate.
+type Rate uint8
 
 const (
 	defaultHopLimit = 64
@@ -54,7 +57,7 @@ type route struct {
 func (d *Device) resolve(p Path, number int) (route, error) {
 	port := d.ports[number-1]
 	r := route{ethernet: port.LinkLayer == Ethernet, attr: abi.AHAttr{
-		DLID: uint16(p.LID), SL: p.ServiceLevel, SrcPathBits: p.PathBits, StaticRate: p.StaticRate, PortNum: uint8(number),
+		DLID: uint16(p.LID), SL: p.ServiceLevel, SrcPathBits: p.PathBits, StaticRate: uint8(p.StaticRate), PortNum: uint8(number),
 	}}
 	if err := p.check(r.ethernet); err != nil {
 		return route{}, err

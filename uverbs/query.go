@@ -95,7 +95,7 @@ func (qp *QP) decodeAttr(r *abi.QueryQPResp) QPAttr {
 }
 
 func (qp *QP) decodePath(dest *abi.QPDest) Path {
-	path := Path{Port: int(qp.port.Load()), ServiceLevel: dest.SL, StaticRate: dest.StaticRate}
+	path := Path{Port: int(qp.port.Load()), ServiceLevel: dest.SL, StaticRate: Rate(dest.StaticRate)}
 	// On RoCE, mlx5 keeps other things in these two.
 	if qp.res.dev.ports[path.Port-1].LinkLayer == InfiniBand {
 		path.LID, path.PathBits = LID(dest.DLID), dest.SrcPathBits

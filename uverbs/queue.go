@@ -17,9 +17,12 @@ type record struct {
 	// others in the queue's overflow table.
 	first tag
 	op    Opcode
+	more  uint8
 	flags SendFlags
-	more  uint16
 }
+
+// maxRecordedSGEs is what a record can count. Devices take far fewer.
+const maxRecordedSGEs = 1<<8 - 1
 
 // The bits of a queue's gate. Any of them stops posting.
 const (

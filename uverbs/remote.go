@@ -12,6 +12,7 @@ import (
 // unknown, and leaves that check to the peer's adapter. An empty range has
 // [NoAccess].
 type Remote struct {
+	_         struct{}
 	Addr, Len uint64
 	Key       RKey
 	Access    Access
@@ -54,8 +55,11 @@ type remoteV1 struct {
 
 var remoteFormat = format{name: "remote range", kind: 'R', version: 1}
 
-// MarshalBinary returns 30 bytes that every later version of this package decodes.
-func (r Remote) MarshalBinary() ([]byte, error) { return encode(remoteFormat, remoteV1(r), r.check()) }
+// MarshalBinary returns bytes that every later version of this package decodes.
+// In this version there are 30.
+func (r Remote) MarshalBinary() ([]byte, error) {
+	return encode(remoteFormat, remoteV1{r.Addr, r.Len, r.Key, r.Access}, r.check())
+}
 
 // AppendBinary appends the result of MarshalBinary to b.
 func (r Remote) AppendBinary(b []byte) ([]byte, error) {
@@ -66,7 +70,10 @@ func (r Remote) AppendBinary(b []byte) ([]byte, error) {
 // UnmarshalBinary decodes the result of MarshalBinary, and refuses a damaged one.
 // Zeros may follow it, as they do in a connection's private data.
 func (r *Remote) UnmarshalBinary(data []byte) error {
-	return decode(remoteFormat, data, r, func(v remoteV1) (Remote, error) { return Remote(v), Remote(v).check() })
+	return decode(remoteFormat, data, r, func(v remoteV1) (Remote, error) {
+		decoded := Remote{Addr: v.Addr, Len: v.Len, Key: v.Key, Access: v.Access}
+		return decoded, decoded.check()
+	})
 }
 
 // MarshalText returns the binary form in hexadecimal, which is also r's JSON.

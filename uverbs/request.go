@@ -3,6 +3,7 @@ package uverbs
 import "github.com/goverbs/goverbs/internal/driver"
 
 // Opcode is an operation that a request asks for, or that a completion reports.
+// The numbers are not those of libibverbs.
 type Opcode uint8
 
 // The operations of a [SendWR], with the transports that have them.
@@ -56,7 +57,7 @@ var opcodeNames = []string{
 func (o Opcode) String() string { return nameOf(opcodeNames, "Opcode", o) }
 
 // SendFlags modify a request.
-type SendFlags uint8
+type SendFlags uint16
 
 // The flags of a request.
 const (

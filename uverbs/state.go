@@ -6,7 +6,8 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
-// QPState is the state of a queue pair.
+// QPState is the state of a queue pair. Zero is none, so the numbers are one above
+// those of libibverbs and package netlink.
 type QPState uint8
 
 // The states of a queue pair.

@@ -22,14 +22,18 @@ func nameOf[T ~uint8 | ~uint32](names []string, kind string, value T) string {
 	return fmt.Sprintf("%s(%d)", kind, uint64(value))
 }
 
+type flags interface {
+	~uint8 | ~uint16 | ~uint32 | ~uint64
+}
+
 // flagName is the name of one flag.
-type flagName[T ~uint8 | ~uint32] struct {
+type flagName[T flags] struct {
 	flag T
 	name string
 }
 
 // flagNames joins the names of the flags set in value.
-func flagNames[T ~uint8 | ~uint32](names []flagName[T], value T) string {
+func flagNames[T flags](names []flagName[T], value T) string {
 	var set []string
 	for _, n := range names {
 		if value&n.flag != 0 {

@@ -1,9 +1,12 @@
 package uverbs
 
-import "time"
+import (
+	"math"
+	"time"
+)
 
-// Forever is an acknowledgement timeout that never expires.
-const Forever time.Duration = -1
+// Forever is a timeout that never expires.
+const Forever time.Duration = math.MaxInt64
 
 // The greatest retry count. For receiver-not-ready retries it means no limit.
 const maxRetries = 7

@@ -48,7 +48,7 @@ func withProber(ctx context.Context, address string, do func(*prober) error) err
 		return err
 	}
 	defer answers.Close()
-	to, _, err := ud.Resolve(ctx, address, nil)
+	to, _, err := ud.Lookup(ctx, address, nil)
 	if err != nil {
 		return err
 	}

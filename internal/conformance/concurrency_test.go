@@ -46,7 +46,7 @@ func complete(ctx context.Context, s *rdmatest.Side, wr uverbs.SendWR) (uverbs.C
 func mappings(t *testing.T, dev *uverbs.Device) int {
 	t.Helper()
 	needsKernel(t, "a simulated device maps nothing")
-	return bytes.Count(rdmatest.Must(os.ReadFile("/proc/self/maps"))(t), []byte(dev.Info().Path+"\n"))
+	return bytes.Count(rdmatest.Must(os.ReadFile("/proc/self/maps"))(t), []byte(dev.Info().Node+"\n"))
 }
 
 // An adapter has few doorbell registers. QPs of different goroutines share them,

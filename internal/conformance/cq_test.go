@@ -60,7 +60,7 @@ func eachWidth(t *testing.T, dev *uverbs.Device, test func(t *testing.T, wide bo
 	t.Helper()
 	t.Run("narrow", func(t *testing.T) { test(t, false) })
 	t.Run("wide", func(t *testing.T) {
-		needs(t, dev, uverbs.FeatureWideCQEs)
+		needs(t, dev, uverbs.FeatureWideEntries)
 		test(t, true)
 	})
 }

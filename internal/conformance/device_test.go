@@ -21,7 +21,7 @@ import (
 func TestGuestProfile(t *testing.T) {
 	const (
 		common     = uverbs.FeatureAtomics | uverbs.FeatureSRQ | uverbs.FeatureWindowType1 | uverbs.FeatureWindowType2 | uverbs.FeatureMulticast
-		mlx5       = common | uverbs.FeatureDMABuf | uverbs.FeatureWideCQEs | uverbs.FeatureFreeRunningClock
+		mlx5       = common | uverbs.FeatureDMABuf | uverbs.FeatureWideEntries | uverbs.FeatureFreeRunningClock
 		simulation = mlx5&^uverbs.FeatureDMABuf | uverbs.FeatureRealTimeClock
 	)
 	rxe := common | uverbs.FeatureStateSQD
@@ -82,7 +82,7 @@ func TestUnsupported(t *testing.T) {
 		{uverbs.FeatureWindowType1, func() error { return errorOf(pd.NewMW(uverbs.WindowType1)) }},
 		{uverbs.FeatureWindowType2, func() error { return errorOf(pd.NewMW(uverbs.WindowType2)) }},
 		{uverbs.FeatureDMABuf, func() error { return errorOf(pd.RegisterDMABuf(os.Stdin, 0, 8, 0, 0)) }},
-		{uverbs.FeatureWideCQEs, func() error { return errorOf(dev.NewCQ(uverbs.CQConfig{WideEntries: true})) }},
+		{uverbs.FeatureWideEntries, func() error { return errorOf(dev.NewCQ(uverbs.CQConfig{WideEntries: true})) }},
 		{uverbs.FeatureFreeRunningClock, func() error { return errorOf(dev.NewCQ(uverbs.CQConfig{Clock: uverbs.FreeRunningClock})) }},
 		{uverbs.FeatureRealTimeClock, func() error { return errorOf(dev.NewCQ(uverbs.CQConfig{Clock: uverbs.RealTimeClock})) }},
 		{uverbs.FeatureStateSQD, func() error { return l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD}) }},

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"os"
 	"slices"
+	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
@@ -120,5 +122,12 @@ func TestSplit(t *testing.T) {
 	mr := rdmatest.Must(rdmatest.Must(rdmatest.Open(t).NewPD())(t).Alloc(10, 0))(t)
 	if got, want := mr.Split(4), []uverbs.Slice{mr.Slice(0, 4), mr.Slice(4, 8)}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
+func TestSourceByIndexAloneIsRefused(t *testing.T) {
+	side := rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{Source: uverbs.GIDEntry{Index: 1}})
+	if _, err := side.QP.Endpoint(); !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), "Device.GIDs") {
+		t.Errorf("got %v", err)
 	}
 }

@@ -88,7 +88,7 @@ func TestConnections(t *testing.T) {
 	testenv.Guest(t)
 	addr := testenv.Addr(t)
 	if !inside() {
-		withNodes(node{host: rdmatest.Open(t).Info().Path}, node{host: cmNode}).rerun(t)
+		withNodes(node{host: rdmatest.Open(t).Info().Node}, node{host: cmNode}).rerun(t)
 		return
 	}
 	connect(t, addr)
@@ -98,7 +98,7 @@ func TestConnectionsWithoutTheirNode(t *testing.T) {
 	testenv.Guest(t)
 	addr := testenv.Addr(t)
 	if !inside() {
-		withNodes(node{host: rdmatest.Open(t).Info().Path}).rerun(t)
+		withNodes(node{host: rdmatest.Open(t).Info().Node}).rerun(t)
 		return
 	}
 	for _, err := range append(dials(t, addr), listens(addr)...) {

@@ -33,22 +33,22 @@ func TestTwoDevices(t *testing.T) {
 	first, second := rdmatest.Open(t).Info(), addSpare(t)
 
 	t.Run("one node", func(t *testing.T) {
-		c := withNodes(node{host: second.Path})
+		c := withNodes(node{host: second.Node})
 		c.run(t, "goverbs", "devices").succeeds(t, first.Name, "pass the device node in", spareAddress)
 		c.transfers(t, second.Name)
-		c.run(t, "hello", "-d", first.Name).fails(t, first.Name, first.Path+": no such file", "pass the device node in")
+		c.run(t, "hello", "-d", first.Name).fails(t, first.Name, first.Node+": no such file", "pass the device node in")
 	})
 
 	t.Run("renamed", func(t *testing.T) {
-		withNodes(node{host: first.Path, path: nodeDir + "/adapter"}).transfers(t, first.Name)
+		withNodes(node{host: first.Node, path: nodeDir + "/adapter"}).transfers(t, first.Name)
 	})
 
 	t.Run("renumbered", func(t *testing.T) {
-		c := withNodes(node{host: second.Path, path: first.Path})
+		c := withNodes(node{host: second.Node, path: first.Node})
 		c.transfers(t, second.Name)
 		// The usual cure for a wrong node, to replace it, would cost the device that works.
 		c.run(t, "goverbs", "doctor", "--timeout=1m").succeeds(t,
-			first.Path+": not the character device", "pass the device node in fix: sudo docker run --device "+first.Path, "RDMA works on spare/1.")
+			first.Node+": not the character device", "pass the device node in fix: sudo docker run --device "+first.Node, "RDMA works on spare/1.")
 	})
 
 	t.Run("an address on one", func(t *testing.T) {
@@ -74,11 +74,11 @@ func TestTwoDevices(t *testing.T) {
 
 	// In these two, the first device's missing node is not what went wrong.
 	t.Run("forbidden", func(t *testing.T) {
-		withNodes(node{host: second.Path, mode: 0o600}).run(t, "hello").fails(t, second.Path+": permission denied", "read and write access")
+		withNodes(node{host: second.Node, mode: 0o600}).run(t, "hello").fails(t, second.Node+": permission denied", "read and write access")
 	})
 	t.Run("down", func(t *testing.T) {
 		shell(t, "ip link set spare down")
-		withNodes(node{host: second.Path}).run(t, "goverbs", "selftest").fails(t, "has an active port; there is spare")
+		withNodes(node{host: second.Node}).run(t, "goverbs", "selftest").fails(t, "has an active port; there is spare")
 	})
 }
 
@@ -92,5 +92,5 @@ func TestDeviceCgroup(t *testing.T) {
 	defer eventually(t, "the cgroup to empty", func() bool { return os.Remove(c.cgroup) == nil })
 	rdmatest.Check(t, os.WriteFile(c.cgroup+"/devices.deny", []byte("a"), 0))
 	c.run(t, "goverbs", "doctor", "-d", info.Name).fails(t,
-		info.Path+": operation not permitted; a device cgroup forbids it", "docker run --device "+info.Path)
+		info.Node+": operation not permitted; a device cgroup forbids it", "docker run --device "+info.Node)
 }

@@ -24,7 +24,7 @@ func TestEmptyRoot(t *testing.T) {
 	testenv.Guest(t)
 	dev := rdmatest.Open(t)
 	if !inside() {
-		withNodes(node{host: dev.Info().Path}).rerun(t)
+		withNodes(node{host: dev.Info().Node}).rerun(t)
 		return
 	}
 
@@ -34,7 +34,7 @@ func TestEmptyRoot(t *testing.T) {
 			paths = append(paths, path)
 			return err
 		}))
-		if diff := cmp.Diff([]string{"/", entrypoint, "/dev", nodeDir, dev.Info().Path}, paths); diff != "" {
+		if diff := cmp.Diff([]string{"/", entrypoint, "/dev", nodeDir, dev.Info().Node}, paths); diff != "" {
 			t.Error(diff)
 		}
 		refused(t, os.Mkdir("/tmp", 0o777), syscall.EROFS)

@@ -31,7 +31,7 @@ const (
 )
 
 // SendFlags modify a send request.
-type SendFlags uint8
+type SendFlags uint16
 
 // The flags of a send request.
 const (

@@ -24,7 +24,7 @@ func must[T any](value T, err error) T {
 
 func connect(t *testing.T, config uverbs.CQConfig) (*uverbs.QP, *uverbs.CQ, *plainmlx5.QP) {
 	t.Helper()
-	if !mmio.Supported {
+	if !mmio.Supported() {
 		t.Skip("there is no mlx5 provider for this architecture")
 	}
 	plain := plainmlx5.New()
@@ -45,7 +45,7 @@ func connect(t *testing.T, config uverbs.CQConfig) (*uverbs.QP, *uverbs.CQ, *pla
 
 // This device is not a simulation, so the provider takes it for hardware.
 func TestArchitectureWithoutBarriers(t *testing.T) {
-	if mmio.Supported {
+	if mmio.Supported() {
 		t.Skip("this architecture has them")
 	}
 	plain := plainmlx5.New()

@@ -70,7 +70,7 @@ func TestPrivilegeDrop(t *testing.T) {
 	dev := rdmatest.Open(t)
 	isolated(t, func() {
 		a, b := newPair(t, dev, uverbs.QPConfig{})
-		check(t, os.Chmod(dev.Info().Path, 0o666)) // as rdma-core's udev rules do
+		check(t, os.Chmod(dev.Info().Node, 0o666)) // as rdma-core's udev rules do
 		dropPrivileges(t)
 		later := rdmatest.Open(t)
 		for thread := range uint8(4) {

@@ -91,7 +91,7 @@ func TestCloseLetsSoftRoCEBeDeleted(t *testing.T) {
 	a, b := newPair(t, dev, uverbs.QPConfig{})
 	exchange(t, a, b, 1)
 	deleted := inBackground(t, exec.CommandContext(t.Context(), testenv.Program(t, "rdma"), "link", "delete", spare).Run)
-	eventually(t, "the deletion to begin", func() bool { return !exists(dev.Info().Path) })
+	eventually(t, "the deletion to begin", func() bool { return !exists(dev.Info().Node) })
 	must(a.QP.Query())(t)
 	check(t, dev.Close())
 	check(t, deleted())

@@ -151,11 +151,11 @@ func TestText(t *testing.T) {
 func TestUnopenableDeviceIsListed(t *testing.T) {
 	testenv.Guest(t)
 	info := rdmatest.Open(t).Info()
-	rdmatest.Check(t, os.Rename(info.Path, info.Path+".hidden"))
-	t.Cleanup(func() { rdmatest.Check(t, os.Rename(info.Path+".hidden", info.Path)) })
+	rdmatest.Check(t, os.Rename(info.Node, info.Node+".hidden"))
+	t.Cleanup(func() { rdmatest.Check(t, os.Rename(info.Node+".hidden", info.Node)) })
 
 	_, dev, ports := listed(t)
-	match(t, string(dev["error"]), info.Path+": no such file")
+	match(t, string(dev["error"]), info.Node+": no such file")
 	if dev["max_qp"] != nil || ports[0]["active_mtu"] != nil || string(ports[0]["state"]) != `"ACTIVE"` {
 		t.Errorf("want only what netlink knows, got %s", dev)
 	}

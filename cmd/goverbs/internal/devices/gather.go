@@ -41,8 +41,8 @@ func list(ctx context.Context, only string) ([]device, error) {
 			NodeGUID: l.NodeGUID.String(), SystemImageGUID: l.SystemImageGUID.String(), Ports: []port{},
 		}
 		for _, info := range infos {
-			if info.Index == l.Index && info.Path != "" {
-				d.Driver, d.Path = info.Driver.String(), info.Path
+			if info.Index == l.Index && info.Node != "" {
+				d.Driver, d.Path = info.Driver.String(), info.Node
 			}
 		}
 		d.locate(deviceClass)

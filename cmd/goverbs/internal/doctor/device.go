@@ -22,12 +22,12 @@ func (e *exam) checkDevice(ctx context.Context, info uverbs.DeviceInfo) {
 	}
 	dev, err := uverbs.Open(info.Name)
 	switch {
-	case errors.Is(err, syscall.ENODEV) && slices.ContainsFunc(e.devices, func(d uverbs.DeviceInfo) bool { return d != info && d.Path == info.Path }):
+	case errors.Is(err, syscall.ENODEV) && slices.ContainsFunc(e.devices, func(d uverbs.DeviceInfo) bool { return d != info && d.Node == info.Node }):
 		// A container has another device's node under this name, which must stay.
-		e.note(s, checkNode, problemf("%v", cause(err)).fixedBy(passIn(info.Path)))
+		e.note(s, checkNode, problemf("%v", cause(err)).fixedBy(passIn(info.Node)))
 		return
 	case errors.As(err, new(*fs.PathError)):
-		e.note(s, checkNode, problemf("%v", cause(err)).fixedBy(fixNode(info.Path, splitNumber(node.Number), err)...))
+		e.note(s, checkNode, problemf("%v", cause(err)).fixedBy(fixNode(info.Node, splitNumber(node.Number), err)...))
 		return
 	case errors.Is(err, uverbs.ErrNoProvider):
 		v := problemf("goverbs has no provider for %v; Soft-RoCE can stand in on Ethernet", info.Driver)
@@ -38,7 +38,7 @@ func (e *exam) checkDevice(ctx context.Context, info uverbs.DeviceInfo) {
 		return
 	}
 	defer dev.Close()
-	e.note(s, checkNode, okf("%s opens", info.Path))
+	e.note(s, checkNode, okf("%s opens", info.Node))
 	e.note(s, checkProvider, okf("%v", info.Driver))
 	if !e.note(s, checkMemlock, lockedMemory(dev)) {
 		return

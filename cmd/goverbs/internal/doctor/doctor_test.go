@@ -88,10 +88,10 @@ func TestNodes(t *testing.T) {
 		status status
 		words  string
 	}{
-		"missing":           {"rm " + info.Path, checkNode, statusProblem, "no such file"},
+		"missing":           {"rm " + info.Node, checkNode, statusProblem, "no such file"},
 		"no directory":      {"rm -r /dev/infiniband", checkNode, statusProblem, "no such file"},
-		"another device":    {"rm " + info.Path + "; cp -a /dev/null " + info.Path, checkNode, statusProblem, "not the character device"},
-		"private":           {"chmod 600 " + info.Path, checkNode, statusProblem, "permission denied"},
+		"another device":    {"rm " + info.Node + "; cp -a /dev/null " + info.Node, checkNode, statusProblem, "not the character device"},
+		"private":           {"chmod 600 " + info.Node, checkNode, statusProblem, "permission denied"},
 		"private directory": {"chmod 700 /dev/infiniband", checkNode, statusProblem, "permission denied"},
 		"rdma_cm missing":   {"rm " + cm, checkCM, statusWarning, "no such file"},
 		"rdma_cm private":   {"chmod 600 " + cm, checkCM, statusWarning, "permission denied"},

@@ -77,7 +77,7 @@ func (o Owners) Row(owner netlink.Owner) Row {
 		if err != nil {
 			name = owner.Kernel
 		}
-		o[owner] = Row{Maybe("pid", owner.PID), If(err == nil, "tgid", process), If(name != "", "comm", name)}
+		o[owner] = Row{Maybe("pid", owner.TID), If(err == nil, "tgid", process), If(name != "", "comm", name)}
 	}
 	return o[owner]
 }

@@ -13,7 +13,7 @@ type printer struct {
 	report         struct {
 		Test      test     `json:"test"`
 		Operation string   `json:"operation"`
-		Device    string   `json:"device"`
+		Device    string   `json:"ifname"`
 		QPs       int      `json:"qps"`
 		Results   []result `json:"results"`
 	}

@@ -137,7 +137,7 @@ func cq(c netlink.CQ) description {
 
 func mr(m netlink.MR) description {
 	return description{m.Owner, m.Details, fields.Row{
-		fields.Of("mrn", m.ID), key("rkey", m.RKey), key("lkey", m.LKey), fields.Of("mrlen", m.Length), fields.Maybe("pdn", m.PD),
+		fields.Of("mrn", m.ID), key("rkey", m.RKey), key("lkey", m.LKey), fields.Of("mrlen", m.Len), fields.Maybe("pdn", m.PD),
 	}}
 }
 

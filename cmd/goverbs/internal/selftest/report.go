@@ -18,14 +18,20 @@ import (
 
 // machine is what someone who reads a report needs to know about one end.
 type machine struct {
-	Adapter  string `json:"adapter"`
-	Firmware string `json:"firmware"`
-	Port     string `json:"port"`
-	Atomics  bool   `json:"atomics"`
-	CPU      string `json:"cpu"`
-	Cores    int    `json:"cores"`
-	Kernel   string `json:"kernel"`
-	Build    string `json:"build"`
+	Device    string `json:"ifname"`
+	Driver    string `json:"driver"`
+	VendorID  uint32 `json:"vendor_id"`
+	PartID    uint32 `json:"vendor_part_id"`
+	Board     string `json:"board_id"`
+	Firmware  string `json:"fw"`
+	Port      int    `json:"port"`
+	LinkLayer string `json:"link_layer"`
+	MTU       int    `json:"active_mtu"`
+	Atomics   bool   `json:"atomics"`
+	CPU       string `json:"cpu"`
+	Cores     int    `json:"cores"`
+	Kernel    string `json:"kernel"`
+	Build     string `json:"build"`
 }
 
 // readText returns "unknown" for a file that this system does not have.
@@ -37,15 +43,15 @@ func readText(path string) string {
 func describe(a *adapter.Adapter) machine {
 	attr, port := a.Attr(), a.Port
 	m := machine{
-		Adapter: fmt.Sprintf("%s, driver %v, vendor %#x, part %d, board %s", a.Name(), a.Info().Driver, attr.VendorID, attr.PartID,
-			readText(filepath.Join("/sys/class/infiniband", a.Name(), "board_id"))),
+		Device: a.Name(), Driver: a.Info().Driver.String(), VendorID: attr.VendorID, PartID: attr.PartID,
+		Board:    readText(filepath.Join("/sys/class/infiniband", a.Name(), "board_id")),
 		Firmware: cmp.Or(attr.Firmware, "unknown"),
-		Port:     fmt.Sprintf("%d, %v, MTU %d", port.Number, port.LinkLayer, port.MTU),
-		Atomics:  a.Supports(uverbs.FeatureAtomics),
-		CPU:      cpuModel(readText("/proc/cpuinfo")) + ", " + runtime.GOARCH,
-		Cores:    runtime.GOMAXPROCS(0),
-		Kernel:   kernelRelease(),
-		Build:    runtime.Version(),
+		Port:     port.Number, LinkLayer: port.LinkLayer.String(), MTU: int(port.MTU),
+		Atomics: a.Supports(uverbs.FeatureAtomics),
+		CPU:     cpuModel(readText("/proc/cpuinfo")) + ", " + runtime.GOARCH,
+		Cores:   runtime.GOMAXPROCS(0),
+		Kernel:  kernelRelease(),
+		Build:   runtime.Version(),
 	}
 	if info, ok := debug.ReadBuildInfo(); ok {
 		m.Build = "goverbs " + info.Main.Version + ", " + m.Build
@@ -67,15 +73,17 @@ func cpuModel(cpuinfo string) string {
 }
 
 func (m machine) printable() machine {
-	for _, text := range []*string{&m.Adapter, &m.Firmware, &m.Port, &m.CPU, &m.Kernel, &m.Build} {
+	for _, text := range []*string{&m.Device, &m.Driver, &m.Board, &m.Firmware, &m.LinkLayer, &m.CPU, &m.Kernel, &m.Build} {
 		*text = cli.Text(*text)
 	}
 	return m
 }
 
 func (m machine) print(w io.Writer, title string) {
+	device := fmt.Sprintf("%s, driver %s, vendor %#x, part %d, board %s", m.Device, m.Driver, m.VendorID, m.PartID, m.Board)
+	port := fmt.Sprintf("%d, %s, MTU %d", m.Port, m.LinkLayer, m.MTU)
 	fmt.Fprintf(w, "%s\n  adapter   %s\n  firmware  %s\n  port      %s\n  atomics   %t\n  CPU       %s\n  cores     %d\n  kernel    %s\n  build     %s\n",
-		title, m.Adapter, m.Firmware, m.Port, m.Atomics, m.CPU, m.Cores, m.Kernel, m.Build)
+		title, device, m.Firmware, port, m.Atomics, m.CPU, m.Cores, m.Kernel, m.Build)
 }
 
 // totals is the work of this process: of one end, or on one host of both.

@@ -60,8 +60,8 @@ func TestCPUModel(t *testing.T) {
 func TestPeerCannotControlTheTerminal(t *testing.T) {
 	const e = "\x1b[2J"
 	var out strings.Builder
-	machine{Adapter: e, Firmware: e, Port: e, CPU: e, Kernel: e, Build: e}.printable().print(&out, "Peer")
-	if strings.Count(out.String(), `\x1b[2J`) != 6 {
+	machine{Device: e, Driver: e, Board: e, Firmware: e, LinkLayer: e, CPU: e, Kernel: e, Build: e}.printable().print(&out, "Peer")
+	if strings.Count(out.String(), `\x1b[2J`) != 8 {
 		t.Errorf("%q", &out)
 	}
 }
