@@ -62,12 +62,16 @@ var matrix = []row{
 	}},
 	{kernel: "6.1", device: "mlx5", suites: []suite{
 		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(container),
-		all(cm), all(rping), streamLayouts, except(model, "Pyverbs", "Perftest"),
+		all(cm), all(rping), streamLayouts,
 	}},
 	{kernel: "6.12", device: "mlx5-ib", suites: []suite{
-		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(examples), all(model),
+		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(examples),
 	}},
 	{kernel: "6.12", device: "mlx5-realtime,mlx5", cpus: 2, suites: []suite{all(conformance), all(model)}},
+
+	// The model's own tests want an adapter that other packages have not altered.
+	{kernel: "6.12", device: "mlx5-ib", suites: []suite{all(model)}},
+	{kernel: "6.1", device: "mlx5", suites: []suite{except(model, "Pyverbs", "Perftest")}},
 
 	// With one processor for goroutines, the test of spinning has no race to show.
 	{kernel: "6.12", device: "rxe", cpus: 2, race: true, suites: []suite{
