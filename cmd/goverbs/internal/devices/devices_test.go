@@ -151,8 +151,9 @@ func TestText(t *testing.T) {
 func TestUnopenableDeviceIsListed(t *testing.T) {
 	testenv.Guest(t)
 	info := rdmatest.Open(t).Info()
-	rdmatest.Check(t, os.Rename(info.Node, info.Node+".hidden"))
-	t.Cleanup(func() { rdmatest.Check(t, os.Rename(info.Node+".hidden", info.Node)) })
+	const hidden = "/dev/hidden" // Within its directory, a node is found under any name.
+	rdmatest.Check(t, os.Rename(info.Node, hidden))
+	t.Cleanup(func() { rdmatest.Check(t, os.Rename(hidden, info.Node)) })
 
 	_, dev, ports := listed(t)
 	match(t, string(dev["error"]), info.Node+": no such file")
