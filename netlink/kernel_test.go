@@ -145,7 +145,7 @@ func TestOwner(t *testing.T) {
 	ctx, conn, device := dial(t)
 	side := rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{Type: uverbs.RC})
 	qps := rdmatest.Must(collect(conn.AllQPs(ctx, device.Index)))(t)
-	i := slices.IndexFunc(qps, func(qp netlink.QP) bool { return qp.Number == netlink.QPN(side.QP.Number()) })
+	i := slices.IndexFunc(qps, func(qp netlink.QP) bool { return qp.Number == side.QP.Number() })
 	if i < 0 {
 		t.Fatalf("QP %d is not among %+v", side.QP.Number(), qps)
 	}
@@ -228,7 +228,7 @@ func crowd(t testing.TB, n int) (numbers []netlink.QPN) {
 	srq := rdmatest.Must(pd.NewSRQ(uverbs.SRQConfig{Depth: 1}))(t)
 	for range n {
 		qp := rdmatest.Must(pd.NewQP(uverbs.QPConfig{Type: uverbs.RC, SendCQ: cq, SRQ: srq, SendDepth: 1}))(t)
-		numbers = append(numbers, netlink.QPN(qp.Number()))
+		numbers = append(numbers, qp.Number())
 	}
 	slices.Sort(numbers)
 	return numbers
@@ -307,7 +307,7 @@ func TestCounterSets(t *testing.T) {
 	equal(t, nil, sets())
 	equal(t, 0, rdmatest.Must(conn.Grouping(ctx, device.Index, 1))(t))
 
-	qp := netlink.QPN(rdmatest.NewSide(t, dev, uverbs.QPConfig{Type: uverbs.RC}).QP.Number())
+	qp := rdmatest.NewSide(t, dev, uverbs.QPConfig{Type: uverbs.RC}).QP.Number()
 	id, err := conn.CountQP(ctx, device.Index, 1, qp)
 	// mlx5 counts by QP whenever it has counters at all.
 	if _, missing := os.Stat("/sys/class/infiniband/" + device.Name + "/ports/1/hw_counters"); profile == "rxe" || missing != nil {

@@ -49,7 +49,7 @@ var featureNames = []flagName[Features]{
 	{FeatureAtomics, "atomics"}, {FeatureGlobalAtomics, "global-atomics"}, {FeatureAtomicWrite, "atomic-write"},
 	{FeatureFlush, "flush"}, {FeatureFlushPersistent, "flush-persistent"}, {FeatureSRQ, "srq"},
 	{FeatureWindowType1, "window-type-1"}, {FeatureWindowType2, "window-type-2"}, {FeatureMulticast, "multicast"},
-	{FeatureDMABuf, "dma-buf"}, {FeatureWideEntries, "wide-cqes"}, {FeatureFreeRunningClock, "free-running-clock"},
+	{FeatureDMABuf, "dma-buf"}, {FeatureWideEntries, "wide-entries"}, {FeatureFreeRunningClock, "free-running-clock"},
 	{FeatureRealTimeClock, "real-time-clock"}, {FeatureStateSQD, "state-sqd"},
 }
 

@@ -231,6 +231,24 @@ func TestFaultyAdapter(t *testing.T) {
 func TestAdapterWithoutDriver(t *testing.T) {
 	needProfile(t, "mlx5")
 	shell(t, "rmmod mlx5_ib")
-	t.Cleanup(func() { shell(t, "modprobe mlx5_ib") })
+	defer func() {
+		shell(t, "modprobe mlx5_ib")
+		teachLinkState(t)
+	}()
 	cure(t, "", examine(t, "").want(t, checkModules, statusProblem, "has no RDMA driver"))
+}
+
+// teachLinkState takes the link down and up. Loaded over an interface that is up,
+// mlx5_ib believes the port down (last_port_state), and would give a later test no
+// event when it does go down.
+func teachLinkState(t *testing.T) {
+	m, device := model(t)
+	dev := rdmatest.Open(t)
+	rdmatest.Check(t, m.SetLink(1, false))
+	await(t, device, checkPort, statusProblem, "check the cable")
+	rdmatest.Check(t, m.SetLink(1, true))
+	for event := (uverbs.Event{}); event.Type != uverbs.EventPortActive; {
+		event = rdmatest.Must(dev.NextEvent(rdmatest.Context(t)))(t)
+	}
+	until(t, device, report.healthy)
 }
