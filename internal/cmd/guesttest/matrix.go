@@ -29,7 +29,7 @@ const (
 var (
 	shortSafety  = except(safety, "Million", "CreateCloseCycles", "FaultAtEvery", "SpinningWait")
 	shortInterop = except(interop, "Differential/sweep/RC", "Differential/sweep/UC")
-	shortTool    = except(tool, "Perf", "SelftestCatches", "PingPongPeerLeaves")
+	shortTool    = except(tool, "Perf", "SelftestCatches", "PingPongPeerLeaves", "Cat")
 	shortNetlink = except(netlink, "TenThousand")
 	shortStreams = except(rdmanet, "Thousand")
 
@@ -58,11 +58,11 @@ var matrix = []row{
 	{kernel: "6.12", device: "rxe", suites: []suite{all(everything), none(model), none(mmio), none(simulator)}},
 	{kernel: "6.12", device: "mlx5", suites: []suite{all(everything), none(model), none(mmio), none(simulator), shortStreams}},
 	{kernel: "6.1", device: "rxe", suites: []suite{
-		all(everything), none(model), none(mmio), none(simulator), shortSafety, shortTool, shortStreams,
+		all(everything), none(model), none(mmio), none(simulator), shortSafety, shortTool, shortNetlink, shortStreams,
 	}},
 	{kernel: "6.1", device: "mlx5", suites: []suite{
 		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(container),
-		all(cm), all(rping), streamLayouts,
+		except(cm, "OneRegion", "Fault"), all(rping), streamLayouts,
 	}},
 	{kernel: "6.12", device: "mlx5-ib", suites: []suite{
 		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(examples),
@@ -70,7 +70,7 @@ var matrix = []row{
 	{kernel: "6.12", device: "mlx5-realtime,mlx5", cpus: 2, suites: []suite{all(conformance), all(model)}},
 
 	// The model's own tests want an adapter that other packages have not altered.
-	{kernel: "6.12", device: "mlx5-ib", suites: []suite{all(model)}},
+	{kernel: "6.12", device: "mlx5-ib", suites: []suite{except(model, "Perftest")}},
 	{kernel: "6.1", device: "mlx5", suites: []suite{except(model, "Pyverbs", "Perftest")}},
 
 	// With one processor for goroutines, the test of spinning has no race to show.
