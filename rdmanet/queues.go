@@ -38,7 +38,7 @@ func (q *queues) open(from origin, config *Config) (err error) {
 	if err := throttle.Do(func() error { return q.allocate(q.qp.PD(), config) }); err != nil {
 		return err
 	}
-	q.cq, q.slotBytes = q.qp.Config().SendCQ, q.slots().Bytes()
+	q.cq, q.slotBytes = q.qp.SendCQ(), q.slots().Bytes()
 	return q.postReceives(config.QueueDepth)
 }
 
