@@ -6,7 +6,7 @@ TESTED = $(addprefix linux/,amd64 386 arm64 arm ppc64le riscv64 s390x)
 # How long make soak walks at random on each device, whose guest has two hours in all.
 SOAK = 10m
 
-MODULES = . bench internal/netcompat internal/release
+MODULES = . bench test/netcompat test/release
 
 .PHONY: demo test test-host test-guests test-emulated soak lint generate api bench-mlx5 bench-rxe
 
@@ -19,7 +19,7 @@ test:
 	@$(MAKE) --no-print-directory -j2 test-guests test-host test-emulated
 
 # $(call compatible,device) runs net/http, TLS and gRPC over rdmanet in a guest.
-compatible = CGO_ENABLED=0 go -C internal/netcompat test -vet=off -count=1 -exec 'go -C $(CURDIR) run ./internal/cmd/guest -device $1'
+compatible = CGO_ENABLED=0 go -C test/netcompat test -vet=off -count=1 -exec 'go -C $(CURDIR) run ./internal/rig/cmd/guest -device $1'
 
 test-host:
 	@scripts/require guest foreign compiler peers
@@ -27,32 +27,32 @@ test-host:
 	CGO_ENABLED=0 GOVERBS_TEST_BOOT=1 go test -vet=off -count=1 -p=2 -timeout=30m ./...
 	CGO_ENABLED=1 go -C bench test ./...
 	go -C bench run ./rxe -trips 10 -kib 64 -runs 1 >/dev/null
-	go -C internal/release test -count=1 ./...
+	go -C test/release test -count=1 ./...
 	$(call compatible,rxe)
 	$(call compatible,mlx5)
 
 test-guests:
 	@scripts/require guest foreign compiler peers
-	go run ./internal/cmd/guesttest
+	go run ./internal/rig/cmd/guesttest
 
 # $(call emulate,GOARCH,emulator) runs mlx5's doorbells on simulated devices.
-emulate = CGO_ENABLED=0 GOARCH=$1 go test -vet=off -count=1 -ldflags=-w -exec '$2' ./mmio ./internal/conformance
+emulate = CGO_ENABLED=0 GOARCH=$1 go test -vet=off -count=1 -ldflags=-w -exec '$2' ./mmio ./test/conformance
 
 test-emulated:
 	@scripts/require foreign
 	$(call emulate,arm64,qemu-aarch64)
 	$(call emulate,ppc64le,qemu-ppc64le -p 65536)
 	$(call emulate,riscv64,qemu-riscv64)
-	$(call emulate,s390x,qemu-s390x) ./internal/plainmlx5 ./provider/...
-	$(call emulate,arm,qemu-arm) ./internal/plainmlx5 ./provider/...
+	$(call emulate,s390x,qemu-s390x) ./internal/sim/plainmlx5 ./provider/...
+	$(call emulate,arm,qemu-arm) ./internal/sim/plainmlx5 ./provider/...
 
 soak:
 	@scripts/require guest compiler
 	@set -e; for device in rxe mlx5; do \
 		echo "soaking $$device"; \
 		CGO_ENABLED=1 go test -race -count=1 -timeout=0 \
-			-exec "go run $(CURDIR)/internal/cmd/guest -device $$device -cpus 2 -memory 2048 -timeout 2h" \
-			./internal/safety -run 'Walk|Cycles' -soak $(SOAK) $(ARGS); \
+			-exec "go run $(CURDIR)/internal/rig/cmd/guest -device $$device -cpus 2 -memory 2048 -timeout 2h" \
+			./test/safety -run 'Walk|Cycles' -soak $(SOAK) $(ARGS); \
 	done
 
 lint:
@@ -79,7 +79,7 @@ generate:
 
 # Records additions to the API in api/.
 api:
-	go -C internal/release test -count=1 -run Stays -update
+	go -C test/release test -count=1 -run Stays -update
 
 # The benchmarks take flags in ARGS, such as ARGS=-h. They run in bench/.
 bench-mlx5:

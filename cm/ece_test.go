@@ -9,9 +9,9 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cm"
-	"github.com/goverbs/goverbs/internal/connectx/record"
-	"github.com/goverbs/goverbs/internal/connectx/remote"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/sim/connectx/record"
+	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
 	"github.com/goverbs/goverbs/uverbs"
 )
 

@@ -14,11 +14,11 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cm"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// peer is testdata/c/cm_peer.c, a program on librdmacm.
+// peer is internal/rig/peers/cm_peer.c, a program on librdmacm.
 type peer struct {
 	*exec.Cmd
 	reports *json.Decoder

@@ -12,8 +12,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/testenv"
-	"github.com/goverbs/goverbs/internal/testenv/programs"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/rig/testenv/programs"
 )
 
 // The two kinds of store differ in width: a record has 32 bits.

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 )
 
 // fileRegister returns a register of size bytes in a file, and a function that

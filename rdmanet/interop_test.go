@@ -12,12 +12,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/rdmanet"
 )
 
-// A cPeer is a run of testdata/c/rsocket_peer.c, which explains its arguments.
+// A cPeer is a run of internal/rig/peers/rsocket_peer.c, which explains its arguments.
 type cPeer struct {
 	cmd    *exec.Cmd
 	stdin  io.Closer

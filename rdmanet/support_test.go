@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/rdmanet"
 )
 
@@ -128,7 +128,7 @@ func wantEOF(t testing.TB, r io.Reader) {
 func readError(r io.Reader) error  { return errorOf(r.Read(make([]byte, 1))) }
 func writeError(w io.Writer) error { return errorOf(w.Write(make([]byte, 1))) }
 
-// pattern returns part of the stream that testdata/c/rsocket_peer.c also knows.
+// pattern returns part of the stream that internal/rig/peers/rsocket_peer.c also knows.
 func pattern(b []byte, position int) []byte {
 	for i := range b {
 		b[i] = byte(uint32(position+i) * 2654435761 >> 24)

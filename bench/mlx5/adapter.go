@@ -8,7 +8,7 @@ import (
 	"fmt"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/plainmlx5"
+	"github.com/goverbs/goverbs/internal/sim/plainmlx5"
 )
 
 // The parts of a send entry, from the kernel's include/linux/mlx5/qp.h.

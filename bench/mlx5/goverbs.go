@@ -6,7 +6,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/plainmlx5"
+	"github.com/goverbs/goverbs/internal/sim/plainmlx5"
 	_ "github.com/goverbs/goverbs/provider/mlx5"
 	"github.com/goverbs/goverbs/uverbs"
 )

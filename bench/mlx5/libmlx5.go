@@ -25,7 +25,7 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/goverbs/goverbs/internal/plainmlx5"
+	"github.com/goverbs/goverbs/internal/sim/plainmlx5"
 )
 
 // What the two libraries are asked to do is declared once, in libmlx5.h.

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/plainmlx5"
+	"github.com/goverbs/goverbs/internal/sim/plainmlx5"
 )
 
 func TestMain(m *testing.M) {

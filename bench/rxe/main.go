@@ -31,9 +31,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/guest"
-	"github.com/goverbs/goverbs/internal/testenv"
-	"github.com/goverbs/goverbs/internal/testenv/programs"
+	"github.com/goverbs/goverbs/internal/rig/guest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/rig/testenv/programs"
 )
 
 type options struct {

@@ -18,8 +18,8 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
-	"github.com/goverbs/goverbs/internal/rdmatest"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/rdmanet"
 )
 

@@ -6,9 +6,9 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/guest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/guest"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 )
 
 // announcement calls a function when it is written to.

@@ -9,8 +9,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
-	"github.com/goverbs/goverbs/internal/connectx/record"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/sim/connectx/record"
 	"github.com/goverbs/goverbs/uverbs"
 )
 

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 )
 
 func TestCommands(t *testing.T) {

@@ -11,8 +11,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -44,7 +44,7 @@ func TestIdle(t *testing.T) {
 		}
 		stacks := make([]byte, 1<<20)
 		for stack := range strings.SplitSeq(string(stacks[:runtime.Stack(stacks, true)]), "\n\n") {
-			simulates := strings.Contains(stack, module+"internal/simkernel") || strings.Contains(stack, module+"internal/connectx")
+			simulates := strings.Contains(stack, module+"internal/sim/simkernel") || strings.Contains(stack, module+"internal/sim/connectx")
 			if simulates && strings.Contains(stack, "synctest bubble") && !strings.Contains(stack, "[sync.Cond.Wait") {
 				t.Errorf("a goroutine does more than wait for events:\n%s", stack)
 			}
@@ -75,7 +75,7 @@ func TestLinkedOnlyIfImported(t *testing.T) {
 	}
 	without := dependencies(t, "uverbs", "provider/...", "cm", "rdmanet", "netlink", "mmio", "cmd/goverbs")
 	with := dependencies(t, "uverbs/uverbstest")
-	for _, part := range []string{"uverbs/uverbstest", "internal/simkernel", "internal/connectx"} {
+	for _, part := range []string{"uverbs/uverbstest", "internal/sim/simkernel", "internal/sim/connectx"} {
 		isPart := func(name string) bool { return strings.HasPrefix(name, module+part) }
 		if slices.ContainsFunc(without, isPart) || !slices.ContainsFunc(with, isPart) {
 			t.Errorf("%s must be linked with uverbstest, and not without", part)

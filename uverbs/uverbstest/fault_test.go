@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/uverbstest"
 )

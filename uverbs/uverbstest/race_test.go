@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/race"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
 

@@ -24,8 +24,8 @@ package uverbstest
 import (
 	"sync"
 
-	"github.com/goverbs/goverbs/internal/connectx/engine"
-	"github.com/goverbs/goverbs/internal/simkernel"
+	"github.com/goverbs/goverbs/internal/sim/connectx/engine"
+	"github.com/goverbs/goverbs/internal/sim/simkernel"
 	_ "github.com/goverbs/goverbs/provider/mlx5" // drives the adapters
 )
 

@@ -10,9 +10,9 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
-	"github.com/goverbs/goverbs/internal/connectx/remote"
-	"github.com/goverbs/goverbs/internal/rdmatest"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
 	"github.com/goverbs/goverbs/uverbs"
 )
 

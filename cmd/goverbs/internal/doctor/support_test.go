@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
-	"github.com/goverbs/goverbs/internal/connectx/remote"
-	"github.com/goverbs/goverbs/internal/rdmatest"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
 )
 
 // report is the outcome of goverbs doctor --json.

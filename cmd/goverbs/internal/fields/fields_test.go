@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/listing"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/netlink"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/doctor"
-	"github.com/goverbs/goverbs/internal/testenv"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 )
 
 func TestNoProvider(t *testing.T) {

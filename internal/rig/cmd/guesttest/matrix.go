@@ -1,0 +1,110 @@
+//go:build linux
+
+package main
+
+import "slices"
+
+const (
+	everything  = "./..."
+	cm          = "./cm"
+	tool        = "./cmd/goverbs"
+	toolParts   = "./cmd/goverbs/internal/..."
+	doctor      = "./cmd/goverbs/internal/doctor/..."
+	examples    = "./examples/..."
+	rping       = "./examples/rping"
+	conformance = "./test/conformance"
+	model       = "./internal/sim/connectx"
+	container   = "./test/container"
+	machine     = "./internal/rig/guest"
+	interop     = "./test/interop"
+	safety      = "./test/safety"
+	mmio        = "./mmio"
+	netlink     = "./netlink"
+	rdmanet     = "./rdmanet"
+	simulator   = "./uverbs/uverbstest"
+)
+
+// Each provider runs everything on the newest kernel. Other rows leave out slow
+// tests whose outcome their difference cannot change.
+var (
+	shortSafety  = except(safety, "Million", "CreateCloseCycles", "FaultAtEvery", "SpinningWait")
+	shortInterop = except(interop, "Differential/sweep/RC", "Differential/sweep/UC")
+	shortTool    = except(tool, "Perf", "SelftestCatches", "PingPongPeerLeaves", "Cat")
+	shortNetlink = except(netlink, "TenThousand")
+	shortStreams = except(rdmanet, "Thousand")
+
+	// What crosses the wire or the kernel's interface, for another byte order or word size.
+	cmLayouts     = only(cm, "KernelSees", "PrivateData", "ReadDepths", "Retries", "Timers", "TOS", "Addresses", "Lookup", "DialUD", "Multicast")
+	streamLayouts = only(rdmanet, "BothDirections", "HalfClose", "NoAllocations", "GreetingLayout")
+
+	modelProfile = only(model, "Profile", "PingPong")
+)
+
+// What in the conformance suite a trait of the adapter bears on.
+var (
+	doorbells = []string{"Batch", "RingWrap", "Shared", "SingleOwner", "Wake", "Wait", "Window", "NoAllocation"}
+	polling   = []string{"EntrySizes", "Resize", "RequestFailure", "Overrun", "SRQ", "Timestamps", "Datagram"}
+	paths     = []string{"Connect", "Datagram", "LIDs", "Multicast", "ModifyAndQuery", "Refused", "ReplyTo"}
+	ports     = []string{"TwoPorts", "Partitions", "LinkDown", "AgreesWithSysfs"}
+	atomics   = []string{"Unsupported", "Atomics", "Connect", "ModifyAndQuery", "Refused", "Region", "Window"}
+)
+
+func conforms(tests ...[]string) suite {
+	return only(conformance, append(slices.Concat(tests...), "GuestProfile", "Transfer")...)
+}
+
+// The longest rows come first, so that the guests finish together.
+var matrix = []row{
+	{kernel: "6.12", device: "rxe", suites: []suite{all(everything), none(model), none(mmio), none(simulator)}},
+	{kernel: "6.12", device: "mlx5", suites: []suite{all(everything), none(model), none(mmio), none(simulator), shortStreams}},
+	{kernel: "6.1", device: "rxe", suites: []suite{
+		all(everything), none(model), none(mmio), none(simulator), shortSafety, shortTool, shortNetlink, shortStreams,
+	}},
+	{kernel: "6.1", device: "mlx5", suites: []suite{
+		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(container),
+		except(cm, "OneRegion", "Fault"), all(rping), streamLayouts,
+	}},
+	{kernel: "6.12", device: "mlx5-ib", suites: []suite{
+		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(examples),
+	}},
+	{kernel: "6.12", device: "mlx5-realtime,mlx5", cpus: 2, suites: []suite{all(conformance), all(model)}},
+
+	// The model's own tests want an adapter that other packages have not altered.
+	{kernel: "6.12", device: "mlx5-ib", suites: []suite{except(model, "Perftest")}},
+	{kernel: "6.1", device: "mlx5", suites: []suite{except(model, "Pyverbs", "Perftest")}},
+
+	// With one processor for goroutines, the test of spinning has no race to show.
+	{kernel: "6.12", device: "rxe", cpus: 2, race: true, suites: []suite{
+		except(safety, "SpinningWait"), only(conformance, "RemoteIO"),
+		only(cm, "Close", "Closing", "Disconnect", "Interrupted", "NextSurvives", "SharedDevice", "OneRegion", "LookupsThatWait", "RxeAdded"),
+		only(rdmanet, "HalfClose", "Closing", "BothEnds", "ReadDeadline", "WritesDoNot", "Listener", "Stalled", "SilentPeer", "CIsKilled", "DeviceRemoval"),
+	}},
+	{kernel: "6.12", device: "mlx5", cpus: 2, race: true, suites: []suite{except(safety, "SpinningWait")}},
+
+	// Big-endian, 64 KiB pages, and 32 bits.
+	{arch: "s390x", kernel: "6.1", device: "rxe", suites: []suite{all(machine), all(conformance), shortNetlink, cmLayouts, streamLayouts}},
+	{arch: "ppc64le", kernel: "6.12", device: "rxe", suites: []suite{
+		all(machine), all(conformance), shortNetlink, cmLayouts, streamLayouts,
+		only(safety, "Scavenger", "Madvise", "ReadOnlyMappings", "MappingPast", "WhatTheCaller", "LockedMemory"),
+	}},
+	{arch: "arm64", kernel: "6.12", device: "rxe", suites: []suite{all(machine), all(conformance), streamLayouts}},
+	{arch: "386", kernel: "6.12", device: "rxe", suites: []suite{
+		all(machine), all(conformance), shortNetlink, cmLayouts, streamLayouts, only(safety, "Absurd", "Bounds", "Mangled", "RandomWalk"),
+	}},
+	{arch: "arm", kernel: "6.12", device: "rxe", suites: []suite{
+		conforms(atomics, []string{"NoAllocation", "SRQ", "Datagram"}), streamLayouts, only(mmio, "OffsetBeyond32Bits"),
+	}},
+
+	// Other adapters, and none.
+	{kernel: "6.1", device: "mlx5-2port", suites: []suite{conforms(paths, ports), only(model, "Profile", "PingPong", "Libmlx5", "Rebind")}},
+	{kernel: "6.12", device: "mlx5-grh", suites: []suite{conforms(paths), modelProfile}},
+	{kernel: "6.12", device: "mlx5-nowc", suites: []suite{conforms(doorbells), modelProfile}},
+	{kernel: "6.12", device: "mlx5-fewuars", suites: []suite{conforms(doorbells), modelProfile}},
+	{kernel: "6.12", device: "mlx5-uar4k", suites: []suite{conforms(doorbells), modelProfile}},
+	{kernel: "6.1", device: "mlx5-noatomic", suites: []suite{conforms(atomics), modelProfile}},
+	{kernel: "6.12", device: "mlx5-ece", suites: []suite{conforms(paths), only(cm, "ECE"), only(model, "Profile", "PingPong", "RPing")}},
+	{kernel: "6.12", device: "rxe,mlx5", suites: []suite{only(cm, "TwoDevices", "Mlx5Removed")}},
+	{kernel: "6.12", device: "mlx5", env: []string{"GOVERBS_CONSERVATIVE=1"}, suites: []suite{conforms(doorbells, polling)}},
+	{arch: "386", kernel: "6.12", device: "mlx5", suites: []suite{only(mmio, "AdapterIsRefused", "OffsetBeyond32Bits")}},
+	{kernel: "6.12", device: "none", suites: []suite{only(conformance, "NoDevice"), all(doctor)}},
+}

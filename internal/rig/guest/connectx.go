@@ -1,0 +1,35 @@
+//go:build linux
+
+package guest
+
+import (
+	"github.com/goverbs/goverbs/internal/rig/guest/control"
+	"github.com/goverbs/goverbs/internal/sim/connectx"
+)
+
+var connectxDriver = &Driver{
+	Prefix: "mlx5_",
+	// Profile 0 spares the thousands of memory keys that the default makes in advance.
+	Modules: []control.Module{{Name: "mlx5_core", Options: "prof_sel=0"}, {Name: "mlx5_ib"}},
+	// QEMU's PCI proxy hangs if two of its threads enter it.
+	SingleThread: true,
+	Attach: func(m *Machine, adapters []control.Adapter) error {
+		var profiles []string
+		for _, a := range adapters {
+			profiles = append(profiles, a.Profile)
+		}
+		return connectx.Attach(m, profiles...)
+	},
+}
+
+// connectxDevices are the profiles backed by the ConnectX model.
+var connectxDevices = func() (devices []Device) {
+	for _, p := range connectx.Profiles {
+		d := Device{Name: p.Name, Driver: connectxDriver, Link: control.RoCE}
+		if p.InfiniBand {
+			d.Link = control.InfiniBand
+		}
+		devices = append(devices, d)
+	}
+	return devices
+}()

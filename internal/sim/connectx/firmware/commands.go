@@ -1,0 +1,244 @@
+package firmware
+
+import (
+	"errors"
+
+	"github.com/goverbs/goverbs/internal/sim/connectx/engine"
+	"github.com/goverbs/goverbs/internal/sim/connectx/ifc"
+	"github.com/goverbs/goverbs/internal/sim/connectx/record"
+	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
+)
+
+// The authority for commands is include/linux/mlx5/mlx5_ifc.h.
+
+// What most commands have in common.
+var (
+	inOpcode   = ifc.Bits(0x0, 16)
+	inModifier = ifc.Bits(0x30, 16)
+	inObject   = ifc.Bits(0x48, 24)
+	inPages    = ifc.Tail(0x880)
+	outStatus  = ifc.Bits(0x0, 8)
+	outObject  = ifc.Bits(0x48, 24)
+)
+
+// Sizes of inputs and outputs, in bytes.
+const (
+	short       = 0x10
+	withContext = 0x110
+)
+
+// request is a command being executed. Its input and output are at least as
+// long as the command's table entry says.
+type request struct {
+	name    string
+	in, out []byte
+}
+
+func (r request) object() uint32 { return inObject.Uint32(r.in) }
+
+// created answers with a new object's number.
+func (r request) created(number uint32, err error) error {
+	outObject.Set(r.out, uint64(number))
+	return err
+}
+
+type command struct {
+	name    string
+	in, out int
+	run     func(*Firmware, request) error
+}
+
+var commands = map[uint16]command{
+	0x100: {"QUERY_HCA_CAP", short, short + capabilitiesSize, (*Firmware).queryCapabilities},
+	0x101: {"QUERY_ADAPTER", short, withContext, (*Firmware).queryAdapter},
+	0x102: accepted("INIT_HCA"),
+	0x103: accepted("TEARDOWN_HCA"),
+	0x104: accepted("ENABLE_HCA"),
+	0x105: {"DISABLE_HCA", short, outStatus.End(), (*Firmware).disable},
+	0x107: accepted("QUERY_PAGES"), // the model needs none
+	0x108: accepted("MANAGE_PAGES"),
+	0x109: {"SET_HCA_CAP", short + capabilitiesSize, short, (*Firmware).setCapabilities},
+	0x10a: {"QUERY_ISSI", short, issiSupported.End(), (*Firmware).queryISSI},
+	0x10b: accepted("SET_ISSI"),
+	0x80d: {"NOP", short, short, (*Firmware).nop},
+
+	0x200: {"CREATE_MKEY", withContext, short, (*Firmware).createMKey},
+	0x202: destroys("DESTROY_MKEY", func(d *engine.Device, index uint32) error { return d.DestroyMKey(index << variantBits) }),
+	0x203: accepted("QUERY_SPECIAL_CONTEXTS"),
+	0x301: {"CREATE_EQ", withContext, short, (*Firmware).createEQ},
+	0x302: {"DESTROY_EQ", short, short, (*Firmware).destroyEQ},
+	0x400: {"CREATE_CQ", withContext, short, (*Firmware).createCQ},
+	0x401: destroys("DESTROY_CQ", (*engine.Device).DestroyCQ),
+	0x403: {"MODIFY_CQ", withContext, short, (*Firmware).modifyCQ},
+	0x800: numbered("ALLOC_PD"),
+	0x801: accepted("DEALLOC_PD"),
+	0x802: {"ALLOC_UAR", short, short, func(f *Firmware, r request) error { return r.created(f.device.AllocUAR()) }},
+	0x803: destroys("DEALLOC_UAR", (*engine.Device).FreeUAR),
+
+	0x500: {"CREATE_QP", withContext, short, (*Firmware).createQP},
+	0x501: {"DESTROY_QP", short, short, (*Firmware).destroyQP},
+	0x502: modifies("RST2INIT_QP", engine.ResetToInit),
+	0x503: modifies("INIT2RTR_QP", engine.InitToRTR),
+	0x504: modifies("RTR2RTS_QP", engine.RTRToRTS),
+	0x505: modifies("RTS2RTS_QP", engine.RTSToRTS),
+	0x506: modifies("SQERR2RTS_QP", engine.SendErrorToRTS),
+	0x507: stops("2ERR_QP", engine.ToError),
+	0x50a: stops("2RST_QP", engine.ToReset),
+	0x50b: {"QUERY_QP", short, withContext, (*Firmware).queryQP},
+	0x50e: modifies("INIT2INIT_QP", engine.InitToInit),
+	0x806: {"ATTACH_TO_MCG", groupGID.End(), short, (*Firmware).join},
+	0x807: {"DETACH_FROM_MCG", groupGID.End(), short, (*Firmware).leave},
+
+	0x90c: {"CREATE_RMP", withContext, short, (*Firmware).createSRQ},
+	0x90d: {"MODIFY_RMP", withContext, short, (*Firmware).modifySRQ},
+	0x90e: {"DESTROY_RMP", short, short, (*Firmware).destroySRQ},
+	0x90f: {"QUERY_RMP", short, withContext, (*Firmware).querySRQ},
+
+	0x50d: accepted("MAD_IFC"),
+	0x750: {"QUERY_VPORT_STATE", short, short, (*Firmware).queryLink},
+	0x754: {"QUERY_NIC_VPORT_CONTEXT", short, withContext, (*Firmware).queryEthernetPort},
+	0x755: accepted("MODIFY_NIC_VPORT_CONTEXT"),
+	0x761: {"SET_ROCE_ADDRESS", roceVersion.End(), short, (*Firmware).setRoCEAddress},
+	0x762: {"QUERY_HCA_VPORT_CONTEXT", short, withContext, (*Firmware).queryInfiniBandPort},
+	0x763: accepted("MODIFY_HCA_VPORT_CONTEXT"),
+	0x764: {"QUERY_HCA_VPORT_GID", short, tableGID.End(), (*Firmware).queryGID},
+	0x765: {"QUERY_HCA_VPORT_PKEY", short, tablePKey.End(), (*Firmware).queryPKey},
+	0x770: accepted("QUERY_VPORT_COUNTER"),
+	0x771: {"ALLOC_Q_COUNTER", short, short, func(_ *Firmware, r request) error { return r.created(1, nil) }},
+	0x772: accepted("DEALLOC_Q_COUNTER"),
+	0x773: accepted("QUERY_Q_COUNTER"),
+	0x805: {"ACCESS_REG", short, short, (*Firmware).accessRegister},
+
+	// The kernel makes XRC objects for itself. No XRC QP can be created.
+	0x705: numbered("CREATE_XRC_SRQ"),
+	0x706: accepted("DESTROY_XRC_SRQ"),
+	0x80e: numbered("ALLOC_XRCD"),
+	0x80f: accepted("DEALLOC_XRCD"),
+
+	// RoCE needs a network interface that is up. It carries no frames.
+	0x816: numbered("ALLOC_TRANSPORT_DOMAIN"),
+	0x817: accepted("DEALLOC_TRANSPORT_DOMAIN"),
+	0x829: accepted("SET_L2_TABLE_ENTRY"),
+	0x82b: accepted("DELETE_L2_TABLE_ENTRY"),
+	0x900: numbered("CREATE_TIR"),
+	0x901: accepted("MODIFY_TIR"),
+	0x902: accepted("DESTROY_TIR"),
+	0x904: {"CREATE_SQ", withContext, short, (*Firmware).createFrameQueue},
+	0x905: accepted("MODIFY_SQ"),
+	0x906: destroys("DESTROY_SQ", (*engine.Device).DestroyQP),
+	0x908: numbered("CREATE_RQ"),
+	0x909: accepted("MODIFY_RQ"),
+	0x90a: accepted("DESTROY_RQ"),
+	0x912: numbered("CREATE_TIS"),
+	0x913: accepted("MODIFY_TIS"),
+	0x914: accepted("DESTROY_TIS"),
+	0x916: numbered("CREATE_RQT"),
+	0x917: accepted("MODIFY_RQT"),
+	0x918: accepted("DESTROY_RQT"),
+	0x92f: accepted("SET_FLOW_TABLE_ROOT"),
+	0x930: numbered("CREATE_FLOW_TABLE"),
+	0x931: accepted("DESTROY_FLOW_TABLE"),
+	0x933: numbered("CREATE_FLOW_GROUP"),
+	0x934: accepted("DESTROY_FLOW_GROUP"),
+	0x936: accepted("SET_FLOW_TABLE_ENTRY"),
+	0x938: accepted("DELETE_FLOW_TABLE_ENTRY"),
+	0x93c: accepted("MODIFY_FLOW_TABLE"),
+}
+
+// accepted is a command that changes nothing in the model, and answers with zeros.
+func accepted(name string) command {
+	return command{name, inModifier.End(), outStatus.End(), func(*Firmware, request) error { return nil }}
+}
+
+// numbered creates an object of which the model needs only the number.
+func numbered(name string) command {
+	return command{name, short, short, func(f *Firmware, r request) error {
+		f.lastID = f.lastID%(1<<outObject.Width-1) + 1
+		return r.created(f.lastID, nil)
+	}}
+}
+
+func destroys(name string, destroy func(*engine.Device, uint32) error) command {
+	return command{name, short, short, func(f *Firmware, r request) error { return destroy(f.device, r.object()) }}
+}
+
+var (
+	errOpcode       = errors.New("unknown opcode")
+	errInputLength  = errors.New("input too short")
+	errOutputLength = errors.New("output too short")
+)
+
+// statuses are MLX5_CMD_STAT_* in include/linux/mlx5/device.h.
+var statuses = map[error]uint64{
+	errOpcode:           0x02,
+	engine.ErrParameter: 0x03,
+	engine.ErrNoObject:  0x05,
+	engine.ErrLimit:     0x08,
+	engine.ErrInUse:     0x09,
+	engine.ErrState:     0x10,
+	engine.ErrTooSmall:  0x40,
+	errInputLength:      0x50,
+	errOutputLength:     0x51,
+}
+
+const statusInternalError = 0x01
+
+func (f *Firmware) execute(in, out []byte) {
+	err := f.dispatch(in, out)
+	if err == nil || len(out) == 0 {
+		return
+	}
+	clear(out)
+	outStatus.Set(out, statusInternalError)
+	for cause, status := range statuses {
+		if errors.Is(err, cause) {
+			outStatus.Set(out, status)
+		}
+	}
+}
+
+func (f *Firmware) dispatch(in, out []byte) error {
+	if len(in) < inOpcode.End() {
+		return errInputLength
+	}
+	c, ok := commands[uint16(inOpcode.Get(in))]
+	switch {
+	case !ok:
+		return errOpcode
+	case len(in) < c.in:
+		return errInputLength
+	case len(out) < c.out:
+		return errOutputLength
+	}
+	return c.run(f, request{c.name, in, out})
+}
+
+func (f *Firmware) nop(r request) error {
+	if inModifier.Get(r.in) != remote.Modifier {
+		return nil
+	}
+	return f.tests.Serve(f.device, r.in, r.out)
+}
+
+func (f *Firmware) disable(request) error {
+	queue := f.commandQueue
+	f.Reset()
+	f.commandQueue = queue
+	return nil
+}
+
+// record logs a command with the context that it carries, if any. The first
+// fields come from outside the context.
+func (f *Firmware) record(r request, layout *ifc.Layout, context []byte, first ...record.Field) {
+	if !f.device.Log.Active() {
+		return
+	}
+	if layout != nil {
+		first = append(first, layout.Describe(context)...)
+	}
+	f.device.Log.Add(&record.Record{Kind: record.Command, Name: r.name, Fields: first})
+}
+
+func objectField(name string, number uint32) record.Field {
+	return record.Field{Name: name, Value: uint64(number), Class: record.Object}
+}

@@ -1,0 +1,73 @@
+package firmware
+
+import (
+	"encoding/binary"
+	"strings"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/sim/connectx/engine"
+)
+
+// The guest tests of package connectx cover what a sound driver does.
+
+type flatMemory []byte
+
+func (m flatMemory) Slice(address uint64, n int) []byte {
+	if address+uint64(n) > uint64(len(m)) {
+		return nil
+	}
+	return m[address:][:n]
+}
+
+func newFirmware(t *testing.T, p Profile) (*Firmware, flatMemory, *[]error) {
+	memory, faults := make(flatMemory, 8192), new([]error)
+	f := New(new(engine.Fabric), Config{Profile: p, Memory: memory, Fault: func(err error) { *faults = append(*faults, err) }})
+	t.Cleanup(f.Close)
+	return f, memory, faults
+}
+
+func TestCommandStatus(t *testing.T) {
+	f, memory, faults := newFirmware(t, Profile{UARs: 1})
+	be := binary.BigEndian
+	f.Write(0x14, be.AppendUint32(nil, 4096))
+	for _, test := range []struct {
+		name   string
+		opcode uint16
+		want   byte
+	}{
+		{"unknown opcode", 0x7ff, 0x02},
+		{"CREATE_QP without a context", 0x500, 0x50},
+		{"QUERY_QP without room", 0x50b, 0x51},
+		{"DESTROY_CQ of nothing", 0x401, 0x05},
+		{"unknown register", 0x805, 0x03},
+		{"the only UAR", 0x802, 0x00},
+		{"one UAR too many", 0x802, 0x08},
+	} {
+		slot := memory[4096+3*64:][:64]
+		be.PutUint32(slot[4:], 16)
+		be.PutUint16(slot[16:], test.opcode)
+		be.PutUint32(slot[56:], 16)
+		slot[63] = 1
+		f.Write(0x18, be.AppendUint32(nil, 1<<3))
+		if slot[32] != test.want || slot[63] != 0 {
+			t.Errorf("%s: status %#x and owner %d, want %#x and 0", test.name, slot[32], slot[63], test.want)
+		}
+	}
+	if len(*faults) > 0 {
+		t.Error(*faults)
+	}
+}
+
+func TestFaults(t *testing.T) {
+	for want, do := range map[string]func(*Firmware){
+		"write-only":       func(f *Firmware) { f.Read(16*4096+0x800, make([]byte, 1)) },
+		"no such register": func(f *Firmware) { f.Write(0x100, make([]byte, 4)) },
+		"names no EQ":      func(f *Firmware) { f.Write(16*4096+0x40, make([]byte, 4)) },
+		"outside memory":   func(f *Firmware) { f.Write(0x10, []byte{0, 0, 0, 1}); f.Write(0x18, []byte{0, 0, 0, 1}) },
+	} {
+		f, _, faults := newFirmware(t, Profile{})
+		if do(f); len(*faults) != 1 || !strings.Contains((*faults)[0].Error(), want) {
+			t.Errorf("got %v, want one fault with %q", *faults, want)
+		}
+	}
+}

@@ -1,0 +1,169 @@
+package conformance
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// Other tests skip what a device lacks. This one keeps a guest's device, or a
+// simulated one, from losing a feature, and with it those tests, unnoticed.
+func TestGuestProfile(t *testing.T) {
+	const (
+		common     = uverbs.FeatureAtomics | uverbs.FeatureSRQ | uverbs.FeatureWindowType1 | uverbs.FeatureWindowType2 | uverbs.FeatureMulticast
+		mlx5       = common | uverbs.FeatureDMABuf | uverbs.FeatureWideEntries | uverbs.FeatureFreeRunningClock
+		simulation = mlx5&^uverbs.FeatureDMABuf | uverbs.FeatureRealTimeClock
+	)
+	rxe := common | uverbs.FeatureStateSQD
+	if testenv.KernelAtLeast(6, 2) {
+		rxe |= uverbs.FeatureAtomicWrite | uverbs.FeatureFlush | uverbs.FeatureFlushPersistent
+	}
+	type traits struct {
+		Features    uverbs.Features
+		Link        uverbs.LinkLayer
+		Ports       int
+		GRHRequired bool
+	}
+	needsKnownDevice(t)
+	dev := rdmatest.Open(t)
+	port := firstPort(t, dev)
+	profile, _, _ := strings.Cut(os.Getenv(testenv.GuestVar), ",")
+	if simulated != nil {
+		profile = "simulated " + port.LinkLayer.String()
+	}
+	equal(t, profile, traits{dev.Attr().Features, port.LinkLayer, dev.Info().Ports, port.GRHRequired}, map[string]traits{
+		"rxe":           {rxe, uverbs.Ethernet, 1, true},
+		"mlx5":          {mlx5, uverbs.Ethernet, 1, true},
+		"mlx5-ece":      {mlx5, uverbs.Ethernet, 1, true},
+		"mlx5-nowc":     {mlx5, uverbs.Ethernet, 1, true},
+		"mlx5-fewuars":  {mlx5, uverbs.Ethernet, 1, true},
+		"mlx5-uar4k":    {mlx5, uverbs.Ethernet, 1, true},
+		"mlx5-noatomic": {mlx5 &^ uverbs.FeatureAtomics, uverbs.Ethernet, 1, true},
+		"mlx5-realtime": {mlx5 | uverbs.FeatureRealTimeClock, uverbs.Ethernet, 1, true},
+		"mlx5-ib":       {mlx5, uverbs.InfiniBand, 1, false},
+		"mlx5-grh":      {mlx5, uverbs.InfiniBand, 1, true},
+		"mlx5-2port":    {mlx5, uverbs.InfiniBand, 2, false},
+
+		"simulated Ethernet":   {simulation, uverbs.Ethernet, 1, true},
+		"simulated InfiniBand": {simulation, uverbs.InfiniBand, 1, false},
+	}[profile])
+}
+
+func TestUnsupported(t *testing.T) {
+	dev := rdmatest.Open(t)
+	l := newLink(t, dev, uverbs.QPConfig{})
+	pd, word, remote := l.a.PD, l.a.MR.Slice(0, 8), l.b.MR.Slice(0, 8).Remote()
+	for _, c := range []struct {
+		feature uverbs.Features
+		use     func() error
+	}{
+		{uverbs.FeatureAtomics, func() error { return errorOf(pd.Alloc(8, uverbs.RemoteAtomic)) }},
+		{uverbs.FeatureAtomics, func() error {
+			return errorOf(l.a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpFetchAdd, Local: word, Remote: remote}))
+		}},
+		{uverbs.FeatureAtomics, func() error {
+			return errorOf(l.a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpCompareSwap, Local: word, Remote: remote}))
+		}},
+		{uverbs.FeatureAtomicWrite, func() error { return errorOf(l.a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpAtomicWrite, Remote: remote})) }},
+		{uverbs.FeatureFlush, func() error { return errorOf(l.a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpFlush, Remote: remote})) }},
+		{uverbs.FeatureFlush, func() error { return errorOf(pd.Alloc(8, uverbs.RemoteFlush)) }},
+		{uverbs.FeatureFlushPersistent, func() error { return errorOf(pd.Alloc(8, uverbs.RemoteFlushPersistent)) }},
+		{uverbs.FeatureSRQ, func() error { return errorOf(pd.NewSRQ(uverbs.SRQConfig{})) }},
+		{uverbs.FeatureWindowType1, func() error { return errorOf(pd.NewMW(uverbs.WindowType1)) }},
+		{uverbs.FeatureWindowType2, func() error { return errorOf(pd.NewMW(uverbs.WindowType2)) }},
+		{uverbs.FeatureDMABuf, func() error { return errorOf(pd.RegisterDMABuf(os.Stdin, 0, 8, 0, 0)) }},
+		{uverbs.FeatureWideEntries, func() error { return errorOf(dev.NewCQ(uverbs.CQConfig{WideEntries: true})) }},
+		{uverbs.FeatureFreeRunningClock, func() error { return errorOf(dev.NewCQ(uverbs.CQConfig{Clock: uverbs.FreeRunningClock})) }},
+		{uverbs.FeatureRealTimeClock, func() error { return errorOf(dev.NewCQ(uverbs.CQConfig{Clock: uverbs.RealTimeClock})) }},
+		{uverbs.FeatureStateSQD, func() error { return l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD}) }},
+	} {
+		if !dev.Supports(c.feature) {
+			t.Run(c.feature.String(), func(t *testing.T) {
+				expectError(t, c.use(), errors.ErrUnsupported, dev.Name())
+				l.ping(t)
+			})
+		}
+	}
+}
+
+func TestAgreesWithSysfs(t *testing.T) {
+	needsKernel(t, "a simulated device is not in sysfs")
+	dev := rdmatest.Open(t)
+	sysfs := func(format string, args ...any) string {
+		t.Helper()
+		text := rdmatest.Must(os.ReadFile(filepath.Join("/sys/class/infiniband", dev.Name(), fmt.Sprintf(format, args...))))(t)
+		return strings.TrimSpace(string(text))
+	}
+	equal(t, "the node's GUID", dev.Attr().NodeGUID.String(), sysfs("node_guid"))
+	equal(t, "the system image's GUID", dev.Attr().SystemImageGUID.String(), sysfs("sys_image_guid"))
+	equal(t, "whether the device is listed", slices.Contains(rdmatest.Must(uverbs.Devices())(t), dev.Info()), true)
+	for number := 1; number <= dev.Info().Ports; number++ {
+		port := rdmatest.Must(dev.Port(number))(t)
+		state, _, _ := strings.Cut(sysfs("ports/%d/state", number), ":")
+		rate, _, _ := strings.Cut(sysfs("ports/%d/rate", number), " ")
+		equal(t, "the state", fmt.Sprint(int(port.State)), state)
+		equal(t, "the rate", fmt.Sprint(float64(port.Lanes*port.LaneMbps)/1000), rate)
+		equal(t, "the link layer", port.LinkLayer.String(), sysfs("ports/%d/link_layer", number))
+		equal(t, "the LID", fmt.Sprintf("%#x", uint16(port.LID)), sysfs("ports/%d/lid", number))
+		for _, entry := range rdmatest.Must(dev.GIDs(number))(t) {
+			equal(t, "a GID", netip.AddrFrom16(entry.GID).StringExpanded(), sysfs("ports/%d/gids/%d", number, entry.Index))
+			equal(t, "whether it is RoCE v2", entry.Type == uverbs.GIDTypeRoCEv2, sysfs("ports/%d/gid_attrs/types/%d", number, entry.Index) == "RoCE v2")
+		}
+	}
+	expectError(t, errorOf(dev.Port(0)), syscall.EINVAL, "port")
+	expectError(t, errorOf(dev.Port(dev.Info().Ports+1)), syscall.EINVAL, "port")
+}
+
+func TestRefusedConfig(t *testing.T) {
+	dev := rdmatest.Open(t)
+	s, attr := rdmatest.NewSide(t, dev, uverbs.QPConfig{}), dev.Attr()
+	for name, config := range map[string]uverbs.QPConfig{
+		"Type": {Type: 9}, "SendDepth": {SendDepth: attr.MaxQPDepth + 1}, "RecvDepth": {RecvDepth: -1},
+		"SendSGEs": {SendSGEs: attr.MaxSGEs + 1}, "RecvSGEs": {RecvSGEs: attr.MaxSGEs + 1}, "MaxInline": {MaxInline: attr.MaxInline + 1},
+		"port": {Port: dev.Info().Ports + 1}, "SingleOwner": {SingleOwner: true},
+	} {
+		config.SendCQ = s.CQ
+		expectError(t, errorOf(s.PD.NewQP(config)), syscall.EINVAL, name)
+	}
+	expectError(t, errorOf(s.PD.NewQP(uverbs.QPConfig{})), syscall.EINVAL, "SendCQ")
+	expectError(t, errorOf(dev.NewCQ(uverbs.CQConfig{Depth: attr.MaxCQDepth + 1})), syscall.EINVAL, "Depth")
+}
+
+func TestOpen(t *testing.T) {
+	name := testenv.Device(t)
+	t.Run("any", func(t *testing.T) {
+		testenv.Guest(t) // Elsewhere it might open a device that was not named.
+		dev := rdmatest.Must(uverbs.Open(""))(t)
+		defer dev.Close()
+		equal(t, "the device", dev.Name(), name)
+	})
+	t.Run("unknown name", func(t *testing.T) {
+		needsKernel(t, "a simulated device is not listed")
+		expectError(t, errorOf(uverbs.Open("absent0")), uverbs.ErrNoDevice, "absent0", name)
+	})
+	t.Run("conservative", func(t *testing.T) {
+		dev := rdmatest.Must(uverbs.OpenWithOptions(name, uverbs.OpenOptions{Conservative: true}))(t)
+		defer dev.Close()
+		newLink(t, dev, uverbs.QPConfig{}).ping(t)
+	})
+}
+
+func TestNoDevice(t *testing.T) {
+	if testenv.Guest(t) != testenv.NoDevice {
+		t.Skip("needs a guest without a device")
+	}
+	equal(t, "the number of devices", len(rdmatest.Must(uverbs.Devices())(t)), 0)
+	for _, name := range []string{"", "mlx5_0"} {
+		expectError(t, errorOf(uverbs.Open(name)), uverbs.ErrNoDevice, "lists none", "rdma link add")
+	}
+}

@@ -1,0 +1,116 @@
+package conformance
+
+import (
+	"context"
+	"os"
+	"slices"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+func TestResponderEvents(t *testing.T) {
+	dev := rdmatest.Open(t)
+	if isRXE(dev) {
+		t.Skip("rxe's responder raises none of these events")
+	}
+	l := newLink(t, dev, uverbs.QPConfig{})
+	write := uverbs.SendWR{Op: uverbs.OpWrite, Local: l.a.MR.Slice(0, 8), Remote: l.b.MR.Remote()}
+	badKey := write
+	badKey.Remote.Key ^= 1
+	for _, c := range []struct {
+		event  uverbs.EventType
+		access uverbs.Access
+		wr     uverbs.SendWR
+	}{{uverbs.EventQPAccessError, 0, badKey}, {uverbs.EventQPRequestError, uverbs.NoAccess, write}} {
+		t.Run(c.event.String(), func(t *testing.T) {
+			l.reconnect(t, uverbs.ConnectOptions{Access: c.access})
+			l.b.Recv(t, uverbs.RecvWR{ID: 1})
+			l.a.Send(t, c.wr)
+			expectEvent(t, dev, uverbs.Event{Type: c.event, QP: l.b.QP})
+			expect(t, l.b, flushed(1, uverbs.OpRecv))
+			equal(t, "the state", stateOf(t, l.b.QP), uverbs.StateError)
+		})
+	}
+
+	t.Run(uverbs.EventEstablished.String(), func(t *testing.T) {
+		ours, theirs := steps(t, l.a, l.b, 1), steps(t, l.b, l.a, 1)
+		walk(t, l.a.QP, ours)
+		enter(t, l.b.QP, theirs, uverbs.StateRTR)
+		l.ping(t)
+		expectEvent(t, dev, uverbs.Event{Type: uverbs.EventEstablished, QP: l.b.QP})
+	})
+}
+
+func TestSendQueueDrained(t *testing.T) {
+	dev := rdmatest.Open(t, uverbs.FeatureStateSQD)
+	l := newLink(t, dev, uverbs.QPConfig{})
+	l.ping(t)
+	rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD, NotifyDrained: true}))
+	expectEvent(t, dev, uverbs.Event{Type: uverbs.EventSendQueueDrained, QP: l.a.QP})
+	if attr := rdmatest.Must(l.a.QP.Query())(t); attr.State != uverbs.StateSQD || attr.Draining {
+		t.Fatalf("the drained QP has %+v", attr)
+	}
+	// On rxe any change within this state starts the draining anew.
+	rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{Retries: new(3)}))
+	equal(t, "Retries", rdmatest.Must(l.a.QP.Query())(t).Retries, 3)
+	awaitDrained(t, l.a.QP)
+	(&link{a: l.b, b: l.a}).ping(t)
+	rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateRTS}))
+	l.ping(t)
+}
+
+// overrun returns a side whose CQ has been given more completions than it holds.
+func overrun(t *testing.T, dev *uverbs.Device) *rdmatest.Side {
+	t.Helper()
+	cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))(t)
+	s := loopback(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{}), uverbs.QPConfig{SendCQ: cq})
+	s.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpWrite}}, cq.Depth()+2)...)
+	return s
+}
+
+func TestOverrun(t *testing.T) {
+	dev := rdmatest.Open(t)
+	cq := overrun(t, dev).CQ
+	expectEvent(t, dev, uverbs.Event{Type: uverbs.EventCQError, CQ: cq})
+	wcs := make([]uverbs.Completion, 64)
+	expectError(t, errorOf(cq.Poll(wcs)), uverbs.ErrOverrun)
+	expectError(t, errorOf(cq.Wait(rdmatest.Context(t), wcs)), uverbs.ErrOverrun)
+}
+
+func TestEventsOfClosedObjects(t *testing.T) {
+	dev := rdmatest.Open(t)
+	gone := overrun(t, dev)
+	eventually(t, "the overrun", func() bool { return errorOf(gone.CQ.Poll(nil)) != nil })
+	rdmatest.Check(t, gone.QP.Close())
+	rdmatest.Check(t, gone.CQ.Close())
+
+	result := asleep(rdmatest.Context(t), t, func(ctx context.Context) error {
+		for {
+			event, err := dev.NextEvent(ctx)
+			if err != nil || event.Port == 0 {
+				return err
+			}
+		}
+	})
+	rdmatest.Check(t, dev.Close())
+	expectError(t, <-result, os.ErrClosed)
+}
+
+// A send that is never acknowledged keeps a QP draining.
+func TestWhileDraining(t *testing.T) {
+	dev := rdmatest.Open(t, uverbs.FeatureStateSQD)
+	a, b := rdmatest.NewSide(t, dev, uverbs.QPConfig{}), rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+	// The peer answers to a third QP, so it receives the send and its acknowledgement goes astray.
+	stray := rdmatest.Must(a.QP.Endpoint())(t)
+	stray.QP = rdmatest.NewSide(t, dev, uverbs.QPConfig{}).QP.Number()
+	rdmatest.Check(t, b.QP.Connect(stray))
+	rdmatest.Check(t, a.QP.ConnectWithOptions(rdmatest.Must(b.QP.Endpoint())(t), uverbs.ConnectOptions{AckTimeout: uverbs.Forever}))
+	b.Recv(t, uverbs.RecvWR{})
+	a.Send(t, uverbs.SendWR{Op: uverbs.OpSend})
+	b.Succeed(t)
+	rdmatest.Check(t, a.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD}))
+	expectError(t, a.QP.Modify(uverbs.QPChange{State: uverbs.StateRTS}), uverbs.ErrState, "still draining")
+	rdmatest.Check(t, a.QP.Reset())
+}

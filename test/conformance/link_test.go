@@ -1,0 +1,238 @@
+package conformance
+
+import (
+	"bytes"
+	"errors"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+var (
+	reliable   = []uverbs.QPType{uverbs.RC}
+	connected  = []uverbs.QPType{uverbs.RC, uverbs.UC}
+	transports = []uverbs.QPType{uverbs.RC, uverbs.UC, uverbs.UD}
+)
+
+// each runs a subtest for each of the transports.
+func each(t *testing.T, types []uverbs.QPType, test func(*testing.T, uverbs.QPType)) {
+	t.Helper()
+	for _, transport := range types {
+		t.Run(transport.String(), func(t *testing.T) { test(t, transport) })
+	}
+}
+
+func needs(t *testing.T, dev *uverbs.Device, features uverbs.Features) {
+	t.Helper()
+	if !dev.Supports(features) {
+		t.Skipf("%s lacks %v", dev.Name(), features)
+	}
+}
+
+func isRXE(dev *uverbs.Device) bool { return dev.Info().Driver.String() == "rxe" }
+
+// isOldRXE reports whether dev may have the gaps of Linux 6.1's rxe that 6.12 has closed.
+func isOldRXE(dev *uverbs.Device) bool { return isRXE(dev) && !testenv.KernelAtLeast(6, 12) }
+
+// A link carries messages from a to b, on any transport.
+type link struct {
+	a, b *rdmatest.Side
+	// to and header, the room before a received payload, are zero except on UD.
+	to     uverbs.Destination
+	header int
+	// seed makes every payload differ from the last.
+	seed uint8
+}
+
+func newLink(t *testing.T, dev *uverbs.Device, config uverbs.QPConfig) *link {
+	t.Helper()
+	return join(t, rdmatest.NewSide(t, dev, config), rdmatest.NewSide(t, dev, config), uverbs.ConnectOptions{})
+}
+
+func join(t *testing.T, a, b *rdmatest.Side, options uverbs.ConnectOptions) *link {
+	t.Helper()
+	rdmatest.Connect(t, a.QP, b.QP, options)
+	l := &link{a: a, b: b}
+	if a.QP.Config().Type == uverbs.UD {
+		l.to, l.header = a.To(t, b), uverbs.GRHLen
+	}
+	return l
+}
+
+// reconnect resets both ends and joins them again, which is cheaper than a new link.
+func (l *link) reconnect(t *testing.T, options uverbs.ConnectOptions) {
+	t.Helper()
+	rdmatest.Check(t, l.a.QP.Reset())
+	rdmatest.Check(t, l.b.QP.Reset())
+	rdmatest.Connect(t, l.a.QP, l.b.QP, options)
+}
+
+// fill gives both regions new bytes, and returns copies of them.
+func (l *link) fill() (a, b []byte) {
+	l.seed += 2
+	rdmatest.Fill(l.a.MR.Bytes()[:playground], l.seed)
+	rdmatest.Fill(l.b.MR.Bytes()[:playground], l.seed+1)
+	return slices.Clone(l.a.MR.Bytes()[:playground]), slices.Clone(l.b.MR.Bytes()[:playground])
+}
+
+// playground is the start of a side's region, which tests fill and compare whole.
+const playground = 16 << 10
+
+// ping sends one message and checks it. Earlier UC writes have arrived by then.
+func (l *link) ping(t *testing.T) {
+	t.Helper()
+	const id, size = 0x9199, 24
+	from, into := l.a.MR.Slice(playground, playground+size), l.b.MR.Slice(playground, playground+l.header+size)
+	l.seed++
+	rdmatest.Fill(from.Bytes(), l.seed)
+	l.b.Recv(t, uverbs.RecvWR{ID: id, Local: into})
+	l.a.Send(t, uverbs.SendWR{ID: id, Op: uverbs.OpSend, Local: from, To: l.to})
+	expect(t, l.a, done(id, uverbs.OpSend, size))
+	expect(t, l.b, done(id, uverbs.OpRecv, into.Len()))
+	sameBytes(t, "message", into.Bytes()[l.header:], from.Bytes())
+}
+
+// outcome is the part of a completion that is the same on every device and network.
+type outcome struct {
+	ID          uint64
+	Status      string
+	Op          string
+	Len         int
+	Flags       uverbs.CompletionFlags
+	Imm         uint32
+	Invalidated uverbs.RKey
+}
+
+func outcomeOf(wc uverbs.Completion) outcome {
+	return outcome{wc.ID, wc.Status.String(), wc.Op.String(), wc.Len, wc.Flags &^ uverbs.HasGRH, wc.Imm, wc.Invalidated}
+}
+
+func done(id uint64, op uverbs.Opcode, length int) outcome {
+	return outcomeOf(uverbs.Completion{ID: id, Op: op, Len: length})
+}
+
+func failed(id uint64, op uverbs.Opcode, status uverbs.Status) outcome {
+	return outcomeOf(uverbs.Completion{ID: id, Op: op, Status: status})
+}
+
+func flushed(id uint64, op uverbs.Opcode) outcome { return failed(id, op, uverbs.StatusFlushed) }
+
+func (o outcome) withImm(imm uint32) outcome {
+	o.Flags, o.Imm = uverbs.HasImm, imm
+	return o
+}
+
+// expect waits for the next completions of a side, which must be want, in order.
+func expect(t *testing.T, s *rdmatest.Side, want ...outcome) []uverbs.Completion {
+	t.Helper()
+	wcs := rdmatest.Await(t, s.CQ, len(want))
+	match(t, s.QP, wcs, want...)
+	return wcs
+}
+
+func match(t *testing.T, qp *uverbs.QP, wcs []uverbs.Completion, want ...outcome) {
+	t.Helper()
+	var got []outcome
+	for _, wc := range wcs {
+		got = append(got, outcomeOf(wc))
+		if wc.QP != qp.Number() {
+			t.Fatalf("%+v is not of QP %d", wc, qp.Number())
+		}
+		if err := wc.Err(); (err == nil) != (wc.Status == uverbs.StatusSuccess) || err != nil && !errors.Is(err, wc.Status) {
+			t.Fatalf("the error of %+v is %v", wc, err)
+		}
+	}
+	if !slices.Equal(want, got) {
+		t.Fatalf("completions (-want +got):\n%s", cmp.Diff(want, got))
+	}
+}
+
+// expectNothing checks that no completion is waiting.
+func expectNothing(t *testing.T, cq *uverbs.CQ) {
+	t.Helper()
+	var wcs [4]uverbs.Completion
+	if n := rdmatest.Must(cq.Poll(wcs[:]))(t); n != 0 {
+		t.Fatalf("unexpected completions: %+v", wcs[:n])
+	}
+}
+
+// expectEvent passes over other events until want comes.
+func expectEvent(t *testing.T, dev *uverbs.Device, want uverbs.Event) {
+	t.Helper()
+	ctx := rdmatest.Context(t)
+	for {
+		event, err := dev.NextEvent(ctx)
+		if err != nil {
+			t.Fatalf("waiting for %v: %v", want, err)
+		}
+		if event == want {
+			return
+		}
+		t.Logf("passing over %v", event)
+	}
+}
+
+// expectError checks an error's type and cause, and that its text has the words.
+func expectError(t *testing.T, err, cause error, words ...string) {
+	t.Helper()
+	if !errors.Is(err, cause) {
+		t.Fatalf("got error %v, want one that matches %q", err, cause)
+	}
+	if _, ok := errors.AsType[*uverbs.Error](err); !ok {
+		t.Errorf("%q is not a *uverbs.Error", err)
+	}
+	for _, word := range words {
+		if !strings.Contains(err.Error(), word) {
+			t.Errorf("%q does not say %q", err, word)
+		}
+	}
+}
+
+// errorOf drops the value from a call's results.
+func errorOf[T any](_ T, err error) error { return err }
+
+func equal[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("%s:\n got %+v\nwant %+v", what, got, want)
+	}
+}
+
+func sameBytes(t *testing.T, what string, got, want []byte) {
+	t.Helper()
+	if bytes.Equal(got, want) {
+		return
+	}
+	i := 0
+	for i < min(len(got), len(want)) && got[i] == want[i] {
+		i++
+	}
+	t.Fatalf("%s differs from byte %d: got %.8x of %d bytes, want %.8x of %d", what, i, got[i:], len(got), want[i:], len(want))
+}
+
+// eventually waits for something that no completion or event announces.
+func eventually(t *testing.T, what string, happened func() bool) {
+	t.Helper()
+	for ctx := rdmatest.Context(t); !happened(); time.Sleep(time.Millisecond) {
+		if ctx.Err() != nil {
+			t.Fatalf("gave up waiting for %s", what)
+		}
+	}
+}
+
+func stateOf(t *testing.T, qp *uverbs.QP) uverbs.QPState {
+	t.Helper()
+	return rdmatest.Must(qp.Query())(t).State
+}
+
+func portOf(t *testing.T, s *rdmatest.Side) uverbs.Port {
+	t.Helper()
+	return rdmatest.Must(s.PD.Device().Port(s.QP.Config().Port))(t)
+}

@@ -1,0 +1,74 @@
+package conformance
+
+import (
+	"os"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+const readWrite = uverbs.RemoteRead | uverbs.RemoteWrite
+
+// exercise uses a region of b, whose bytes can be seen in view, at both ends of a
+// request and in both directions.
+func (l *link) exercise(t *testing.T, mr *uverbs.MR, view []byte) {
+	t.Helper()
+	const skip = 3
+	size := mr.Len() - skip
+	theirs, ours := mr.Slice(skip, mr.Len()), l.a.MR.Slice(0, size)
+	for i, c := range []struct {
+		requester *rdmatest.Side
+		wr        uverbs.SendWR
+		source    []byte
+	}{
+		{l.a, uverbs.SendWR{Op: uverbs.OpWrite, Local: ours, Remote: theirs.Remote()}, ours.Bytes()},
+		{l.a, uverbs.SendWR{Op: uverbs.OpRead, Local: ours, Remote: theirs.Remote()}, view[skip:]},
+		{l.b, uverbs.SendWR{Op: uverbs.OpWrite, Local: theirs, Remote: ours.Remote()}, view[skip:]},
+		{l.b, uverbs.SendWR{Op: uverbs.OpRead, Local: theirs, Remote: ours.Remote()}, ours.Bytes()},
+	} {
+		want := make([]byte, size)
+		rdmatest.Fill(want, uint8(i))
+		copy(c.source, want)
+		c.requester.Send(t, c.wr)
+		expect(t, c.requester, done(0, c.wr.Op, size))
+		sameBytes(t, "the region", view[skip:], want)
+		sameBytes(t, "the other end", ours.Bytes(), want)
+	}
+}
+
+func TestRegion(t *testing.T) {
+	const size, offset = 9000, 4001
+	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	pd, page := l.b.PD, uint64(os.Getpagesize())
+	memory := l.b.MR.Bytes()[offset:][:size]
+	inPage := (l.b.MR.Remote().Addr + offset) % page
+	for _, c := range []struct {
+		name     string
+		register func() (*uverbs.MR, error)
+		addr     *uint64
+	}{
+		{"unaligned", func() (*uverbs.MR, error) { return pd.Register(memory, readWrite) }, new(l.b.MR.Remote().Addr + offset)},
+		{"low IOVA", func() (*uverbs.MR, error) { return pd.RegisterAt(memory, inPage, readWrite) }, &inPage},
+		{"high IOVA", func() (*uverbs.MR, error) { return pd.RegisterAt(memory, 0xfedcba98<<32+inPage, readWrite) }, new(0xfedcba98<<32 + inPage)},
+		{"zero-based", func() (*uverbs.MR, error) {
+			return pd.AllocWithOptions(size, readWrite, uverbs.AllocOptions{ZeroBased: true})
+		}, new(uint64(0))},
+		{"off the heap", func() (*uverbs.MR, error) {
+			return pd.AllocWithOptions(size, readWrite, uverbs.AllocOptions{Memory: uverbs.OffHeap})
+		}, nil},
+		{"relaxed ordering", func() (*uverbs.MR, error) { return pd.Alloc(size, readWrite|uverbs.RelaxedOrdering) }, nil},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			mr := rdmatest.Must(c.register())(t)
+			if c.addr != nil {
+				equal(t, "the address", mr.Remote().Addr, *c.addr)
+			}
+			l.exercise(t, mr, mr.Bytes())
+			rdmatest.Check(t, mr.Close())
+		})
+	}
+	expectError(t, errorOf(pd.RegisterAt(memory, inPage+1, readWrite)), syscall.EINVAL, "IOVA")
+	expectError(t, errorOf(pd.Register(nil, readWrite)), syscall.EINVAL, "length")
+}

@@ -1,0 +1,133 @@
+package conformance
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+func TestNextReturnsOneCompletionOrItsFailure(t *testing.T) {
+	a, b := rdmatest.NewPair(t, rdmatest.Open(t), uverbs.QPConfig{})
+	forged := b.MR.Remote()
+	forged.Key ^= 0xff
+	a.Send(t,
+		uverbs.SendWR{ID: 1, Op: uverbs.OpWrite, Local: a.MR.Slice(0, 8), Remote: b.MR.Remote()},
+		uverbs.SendWR{ID: 2, Op: uverbs.OpWrite, Local: a.MR.Slice(0, 8), Remote: forged})
+	cq := a.QP.SendCQ()
+	if wc, err := cq.Next(rdmatest.Context(t)); wc.ID != 1 || err != nil {
+		t.Errorf("the first gave %+v, %v", wc, err)
+	}
+	if wc, err := cq.Next(rdmatest.Context(t)); wc.ID != 2 || !errors.Is(err, uverbs.StatusRemoteAccess) {
+		t.Errorf("the second gave %+v, %v", wc, err)
+	}
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	if wc, err := cq.Next(ended); wc != (uverbs.Completion{}) || !errors.Is(err, context.Canceled) {
+		t.Errorf("an empty queue gave %+v, %v", wc, err)
+	}
+}
+
+func TestReplyToReachesTheSender(t *testing.T) {
+	a, b := rdmatest.NewPair(t, rdmatest.Open(t), uverbs.QPConfig{Type: uverbs.UD, QKey: 0x1234})
+	a.Recv(t, uverbs.RecvWR{Local: a.MR.Slice(0, 64)})
+	b.Recv(t, uverbs.RecvWR{Local: b.MR.Slice(0, 64)})
+	a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Flags: uverbs.Unsignaled, Inline: []byte("ping"), To: a.To(t, b)})
+	to := rdmatest.Must(b.QP.ReplyTo(b.Succeed(t), b.MR.Bytes()))(t)
+	b.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte("pong"), To: to})
+	if got := a.MR.Bytes()[uverbs.GRHLen:a.Succeed(t).Len]; string(got) != "pong" {
+		t.Errorf("the reply is %q", got)
+	}
+}
+
+func TestDeviceClockStampsCompletions(t *testing.T) {
+	dev := rdmatest.Open(t)
+	cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Clock: dev.Clock()}))(t)
+	a, b := rdmatest.NewPair(t, dev, uverbs.QPConfig{SendCQ: cq})
+	a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, 8), Remote: b.MR.Remote()})
+	hasClock := dev.Supports(uverbs.FeatureFreeRunningClock) || dev.Supports(uverbs.FeatureRealTimeClock)
+	if stamp := cq.Time(a.Succeed(t).Timestamp); stamp.IsZero() == hasClock {
+		t.Errorf("with the clock %v, the time is %v", cq.Config().Clock, stamp)
+	}
+}
+
+func TestCloseWhenUnused(t *testing.T) {
+	dev := rdmatest.Open(t)
+	pd := rdmatest.Must(dev.NewPD())(t)
+	mr := rdmatest.Must(pd.Alloc(64, 0))(t)
+	dev.CloseWhenUnused()
+	if err := pd.Close(); !errors.Is(err, uverbs.ErrInUse) {
+		t.Fatalf("closing the PD gave %v", err)
+	}
+	rdmatest.Must(dev.Port(1))(t)
+	rdmatest.Check(t, mr.Close())
+	if _, err := dev.Port(1); !errors.Is(err, os.ErrClosed) {
+		t.Errorf("after its last object, the device gave %v", err)
+	}
+}
+
+func TestNextDoesNotAllocate(t *testing.T) {
+	a, b := rdmatest.NewPair(t, rdmatest.Open(t), uverbs.QPConfig{})
+	const runs = 20
+	ctx := rdmatest.Context(t)
+	for range runs + 1 {
+		a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, 8), Remote: b.MR.Remote()})
+	}
+	rdmatest.Check(t, a.QP.Drain(ctx))
+	if n := testing.AllocsPerRun(runs, func() {
+		if _, err := a.CQ.Next(ctx); err != nil {
+			t.Error(err)
+		}
+	}); n != 0 {
+		t.Errorf("%v allocations", n)
+	}
+}
+
+func TestFlushesNameTheirCause(t *testing.T) {
+	ctx := rdmatest.Context(t)
+	a, b := rdmatest.NewPair(t, rdmatest.Open(t), uverbs.QPConfig{})
+	remote := rdmatest.Must(a.QP.NewRemoteIO(b.MR.Remote(), uverbs.RemoteIOConfig{}))(t)
+	a.Recv(t, uverbs.RecvWR{ID: 7, Local: a.MR.All()})
+	reason := errors.New("the reason")
+	rdmatest.Check(t, a.QP.Fail(reason))
+	rdmatest.Check(t, a.QP.Fail(errors.New("too late")))
+	beforePoll := a.QP.Err()
+	wc, next := a.CQ.Next(ctx)
+	_, read := remote.ReadAt(make([]byte, 1), 0)
+	for _, err := range []error{beforePoll, next, read, a.QP.Err()} {
+		if wc.ID != 7 || !errors.Is(err, reason) || !errors.Is(err, uverbs.StatusFlushed) {
+			t.Errorf("got ID %d and %v", wc.ID, err)
+		}
+	}
+
+	rdmatest.Check(t, errors.Join(a.QP.Reset(), b.QP.Reset(), a.QP.Err()))
+	rdmatest.Connect(t, a.QP, b.QP, uverbs.ConnectOptions{})
+	forged := b.MR.Remote()
+	forged.Key ^= 0xff
+	write := uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, 8), Remote: forged}
+	a.Send(t, write, write)
+	rdmatest.Await(t, a.CQ, 1)
+	if _, err := a.CQ.Next(ctx); !errors.Is(err, uverbs.StatusFlushed) || !errors.Is(err, uverbs.StatusRemoteAccess) {
+		t.Errorf("the flush after a refused write gave %v", err)
+	}
+}
+
+func TestSplit(t *testing.T) {
+	mr := rdmatest.Must(rdmatest.Must(rdmatest.Open(t).NewPD())(t).Alloc(10, 0))(t)
+	if got, want := mr.Split(4), []uverbs.Slice{mr.Slice(0, 4), mr.Slice(4, 8)}; !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
+func TestSourceByIndexAloneIsRefused(t *testing.T) {
+	side := rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{Source: uverbs.GIDEntry{Index: 1}})
+	if _, err := side.QP.Endpoint(); !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), "Device.GIDs") {
+		t.Errorf("got %v", err)
+	}
+}

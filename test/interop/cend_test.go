@@ -1,0 +1,231 @@
+package interop
+
+import (
+	"bufio"
+	"io"
+	"os/exec"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// peer is a process of internal/rig/peers/peer.c. It serves one end at a time.
+type peer struct {
+	// source is the address that the process uses.
+	source   uverbs.GIDEntry
+	ethernet bool
+	in       *bufio.Writer
+	out      *bufio.Reader
+}
+
+func startPeer(t *testing.T, dev *uverbs.Device, source uverbs.GIDEntry) *peer {
+	t.Helper()
+	cmd := exec.CommandContext(rdmatest.Context(t), testenv.Built(t, "peer"), dev.Name(), strconv.Itoa(source.Index), "serve")
+	in, out := rdmatest.Must(cmd.StdinPipe())(t), rdmatest.Must(cmd.StdoutPipe())(t)
+	cmd.Stderr = cmd.Stdout
+	rdmatest.Check(t, cmd.Start())
+	t.Cleanup(func() { _ = cmd.Wait() }) // The context has killed it.
+	return &peer{source: source, ethernet: source.Type != uverbs.GIDTypeIB, in: bufio.NewWriter(in), out: bufio.NewReader(out)}
+}
+
+// cEnd is an end in libibverbs.
+type cEnd struct {
+	*peer
+	t         *testing.T
+	transport uverbs.QPType
+	laterPSNs []uverbs.PSN
+	self      uverbs.Endpoint
+	region    uverbs.Remote
+}
+
+// newEnd returns an end that lasts until the test ends.
+func (p *peer) newEnd(t *testing.T, c config) *cEnd {
+	t.Helper()
+	e, qp := &cEnd{peer: p, t: t}, c.qp
+	e.put("create_cq", uint64(c.cq.Depth), bit(c.cq.WideEntries))
+	if c.srq {
+		e.put("create_srq", uint64(qp.RecvDepth), uint64(qp.RecvSGEs))
+		qp.RecvDepth, qp.RecvSGEs = 0, 0
+	}
+	if c.flush {
+		e.put("allow_flush")
+	}
+	e.put("create_mr", regionSize, c.iova, bit(c.relaxed))
+	e.region = e.answerRemote()
+	e.put("create_qp", uint64(qp.Type), uint64(qp.SendDepth), uint64(qp.RecvDepth), uint64(qp.SendSGEs), uint64(qp.RecvSGEs),
+		uint64(qp.MaxInline), uint64(qp.QKey), bit(c.atomicWrite))
+	words := e.answer()
+	// Only what C programs commonly exchange.
+	e.self = uverbs.Endpoint{
+		QP: uverbs.QPN(e.number(words[0])), LID: uverbs.LID(e.number(words[1])), GID: rdmatest.Must(uverbs.ParseGID(words[2]))(t),
+		PSN: c.psns[0], QKey: qp.QKey,
+	}
+	e.transport, e.laterPSNs = qp.Type, c.psns[1:]
+	t.Cleanup(func() {
+		e.put("destroy")
+		e.answer()
+	})
+	return e
+}
+
+func bit(b bool) uint64 {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+// put queues a word and numbers. A failure to write shows in the next answer.
+func (e *cEnd) put(word string, numbers ...uint64) {
+	text := append(append(e.in.AvailableBuffer(), ' '), word...)
+	for _, n := range numbers {
+		text = strconv.AppendUint(append(text, ' '), n, 16)
+	}
+	_, _ = e.in.Write(text)
+}
+
+func (e *cEnd) putBytes(b []byte) {
+	e.put("")
+	_, _ = e.in.Write(b)
+}
+
+func (e *cEnd) putFlags(f uverbs.SendFlags) {
+	e.put("", bit(f&uverbs.Unsignaled == 0), bit(f&uverbs.Solicited != 0), bit(f&uverbs.Fence != 0))
+}
+
+func (e *cEnd) putSpans(spans []span) {
+	e.put("", uint64(len(spans)))
+	for _, s := range spans {
+		e.put("", uint64(s.at), uint64(s.length))
+	}
+}
+
+// answer sends what is queued, and returns the words of the next answer.
+func (e *cEnd) answer() []string {
+	if e.in.Buffered() > 0 {
+		e.put("")
+		_ = e.in.Flush() // A peer that has died explains itself below.
+	}
+	line, err := e.out.ReadString('\n')
+	rest, ok := strings.CutPrefix(line, "=")
+	if err != nil || !ok {
+		e.t.Fatalf("the C peer said %q (%v)", line, err)
+	}
+	return strings.Fields(rest)
+}
+
+func (e *cEnd) number(word string) uint64 {
+	n, err := strconv.ParseUint(word, 16, 64)
+	if err != nil {
+		e.t.Fatal(err)
+	}
+	return n
+}
+
+func (e *cEnd) answerRemote() uverbs.Remote {
+	words := e.answer()
+	return uverbs.Remote{Addr: e.number(words[0]), Key: uverbs.RKey(e.number(words[1]))}
+}
+
+func (e *cEnd) endpoint() uverbs.Endpoint { return e.self }
+func (e *cEnd) remote() uverbs.Remote     { return e.region }
+func (e *cEnd) resizeCQ(depth int)        { e.put("resize_cq", uint64(depth)) }
+func (e *cEnd) limitSRQ(limit int)        { e.put("limit_srq", uint64(limit)) }
+
+func (e *cEnd) restart() {
+	e.put("fail_qp reset_qp")
+	e.self.PSN, e.laterPSNs = e.laterPSNs[0], e.laterPSNs[1:]
+}
+
+func (e *cEnd) connect(peer uverbs.Endpoint, via route) {
+	global := via.global || e.ethernet || peer.GRHRequired
+	e.put("connect_qp", uint64(peer.QP), uint64(peer.QKey), uint64(peer.PSN), uint64(e.self.PSN),
+		uint64(peer.LID), uint64(via.serviceLevel), bit(global))
+	if global {
+		e.put("", uint64(via.trafficClass), uint64(via.flowLabel), uint64(via.hops()))
+		e.putBytes(peer.GID[:])
+	}
+	e.answer()
+}
+
+func (e *cEnd) store(memory []byte) {
+	e.put("store")
+	e.putBytes(memory)
+	e.answer()
+}
+
+func (e *cEnd) load() []byte {
+	e.put("load")
+	e.answer()
+	memory := make([]byte, regionSize)
+	rdmatest.Must(io.ReadFull(e.out, memory))(e.t)
+	return memory
+}
+
+func (e *cEnd) send(batch ...request) {
+	if r := batch[0]; r.op == uverbs.OpAtomicWrite {
+		e.put("atomic_write", r.id, r.remote.Addr, uint64(r.remote.Key), r.value)
+		e.answer()
+		return
+	}
+	e.put("post_send", uint64(len(batch)))
+	for _, r := range batch {
+		e.put("", r.id)
+		e.put(opcodes[r.op].request)
+		e.putFlags(r.flags)
+		e.put("", uint64(r.imm), uint64(r.invalidate), r.remote.Addr, uint64(r.remote.Key), r.compare, r.value)
+		e.putSpans(r.spans)
+		e.put("", uint64(len(r.inline)))
+		e.putBytes(r.inline)
+	}
+	e.answer()
+}
+
+func (e *cEnd) recv(batch ...request) {
+	e.put("post_recv", uint64(len(batch)))
+	for _, r := range batch {
+		e.put("", r.id)
+		e.putSpans(r.spans)
+	}
+	e.answer()
+}
+
+func (e *cEnd) bind(b binding) uverbs.Remote {
+	e.put("bind_window", uint64(b.kind), b.id)
+	e.putFlags(b.flags)
+	e.put("", uint64(b.span.at), uint64(b.span.length),
+		bit(b.access&uverbs.RemoteRead != 0), bit(b.access&uverbs.RemoteWrite != 0), bit(b.access&uverbs.RemoteAtomic != 0))
+	return e.answerRemote()
+}
+
+func (e *cEnd) await(n int) (all []completion) {
+	e.put("await", uint64(n))
+	for range n {
+		words := e.answer()
+		word := func() (w string) {
+			w, words = words[0], words[1:]
+			return w
+		}
+		next := func() uint64 { return e.number(word()) }
+		flag := func(f uverbs.CompletionFlags) uverbs.CompletionFlags { return f * uverbs.CompletionFlags(next()) }
+		c := completion{
+			ID: next(), Status: uverbs.Status(next()), Op: word(), QP: uverbs.QPN(next()), Len: int(next()),
+			Flags: flag(uverbs.HasImm) | flag(uverbs.HasInvalidated) | flag(uverbs.HasGRH),
+			Imm:   uint32(next()), Invalidated: uverbs.RKey(next()),
+			SourceQP: uverbs.QPN(next()), SourceLID: uverbs.LID(next()), ServiceLevel: uint8(next()),
+		}
+		all = append(all, c.defined(e.transport))
+	}
+	return all
+}
+
+func (e *cEnd) sleep(solicited bool, cause func(), n int) []completion {
+	e.put("arm", bit(solicited))
+	cause()
+	e.put("wake")
+	return e.await(n)
+}

@@ -1,0 +1,158 @@
+package interop
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// goEnd is an end in this library.
+type goEnd struct {
+	rdmatest.Side
+	t       *testing.T
+	srq     *uverbs.SRQ
+	to      uverbs.Destination
+	windows map[uverbs.WindowType]*uverbs.MW
+}
+
+// newGoEnd returns an end that lasts until dev is closed.
+func newGoEnd(t *testing.T, dev *uverbs.Device, c config) *goEnd {
+	t.Helper()
+	e := &goEnd{t: t, windows: map[uverbs.WindowType]*uverbs.MW{}}
+	e.PD = rdmatest.Must(dev.NewPD())(t)
+	e.CQ = rdmatest.Must(dev.NewCQ(c.cq))(t)
+	if c.srq {
+		e.srq = rdmatest.Must(e.PD.NewSRQ(uverbs.SRQConfig{Depth: c.qp.RecvDepth, SGEs: c.qp.RecvSGEs}))(t)
+		c.qp.SRQ, c.qp.RecvDepth, c.qp.RecvSGEs = e.srq, 0, 0
+	}
+
+	access := uverbs.LocalWrite | uverbs.RemoteWrite | uverbs.RemoteRead | uverbs.WindowBind
+	if dev.Supports(uverbs.FeatureAtomics) {
+		access |= uverbs.RemoteAtomic
+	}
+	if c.relaxed {
+		access |= uverbs.RelaxedOrdering
+	}
+	if c.iova == 0 {
+		e.MR = rdmatest.Must(e.PD.Alloc(regionSize, access))(t)
+	} else {
+		// Go starts an object this large at a page.
+		e.MR = rdmatest.Must(e.PD.RegisterAt(make([]byte, regionSize), c.iova, access))(t)
+	}
+
+	c.qp.SendCQ = e.CQ
+	e.QP = rdmatest.Must(e.PD.NewQP(c.qp))(t)
+	return e
+}
+
+func (e *goEnd) endpoint() uverbs.Endpoint { return rdmatest.Must(e.QP.Endpoint())(e.t) }
+func (e *goEnd) remote() uverbs.Remote     { return e.MR.Remote() }
+func (e *goEnd) store(memory []byte)       { copy(e.MR.Bytes(), memory) }
+func (e *goEnd) load() []byte              { return slices.Clone(e.MR.Bytes()) }
+func (e *goEnd) resizeCQ(depth int)        { rdmatest.Check(e.t, e.CQ.Resize(depth)) }
+func (e *goEnd) limitSRQ(limit int)        { rdmatest.Check(e.t, e.srq.SetLimit(limit)) }
+
+func (e *goEnd) connect(peer uverbs.Endpoint, via route) {
+	if e.QP.Config().Type != uverbs.UD {
+		rdmatest.Check(e.t, e.QP.ConnectWithOptions(peer, uverbs.ConnectOptions{
+			Global: via.global, TrafficClass: via.trafficClass, FlowLabel: via.flowLabel, HopLimit: via.hopLimit, ServiceLevel: via.serviceLevel,
+			// As in the C peer.
+			AckTimeout: 67 * time.Millisecond, Retries: 7, RNRTimer: 640 * time.Microsecond, RNRRetries: 7,
+		}))
+		return
+	}
+	rdmatest.Check(e.t, e.QP.Activate())
+	path := peer.Path()
+	path.Source, path.Global = e.QP.Config().Source, path.Global || via.global
+	path.TrafficClass, path.FlowLabel, path.HopLimit, path.ServiceLevel = via.trafficClass, via.flowLabel, via.hopLimit, via.serviceLevel
+	e.to = uverbs.Destination{AH: rdmatest.Must(e.PD.NewAH(path))(e.t), QP: peer.QP, QKey: peer.QKey}
+}
+
+func (e *goEnd) restart() {
+	rdmatest.Check(e.t, e.QP.Modify(uverbs.QPChange{State: uverbs.StateError}))
+	rdmatest.Check(e.t, e.QP.Reset())
+}
+
+func (e *goEnd) slice(s span) uverbs.Slice { return e.MR.Slice(s.at, s.at+s.length) }
+
+// gather puts the first span in Local for odd ids, so that both ways to give a list are used.
+func (e *goEnd) gather(r request) (local uverbs.Slice, list []uverbs.Slice) {
+	for _, s := range r.spans {
+		list = append(list, e.slice(s))
+	}
+	if r.id%2 == 1 && len(list) > 0 {
+		return list[0], list[1:]
+	}
+	return local, list
+}
+
+func (e *goEnd) send(batch ...request) {
+	wrs := make([]uverbs.SendWR, len(batch))
+	for i, r := range batch {
+		wrs[i] = uverbs.SendWR{
+			ID: r.id, Op: r.op, Flags: r.flags, Imm: r.imm, Inline: r.inline,
+			Remote: r.remote, Compare: r.compare, Value: r.value, Invalidate: r.invalidate, To: e.to,
+		}
+		wrs[i].Local, wrs[i].SGL = e.gather(r)
+	}
+	e.Send(e.t, wrs...)
+}
+
+func (e *goEnd) recv(batch ...request) {
+	wrs := make([]uverbs.RecvWR, len(batch))
+	for i, r := range batch {
+		wrs[i].ID = r.id
+		wrs[i].Local, wrs[i].SGL = e.gather(r)
+	}
+	if e.srq != nil {
+		rdmatest.Must(e.srq.PostRecv(wrs...))(e.t)
+		return
+	}
+	e.Recv(e.t, wrs...)
+}
+
+func (e *goEnd) bind(b binding) uverbs.Remote {
+	if e.windows[b.kind] == nil {
+		e.windows[b.kind] = rdmatest.Must(e.PD.NewMW(b.kind))(e.t)
+	}
+	wr := uverbs.BindWR{ID: b.id, Flags: b.flags, Window: e.windows[b.kind], Slice: e.slice(b.span), Access: b.access}
+	return rdmatest.Must(e.QP.Bind(wr))(e.t)
+}
+
+func (e *goEnd) await(n int) []completion { return e.convert(rdmatest.Await(e.t, e.CQ, n)) }
+
+func (e *goEnd) convert(wcs []uverbs.Completion) (all []completion) {
+	for _, wc := range wcs {
+		all = append(all, completion{
+			ID: wc.ID, Status: wc.Status, Op: opcodes[wc.Op].completion, QP: wc.QP, Len: wc.Len, Flags: wc.Flags, Imm: wc.Imm,
+			Invalidated: wc.Invalidated, SourceQP: wc.SourceQP, SourceLID: wc.SourceLID, ServiceLevel: wc.ServiceLevel,
+		}.defined(e.QP.Config().Type))
+	}
+	return all
+}
+
+// asleep calls cause when a wait that does not spin has armed its CQ and is about to sleep.
+type asleep struct {
+	context.Context
+	cause func()
+}
+
+func (a asleep) Done() <-chan struct{} {
+	a.cause()
+	return a.Context.Done()
+}
+
+func (e *goEnd) sleep(solicited bool, cause func(), n int) []completion {
+	wait := e.CQ.Wait
+	if solicited {
+		wait = e.CQ.WaitSolicited
+	}
+	wcs := make([]uverbs.Completion, n)
+	got := rdmatest.Must(wait(asleep{rdmatest.Context(e.t), sync.OnceFunc(cause)}, wcs))(e.t)
+	return append(e.convert(wcs[:got]), e.await(n-got)...)
+}

@@ -1,0 +1,329 @@
+package interop
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+const (
+	// No two bytes of these are alike, so a wrong byte order shows.
+	immediate = 0x01020304
+	qkey      = 0x11223344
+	oldWord   = 0x0102030405060708
+	newWord   = 0x1112131415161718
+
+	sendID, recvID = 0x2122232425262728, 0x3132333435363739
+	maxInline      = 200
+)
+
+// side is an end, and what its region should hold.
+type side struct {
+	end
+	t        *testing.T
+	qp       uverbs.QPN
+	want     []byte
+	seed     uint8
+	ethernet bool
+}
+
+// refill gives the region bytes that it has not held before.
+func (s *side) refill() {
+	s.seed += 2
+	rdmatest.Fill(s.want, s.seed)
+	s.store(s.want)
+}
+
+func (s *side) gather(spans []span) (data []byte) {
+	for _, sp := range spans {
+		data = append(data, sp.of(s.want)...)
+	}
+	return data
+}
+
+func (s *side) scatter(spans []span, data []byte) {
+	for _, sp := range spans {
+		data = data[copy(sp.of(s.want), data):]
+	}
+}
+
+func (s *side) expect(want completion) {
+	s.t.Helper()
+	want.QP = s.qp
+	got := s.await(1)[0]
+	if s.ethernet {
+		got.ServiceLevel = 0 // It has no meaning there, and mlx5 reports the kind of packet.
+	}
+	if got != want {
+		s.t.Fatalf("completion (-want +got):\n%s", cmp.Diff(want, got))
+	}
+}
+
+// do posts a request, which must succeed.
+func (s *side) do(r request) {
+	s.t.Helper()
+	r.id = sendID
+	s.send(r)
+	s.expect(completion{ID: sendID, Op: opcodes[r.op].completion, Len: r.length()}.defined(uverbs.RC))
+}
+
+// check compares the whole region, so it also finds bytes that went astray.
+func (s *side) check(what string) {
+	s.t.Helper()
+	if got := s.load(); !bytes.Equal(got, s.want) {
+		i := 0
+		for got[i] == s.want[i] {
+			i++
+		}
+		s.t.Fatalf("%s: from byte %d the region holds %.16x, want %.16x", what, i, got[i:], s.want[i:])
+	}
+}
+
+func (s *side) at(offset int) uverbs.Remote {
+	return uverbs.Remote{Addr: s.remote().Addr + uint64(offset), Key: s.remote().Key}
+}
+
+// bench is a device with a C peer on it.
+type bench struct {
+	*peer
+	dev *uverbs.Device
+	via route
+}
+
+func newBench(t *testing.T, features ...uverbs.Features) bench {
+	t.Helper()
+	dev := rdmatest.Open(t, features...)
+	return bench{peer: startPeer(t, dev, rdmatest.Must(dev.SourceGID(1, uverbs.GID{}))(t)), dev: dev}
+}
+
+func plain(transport uverbs.QPType) config {
+	return config{
+		qp: uverbs.QPConfig{
+			Type: transport, SendDepth: 4, RecvDepth: 4, SendSGEs: 3, RecvSGEs: 3, MaxInline: maxInline,
+			Windows: transport != uverbs.UD, QKey: qkey, Port: 1,
+		},
+		cq:   uverbs.CQConfig{Depth: 16},
+		psns: []uverbs.PSN{0xfffff0}, // soon wraps
+	}
+}
+
+// eachWay runs test from this library to libibverbs, and the other way.
+func (b bench) eachWay(t *testing.T, c config, test func(t *testing.T, from, to *side)) {
+	t.Run(c.qp.Type.String()+"/Go to C", func(t *testing.T) {
+		ours, theirs := b.pair(t, c)
+		test(t, ours, theirs)
+	})
+	t.Run(c.qp.Type.String()+"/C to Go", func(t *testing.T) {
+		ours, theirs := b.pair(t, c)
+		test(t, theirs, ours)
+	})
+}
+
+func (b bench) pair(t *testing.T, c config) (ours, theirs *side) {
+	t.Helper()
+	c.qp.Source = b.source
+	ours, theirs = &side{end: newGoEnd(t, b.dev, c)}, &side{end: b.newEnd(t, c), seed: 1}
+	ours.connect(theirs.endpoint(), b.via)
+	theirs.connect(ours.endpoint(), b.via)
+	for _, s := range []*side{ours, theirs} {
+		s.t, s.qp, s.want = t, s.endpoint().QP, make([]byte, regionSize)
+		s.ethernet = b.ethernet
+		s.refill()
+	}
+	return ours, theirs
+}
+
+// payloads lie on both sides of the sizes at which an encoding changes: what
+// fits a CQE, a packet of 1 or 4 KiB, an inline segment.
+var payloads = [][]span{
+	nil, {{1, 1}}, {{2, 32}}, {{3, 33}}, {{5, 1024}}, {{6, 1025}}, {{7, 4097}}, {{4000, 20001}},
+	{{900, 3}, {100, 5}}, {{9000, 1500}, {11, 1}, {20000, 7000}},
+}
+
+// sources returns a request for each payload up to limit bytes, and some inline ones.
+func sources(op uverbs.Opcode, limit int) (all []request) {
+	for _, spans := range payloads {
+		all = append(all, request{op: op, imm: immediate, spans: spans})
+	}
+	for _, length := range []int{1, 12, 13, maxInline} {
+		r := request{op: op, imm: immediate, inline: make([]byte, length)}
+		rdmatest.Fill(r.inline, uint8(length))
+		all = append(all, r)
+	}
+	return slices.DeleteFunc(all, func(r request) bool { return r.length() > limit })
+}
+
+func (r request) String() string {
+	return fmt.Sprintf("%v of %v and %d inline bytes", r.op, r.spans, len(r.inline))
+}
+
+// arrival is the completion of the receive that r uses up.
+func arrival(r request) completion {
+	c := completion{ID: recvID, Op: "recv", Len: r.length()}
+	switch r.op {
+	case uverbs.OpWriteImm:
+		c.Op, c.Flags, c.Imm = "recv_write", uverbs.HasImm, r.imm
+	case uverbs.OpSendImm:
+		c.Flags, c.Imm = uverbs.HasImm, r.imm
+	case uverbs.OpSendInvalidate:
+		c.Flags, c.Invalidated = uverbs.HasInvalidated, r.invalidate
+	default:
+	}
+	return c
+}
+
+var room = []span{{60000, 7}, {50000, 2000}, {1000, 30000}}
+
+// deliver sends r into room, and waits for it at both ends.
+func deliver(from, to *side, r request) {
+	from.t.Helper()
+	to.recv(request{id: recvID, spans: room})
+	from.do(r)
+	to.expect(arrival(r))
+	if r.op != uverbs.OpWriteImm {
+		to.scatter(room, append(from.gather(r.spans), r.inline...))
+	}
+}
+
+var connected = []uverbs.QPType{uverbs.RC, uverbs.UC}
+
+func TestPeer(t *testing.T) {
+	b := newBench(t)
+	t.Run("send", b.testSend)
+	t.Run("write", b.testWrite)
+	t.Run("read", b.testRead)
+	t.Run("RemoteIO", b.testRemoteIO)
+	t.Run("atomics", b.testAtomics)
+	t.Run("atomic write", b.testAtomicWrite)
+	t.Run("flush", b.testFlush)
+	t.Run("windows", b.testWindows)
+	t.Run("datagrams", b.testDatagrams)
+}
+
+func (b bench) rxe() bool { return b.dev.Info().Driver.String() == "rxe" }
+
+func (b bench) need(t *testing.T, features uverbs.Features) {
+	t.Helper()
+	if !b.dev.Supports(features) {
+		t.Skipf("%s lacks %v", b.dev.Name(), features)
+	}
+}
+
+func (b bench) testSend(t *testing.T) {
+	test := func(_ *testing.T, from, to *side) {
+		for _, r := range slices.Concat(sources(uverbs.OpSend, regionSize), sources(uverbs.OpSendImm, regionSize)) {
+			deliver(from, to, r)
+			to.check(r.String())
+		}
+		from.check("the sender")
+	}
+	for _, transport := range connected {
+		b.eachWay(t, plain(transport), test)
+	}
+	t.Run("SRQ", func(t *testing.T) {
+		b.need(t, uverbs.FeatureSRQ)
+		c := plain(uverbs.RC)
+		c.srq = true
+		b.eachWay(t, c, test)
+	})
+}
+
+func (b bench) testWrite(t *testing.T) {
+	for _, transport := range connected {
+		b.eachWay(t, plain(transport), func(_ *testing.T, from, to *side) {
+			for i, r := range slices.Concat(sources(uverbs.OpWrite, regionSize), sources(uverbs.OpWriteImm, regionSize)) {
+				offset := 1 + 1001*i
+				r.remote = to.at(offset)
+				if r.op == uverbs.OpWrite {
+					from.do(r)
+					deliver(from, to, request{op: uverbs.OpSend}) // arrives after the write
+				} else {
+					deliver(from, to, r)
+				}
+				copy(to.want[offset:], append(from.gather(r.spans), r.inline...))
+				to.check(r.String())
+			}
+			from.check("the writer")
+		})
+	}
+}
+
+func (b bench) testRead(t *testing.T) {
+	b.eachWay(t, plain(uverbs.RC), func(_ *testing.T, from, to *side) {
+		for i, spans := range payloads {
+			offset := 1 + 1001*i
+			r := request{op: uverbs.OpRead, spans: spans, remote: to.at(offset)}
+			from.do(r)
+			from.scatter(spans, to.want[offset:])
+			from.check(r.String())
+		}
+		to.check("the source")
+	})
+}
+
+func (b bench) testAtomics(t *testing.T) {
+	b.need(t, uverbs.FeatureAtomics)
+	b.eachWay(t, plain(uverbs.RC), func(_ *testing.T, from, to *side) {
+		const target, result = 808, 16
+		binary.NativeEndian.PutUint64(to.want[target:], oldWord)
+		to.store(to.want)
+		for _, step := range []struct {
+			name                  string
+			op                    uverbs.Opcode
+			compare, value, after uint64
+		}{
+			{"a swap that misses", uverbs.OpCompareSwap, 0x0807060504030201, newWord, oldWord},
+			{"a swap", uverbs.OpCompareSwap, oldWord, newWord, newWord},
+			{"an addition that carries", uverbs.OpFetchAdd, 0, 0x00000001_f00000f0, 0x11121316_05161808},
+			{"an addition that wraps", uverbs.OpFetchAdd, 0, 0xffffffff_ffffffff, 0x11121316_05161807},
+		} {
+			from.do(request{op: step.op, spans: []span{{result, 8}}, remote: to.at(target), compare: step.compare, value: step.value})
+			copy(from.want[result:][:8], to.want[target:])
+			binary.NativeEndian.PutUint64(to.want[target:], step.after)
+			from.check("the result of " + step.name)
+			to.check("the target of " + step.name)
+		}
+	})
+}
+
+func (b bench) testAtomicWrite(t *testing.T) {
+	b.need(t, uverbs.FeatureAtomicWrite)
+	c := plain(uverbs.RC)
+	c.atomicWrite = true
+	b.eachWay(t, c, func(_ *testing.T, from, to *side) {
+		const target = 808
+		from.do(request{op: uverbs.OpAtomicWrite, remote: to.at(target), value: newWord})
+		binary.NativeEndian.PutUint64(to.want[target:], newWord)
+		to.check("the target")
+	})
+}
+
+// testFlush goes one way, since libibverbs 44 cannot post a flush.
+func (b bench) testFlush(t *testing.T) {
+	b.need(t, uverbs.FeatureFlush)
+	for name, want := range map[string]completion{
+		"granted": {ID: sendID, Op: "flush"},
+		"refused": {ID: sendID, Status: uverbs.StatusRemoteInvalidRequest},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := plain(uverbs.RC)
+			c.flush = want.Status == uverbs.StatusSuccess
+			from, to := b.pair(t, c)
+			target := to.at(100)
+			target.Len = 5000
+			from.send(
+				request{op: uverbs.OpWrite, flags: uverbs.Unsignaled, spans: []span{{0, 5000}}, remote: target},
+				request{id: sendID, op: uverbs.OpFlush, remote: target})
+			from.expect(want)
+			copy(to.want[100:], from.want[:5000])
+			to.check("the flushed write")
+		})
+	}
+}

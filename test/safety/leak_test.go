@@ -1,0 +1,228 @@
+//go:build linux
+
+package safety_test
+
+import (
+	"errors"
+	"io"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// fixture is an open device with what its constructors need.
+type fixture struct {
+	dev *uverbs.Device
+	pd  *uverbs.PD
+	cq  *uverbs.CQ
+	// self is a path to the device's own port.
+	self uverbs.Path
+}
+
+func newFixture(t *testing.T, self uverbs.Path) *fixture {
+	t.Helper()
+	dev := must(uverbs.Open(testenv.Device(t)))(t)
+	return &fixture{dev: dev, pd: must(dev.NewPD())(t), self: self}
+}
+
+func (f *fixture) addCQ(t *testing.T) { f.cq = must(f.dev.NewCQ(uverbs.CQConfig{Depth: 8}))(t) }
+
+var smallQP = uverbs.QPConfig{SendDepth: 4, RecvDepth: 4}
+
+type constructor struct {
+	name    string
+	needsCQ bool
+	make    func(*fixture) (io.Closer, error)
+}
+
+var constructors = []constructor{
+	{"Open", false, func(f *fixture) (io.Closer, error) { return uverbs.Open(f.dev.Name()) }},
+	{"PD", false, func(f *fixture) (io.Closer, error) { return f.dev.NewPD() }},
+	{"Alloc", false, func(f *fixture) (io.Closer, error) { return f.pd.Alloc(64, readWrite) }},
+	{"Alloc off the heap", false, func(f *fixture) (io.Closer, error) {
+		return f.pd.AllocWithOptions(64, readWrite, uverbs.AllocOptions{Memory: uverbs.OffHeap})
+	}},
+	{"Register", false, func(f *fixture) (io.Closer, error) { return f.pd.Register(make([]byte, 64), readWrite) }},
+	{"CQ", false, func(f *fixture) (io.Closer, error) { return f.dev.NewCQ(uverbs.CQConfig{Depth: 8}) }},
+	{"Resize", true, func(f *fixture) (io.Closer, error) { return io.NopCloser(nil), f.cq.Resize(2 * f.cq.Depth()) }},
+	{"QP", true, func(f *fixture) (io.Closer, error) {
+		config := smallQP
+		config.SendCQ = f.cq
+		return f.pd.NewQP(config)
+	}},
+	{"SRQ", false, func(f *fixture) (io.Closer, error) { return f.pd.NewSRQ(uverbs.SRQConfig{Depth: 4}) }},
+	{"AH", false, func(f *fixture) (io.Closer, error) { return f.pd.NewAH(f.self) }},
+	{"MW", false, func(f *fixture) (io.Closer, error) { return f.pd.NewMW(uverbs.WindowType2) }},
+}
+
+// warmUp makes one of everything, after which the kernel and the runtime have
+// whatever they create on first use. It returns a path to the device itself.
+func warmUp(t *testing.T) uverbs.Path {
+	t.Helper()
+	testenv.Guest(t) // Nothing else may be using the device.
+	f := newFixture(t, uverbs.Path{})
+	f.addCQ(t)
+	f.self = must(rdmatest.NewSide(t, f.dev, smallQP).QP.Endpoint())(t).Path()
+	for _, c := range constructors {
+		check(t, must(c.make(f))(t).Close())
+	}
+	check(t, f.dev.Close())
+	kernelObjects(t)
+	return f.self
+}
+
+// Each cycle makes and closes one object. The kinds take turns, and the device
+// stays open, so that closing it cannot hide a leak.
+func TestCreateCloseCycles(t *testing.T) {
+	long(t)
+	self := warmUp(t)
+	idle, idleKernel := takeCensus(t), kernelObjects(t)
+	f := newFixture(t, self)
+	defer f.dev.Close()
+	f.addCQ(t)
+	cycles := 10_000
+	if *soak == 0 && !isRxe(f.dev) {
+		cycles = 1000
+	}
+	cycle := func(count int) {
+		for i := range count {
+			c := constructors[i%len(constructors)]
+			check(t, must(c.make(f))(t).Close())
+			if c.name == "Resize" {
+				check(t, f.cq.Resize(8))
+			}
+		}
+	}
+	cycle(len(constructors))
+	open, openKernel, heap := takeCensus(t), kernelObjects(t), liveHeap()
+	cycle(cycles)
+	wantCensus(t, open)
+	wantKernelObjects(t, openKernel)
+	if grown := liveHeap() - heap; grown > 64<<10 {
+		t.Errorf("the heap grew by %d bytes in %d cycles", grown, cycles)
+	}
+	// The kernel does not count windows and handles, but they would keep the PD in use.
+	check(t, f.pd.Close())
+	check(t, f.dev.Close())
+	wantCensus(t, idle)
+	wantKernelObjects(t, idleKernel)
+}
+
+func TestDeviceCloseReleasesEverything(t *testing.T) {
+	self := warmUp(t)
+	before, beforeKernel := takeCensus(t), kernelObjects(t)
+	f := newFixture(t, self)
+	f.addCQ(t)
+	for _, c := range constructors {
+		if c.name != "Open" {
+			must(c.make(f))(t)
+		}
+	}
+	a, b := newPair(t, f.dev, uverbs.QPConfig{Windows: true})
+	window := must(a.PD.NewMW(uverbs.WindowType2))(t)
+	must(a.QP.Bind(uverbs.BindWR{Window: window, Slice: a.MR.Slice(0, 64), Access: readWrite}))(t)
+	l := newLoan(t, a.PD)
+	a.Recv(t, uverbs.RecvWR{Local: l.all()})
+	a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Local: l.all()})
+	l.wantHeldBy(t, nameOf(a.QP))
+	wantError(t, b.PD.Close(), uverbs.ErrInUse)
+	if takeCensus(t) == before || kernelObjects(t) == beforeKernel {
+		t.Fatal("the census does not see an open device")
+	}
+
+	check(t, f.dev.Close())
+	wantCensus(t, before)
+	wantKernelObjects(t, beforeKernel)
+}
+
+// failNth runs call with its n-th system call failing, and returns the name of
+// that, or "" if there were fewer.
+func failNth(n int, fault error, call func()) (failed sys.Call) {
+	defer sys.InjectFaults(func(name sys.Call) error {
+		if n--; n != 0 {
+			return nil
+		}
+		failed = name
+		return fault
+	})()
+	call()
+	return failed
+}
+
+func TestFaultAtEverySystemCallOfEveryConstructor(t *testing.T) {
+	long(t)
+	const fault = syscall.ENOBUFS
+	self := warmUp(t)
+	for _, c := range constructors {
+		t.Run(c.name, func(t *testing.T) {
+			before, beforeKernel := takeCensus(t), kernelObjects(t)
+			var calls []sys.Call
+			var emptyKernel string
+			for {
+				// A new device each time, since it allocates some things only once.
+				f := newFixture(t, self)
+				if c.needsCQ {
+					f.addCQ(t)
+				}
+				var made io.Closer
+				var err error
+				failed := failNth(len(calls)+1, fault, func() { made, err = c.make(f) })
+				// A constructor may do without, as mlx5 does without BlueFlame.
+				if err != nil {
+					wantError(t, err, fault)
+					made = must(c.make(f))(t)
+				}
+				check(t, made.Close())
+				if c.needsCQ {
+					check(t, f.cq.Close())
+				}
+				check(t, f.pd.Close())
+				// Every round must end like the last, which has no fault.
+				if emptyKernel == "" {
+					emptyKernel = kernelObjects(t)
+				} else {
+					wantKernelObjects(t, emptyKernel)
+				}
+				check(t, f.dev.Close())
+				wantCensus(t, before)
+				if failed == "" {
+					break
+				}
+				calls = append(calls, failed)
+			}
+			wantKernelObjects(t, beforeKernel)
+			if t.Log(calls); len(calls) == 0 {
+				t.Error("no system call was made to fail")
+			}
+		})
+	}
+}
+
+func TestFailedResizeLosesNoCompletionSilently(t *testing.T) {
+	const fault, waiting = syscall.ENOBUFS, 3
+	dev := rdmatest.Open(t)
+	for n := 1; ; n++ {
+		a, _ := newPair(t, dev, smallQP)
+		for id := range uint64(waiting) {
+			a.Send(t, uverbs.SendWR{ID: id, Op: uverbs.OpWrite})
+		}
+		var err error
+		if failNth(n, fault, func() { err = a.CQ.Resize(4 * a.CQ.Depth()) }) == "" {
+			return
+		}
+		wantError(t, err, fault)
+		// rxe cannot go back to its old ring if the new one cannot be mapped.
+		if _, err := a.CQ.Poll(nil); isRxe(dev) && errors.Is(err, uverbs.ErrOverrun) {
+			continue
+		}
+		for i, wc := range rdmatest.Await(t, a.CQ, waiting) {
+			if wc.ID != uint64(i) || wc.Status != uverbs.StatusSuccess {
+				t.Errorf("completion %d is %+v", i, wc)
+			}
+		}
+	}
+}
