@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/ucma"
 )
 
@@ -52,7 +53,7 @@ func toKernel(addr netip.AddrPort) (ucma.Addr, error) {
 	converted := ucma.Addr{AddrPort: netip.AddrPortFrom(ip.WithZone(""), addr.Port())}
 	if ip.Zone() == "" {
 		if ip.Is6() && ip.IsLinkLocalUnicast() {
-			return converted, invalidf("a link-local address needs its interface, as in %v%%eth0", ip)
+			return converted, invalid.Errorf("a link-local address needs its interface, as in %v%%eth0", ip)
 		}
 		return converted, nil
 	}

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"sync"
 
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/throttle"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/netlink"
@@ -33,7 +34,7 @@ func locate(id *ucma.ID) (place, error) {
 		return place{}, err
 	}
 	if bound.Port == 0 {
-		return place{}, invalidf("the address must be one of an RDMA device, not a wildcard")
+		return place{}, invalid.Errorf("the address must be one of an RDMA device, not a wildcard")
 	}
 	attr, err := id.QPAttr(ucma.Init)
 	p := place{
@@ -72,7 +73,7 @@ func (b *binding) openDevice() (dev *uverbs.Device, err error) {
 func (b *binding) newQP(pd *uverbs.PD, config uverbs.QPConfig) (qp *uverbs.QP, err error) {
 	err = b.control(func() error {
 		if b.qp != nil {
-			return invalidf("it has a QP already")
+			return invalid.Errorf("it has a QP already")
 		}
 		err = b.createQP(pd, config)
 		qp = b.qp
@@ -108,11 +109,11 @@ func (b *binding) createQP(pd *uverbs.PD, config uverbs.QPConfig) (err error) {
 	r := b.required
 	switch {
 	case pd != nil && !isDevice(pd.Device(), b.device):
-		return invalidf("the PD is on %q, but the address uses the device with index %d", pd.Device().Name(), b.device)
+		return invalid.Errorf("the PD is on %q, but the address uses the device with index %d", pd.Device().Name(), b.device)
 	case cmp.Or(config.Type, r.Type) != r.Type:
-		return invalidf("Type is %v, not %v", config.Type, r.Type)
+		return invalid.Errorf("Type is %v, not %v", config.Type, r.Type)
 	case cmp.Or(config.Port, r.Port) != r.Port:
-		return invalidf("Port is %d, but the address uses port %d", config.Port, r.Port)
+		return invalid.Errorf("Port is %d, but the address uses port %d", config.Port, r.Port)
 	case pd == nil:
 		if err := b.needPD(); err != nil {
 			return err

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/netlink"
 	"github.com/goverbs/goverbs/uverbs"
@@ -35,7 +36,7 @@ type UDConn struct {
 // beyond the backlog, by default 128, are refused.
 func ListenUD(address string, options Options) (*UDConn, error) {
 	if !reflect.ValueOf(options.QP).IsZero() {
-		return nil, fail("listen", address, invalidf("Options.QP is for connections; give its settings to NewQP"))
+		return nil, fail("listen", address, invalid.Errorf("Options.QP is for connections; give its settings to NewQP"))
 	}
 	id, err := bind(ucma.Datagram, address, options)
 	if err != nil {
@@ -129,7 +130,7 @@ func (c *UDConn) enqueue(event ucma.Event) {
 func (c *UDConn) withQP(call func(*uverbs.QP) error) error {
 	return c.b.control(func() error {
 		if c.b.qp == nil {
-			return invalidf("there is no QP yet; call NewQP")
+			return invalid.Errorf("there is no QP yet; call NewQP")
 		}
 		return call(c.b.qp)
 	})
@@ -171,7 +172,7 @@ func (c *UDConn) Lookup(ctx context.Context, address string, privateData []byte)
 	defer p.id.Close()
 	var event ucma.Event
 	if p.device != c.b.device || p.required.Port != c.b.required.Port {
-		err = invalidf("the route uses another device than %v does", c.b.local.Addr())
+		err = invalid.Errorf("the route uses another device than %v does", c.b.local.Addr())
 	} else if err = p.id.Connect(ucma.Params{PrivateData: privateData}); err == nil {
 		event, err = await(ctx, p.id, ucma.Established)
 	}

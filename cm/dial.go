@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -87,12 +88,12 @@ func resolveAddress(ctx context.Context, id *ucma.ID, destination netip.AddrPort
 	case err != nil:
 		return fmt.Errorf("Source: %w", err) //nolint:staticcheck // The field's name.
 	case to.Addr().IsUnspecified():
-		return invalidf("name the peer's host; even within one host, use the RDMA interface's own address")
+		return invalid.Errorf("name the peer's host; even within one host, use the RDMA interface's own address")
 	case to.Addr().IsLoopback():
 		// The kernel would pick any device, and then find no route.
 		return syscall.ENODEV
 	case from.IsValid() && from.Addr().Is4() != to.Addr().Is4():
-		return invalidf("Source is %v, of another IP family", options.Source)
+		return invalid.Errorf("Source is %v, of another IP family", options.Source)
 	case options.TOS != nil:
 		if err := id.SetTOS(*options.TOS); err != nil {
 			return err

@@ -102,11 +102,6 @@ type closedError struct{ err error }
 func (e closedError) Error() string   { return e.err.Error() }
 func (e closedError) Unwrap() []error { return []error{e.err, os.ErrClosed} }
 
-// invalidf describes a caller's mistake. It matches EINVAL.
-func invalidf(format string, args ...any) error {
-	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), syscall.EINVAL)
-}
-
 // failure returns what is wrong according to an event, or nil.
 func failure(e ucma.Event) error {
 	switch e.Type {

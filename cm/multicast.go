@@ -11,6 +11,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -40,7 +41,7 @@ type Group struct {
 func (c *UDConn) Join(ctx context.Context, group netip.Addr, options JoinOptions) (*Group, error) {
 	g := &Group{ending: newEnding(), conn: c, addr: group.Unmap().WithZone("")}
 	if !g.addr.IsMulticast() {
-		return nil, g.fail("join", invalidf("not a multicast address"))
+		return nil, g.fail("join", invalid.Errorf("not a multicast address"))
 	}
 	if err := c.needQP(); err != nil {
 		return nil, g.fail("join", err)

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -22,7 +23,7 @@ const (
 
 func checkPrivateData(data []byte, limit int) error {
 	if len(data) > limit {
-		return invalidf("%d bytes of private data are above the limit of %d", len(data), limit)
+		return invalid.Errorf("%d bytes of private data are above the limit of %d", len(data), limit)
 	}
 	return nil
 }
@@ -74,28 +75,22 @@ const (
 
 // check refuses what no device could do.
 func (o Options) check() error {
-	ackTimeout := o.AckTimeout
-	if ackTimeout == uverbs.Forever {
-		ackTimeout = 0
-	}
 	return errors.Join(
-		checkRange("Backlog", o.Backlog, 0, math.MaxInt32),
-		checkRange("ReadDepth", o.ReadDepth, math.MinInt, math.MaxUint8),
-		checkRange("ResponderDepth", o.ResponderDepth, math.MinInt, math.MaxUint8),
-		checkRange("Retries", o.Retries, uverbs.NoRetries, maxRetries),
-		checkRange("RNRRetries", o.RNRRetries, uverbs.NoRetries, maxRetries),
-		checkRange("AckTimeout", ackTimeout, 0, maxAckTimeout),
-		checkRange("RNRTimer", o.RNRTimer, 0, maxRNRTimer))
+		invalid.Range("Backlog", o.Backlog, math.MaxInt32),
+		invalid.Range("ReadDepth", max(o.ReadDepth, 0), math.MaxUint8),
+		invalid.Range("ResponderDepth", max(o.ResponderDepth, 0), math.MaxUint8),
+		invalid.Range("Retries", zeroIf(o.Retries, uverbs.NoRetries), maxRetries),
+		invalid.Range("RNRRetries", zeroIf(o.RNRRetries, uverbs.NoRetries), maxRetries),
+		invalid.Range("AckTimeout", zeroIf(o.AckTimeout, uverbs.Forever), maxAckTimeout),
+		invalid.Range("RNRTimer", o.RNRTimer, maxRNRTimer))
 }
 
-func checkRange[T int | time.Duration](field string, value, least, most T) error {
-	switch {
-	case value < least:
-		return invalidf("%s is %v, below %v", field, value, least)
-	case value > most:
-		return invalidf("%s is %v, above the limit of %v", field, value, most)
+// zeroIf exempts an option's special value from the check of its range.
+func zeroIf[T ~int | ~int64](value, special T) T {
+	if value == special {
+		return 0
 	}
-	return nil
+	return value
 }
 
 // detach copies what the caller could change later.
@@ -117,5 +112,5 @@ func count(option, byDefault int) int {
 // depth returns one of the two depths, within a device's limit.
 func depth(field string, option, limit int) (uint8, error) {
 	n := count(option, min(defaultReadDepth, limit))
-	return uint8(n), checkRange(field, n, 0, limit)
+	return uint8(n), invalid.Range(field, n, limit)
 }

@@ -24,16 +24,16 @@ func openings(t *testing.T, address string, options cm.Options) []error {
 // These are refused before any device is needed.
 func TestBadOptions(t *testing.T) {
 	for want, options := range map[string]cm.Options{
-		"Backlog is -1, below 0":                            {Backlog: -1},
+		"Backlog is negative: -1":                           {Backlog: -1},
 		"ReadDepth is 256, above the limit of 255":          {ReadDepth: 256},
 		"ResponderDepth is 256, above the limit of 255":     {ResponderDepth: 256},
 		"Retries is 8, above the limit of 7":                {Retries: 8},
-		"Retries is -2, below -1":                           {Retries: -2},
+		"Retries is negative: -2":                           {Retries: -2},
 		"RNRRetries is 8, above the limit of 7":             {RNRRetries: 8},
-		"AckTimeout is -1s, below 0s":                       {AckTimeout: -time.Second},
+		"AckTimeout is negative: -1s":                       {AckTimeout: -time.Second},
 		"AckTimeout is 3h0m0s, above the limit of 2h26m36.": {AckTimeout: 3 * time.Hour},
 		"RNRTimer is 1s, above the limit of 655.36ms":       {RNRTimer: time.Second},
-		"RNRTimer is -1ns, below 0s":                        {RNRTimer: -1},
+		"RNRTimer is negative: -1ns":                        {RNRTimer: -1},
 	} {
 		for _, err := range openings(t, "127.0.0.1:7471", options) {
 			if _, named := errors.AsType[*cm.Error](err); !named || !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), want) {
