@@ -2,6 +2,7 @@ package cm
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"io"
 	"net"
@@ -89,7 +90,7 @@ func (b *binding) control(call func() error) error {
 	if b.closed {
 		return net.ErrClosed
 	}
-	return throttle.Do(call)
+	return throttle.Do(context.Background(), call)
 }
 
 func (b *binding) needPD() (err error) {
@@ -161,7 +162,7 @@ func (b *binding) close() error {
 		return nil
 	}
 	b.closed = true
-	err := throttle.Do(func() error { return errors.Join(release(b.qp), release(b.cq), release(b.pd)) })
+	err := throttle.Undo(func() error { return errors.Join(release(b.qp), release(b.cq), release(b.pd)) })
 	return errors.Join(err, b.id.Close())
 }
 

@@ -1,6 +1,7 @@
 package rdmanet
 
 import (
+	"context"
 	"errors"
 
 	"github.com/goverbs/goverbs/internal/throttle"
@@ -35,7 +36,7 @@ func (q *queues) open(from origin, config *Config) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := throttle.Do(func() error { return q.allocate(q.qp.PD(), config) }); err != nil {
+	if err := throttle.Do(context.Background(), func() error { return q.allocate(q.qp.PD(), config) }); err != nil {
 		return err
 	}
 	q.cq, q.slotBytes = q.qp.SendCQ(), q.slots().Bytes()
@@ -72,7 +73,7 @@ func (q *queues) postReceives(n int) error {
 
 // close releases the regions that exist. The QP must be gone.
 func (q *queues) close() error {
-	return throttle.Do(func() (err error) {
+	return throttle.Undo(func() (err error) {
 		for _, region := range []*uverbs.MR{q.incoming, q.outgoing} {
 			if region != nil {
 				err = errors.Join(err, region.Close())
