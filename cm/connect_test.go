@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/netlink"
@@ -340,7 +341,7 @@ func TestTwoDevices(t *testing.T) {
 func (h *host) second(t *testing.T) *host {
 	addr, err := netip.ParseAddr(os.Getenv(testenv.AddrVar + "2"))
 	if err != nil {
-		t.Skip("needs a guest with two RoCE devices")
+		need.TwoDevices.Skip(t, "both on RoCE")
 	}
 	return &host{must(h.kernel.DeviceByName(t.Context(), os.Getenv(testenv.DeviceVar+"2")))(t), addr, h.kernel}
 }

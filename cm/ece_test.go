@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/connectx/record"
 	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
@@ -43,7 +44,7 @@ func (h *host) recording(t *testing.T, scenario func() (uverbs.QPN, negotiation)
 // take turns at the other.
 func offers(t *testing.T) []string {
 	if testenv.Guest(t) != "mlx5-ece" {
-		t.Skip("needs mlx5-ece")
+		need.Profile.Skip(t, "mlx5-ece")
 	}
 	return []string{"vendor=0x15b3 options=0x10000035", "", "vendor=0x15b3 options=0"}
 }

@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/ucma"
 )
 
@@ -68,7 +69,7 @@ func TestSilence(t *testing.T) {
 	})
 	t.Run("cancelled while resolving", func(t *testing.T) {
 		if h.isRxe() {
-			t.Skip("its interface does without ARP, so nothing waits")
+			need.ConnectX.Skip(t, "rxe's interface does without ARP, so nothing waits")
 		}
 		ctx, cancel := context.WithCancel(patient(t))
 		defer cancel()

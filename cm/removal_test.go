@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -75,7 +76,7 @@ func TestRxeAddedAndRemoved(t *testing.T) {
 	const name = "spare"
 	h, ctx := setUp(t), patient(t)
 	if !h.isRxe() {
-		t.Skip("needs a guest with rxe")
+		need.SoftRoCE.Skip(t)
 	}
 	wildcard := keep(cm.Listen(":0", cm.Options{}))(t)
 	run(t, "ip link add "+name+" up type dummy")
@@ -92,7 +93,7 @@ func TestMlx5Removed(t *testing.T) {
 	h := setUp(t)
 	doomed := h.second(t)
 	if !strings.HasPrefix(doomed.Name, "mlx5") {
-		t.Skip("needs a guest whose second device is mlx5")
+		need.TwoDevices.Skip(t, "the second is to be mlx5")
 	}
 	function := []byte(filepath.Base(must(os.Readlink("/sys/class/infiniband/" + doomed.Name + "/device"))(t)))
 	link := doomed.netdev(t)

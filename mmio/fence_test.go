@@ -12,6 +12,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/rig/testenv/programs"
 )
@@ -56,7 +57,7 @@ var architectures = map[string]architecture{
 // a program was compiled to, on every path through each function.
 func TestFences(t *testing.T) {
 	if os.Getenv(testenv.BootVar) == "" {
-		t.Skip("cross-compiles, and needs binutils-multiarch: set " + testenv.BootVar + "=1, or run make test")
+		need.Boot.Skip(t, "it cross-compiles, and runs binutils-multiarch", "set "+testenv.BootVar+"=1, or run make test")
 	}
 	for _, goarch := range slices.Sorted(maps.Keys(architectures)) {
 		t.Run(goarch, func(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/mmio"
 	_ "github.com/goverbs/goverbs/provider/mlx5"
@@ -13,8 +14,11 @@ import (
 )
 
 func TestAdapterIsRefusedWithoutBarriers(t *testing.T) {
-	if mmio.Supported() || !strings.HasPrefix(testenv.Guest(t), "mlx5") {
-		t.Skip("needs mlx5 on an architecture without barriers")
+	if mmio.Supported() {
+		need.NoBarriers.Skip(t)
+	}
+	if !strings.HasPrefix(testenv.Guest(t), "mlx5") {
+		need.ConnectX.Skip(t)
 	}
 	dev, err := uverbs.Open(testenv.Device(t))
 	if err == nil {

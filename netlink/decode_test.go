@@ -18,6 +18,7 @@ import (
 	"github.com/mdlayher/netlink"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/rig/need"
 )
 
 func decoder[T any](decode func(record) T) func([]byte) (any, error) {
@@ -37,7 +38,7 @@ var decoders = map[string]func([]byte) (any, error){
 func captures(t testing.TB) map[string][]byte {
 	t.Helper()
 	if binary.NativeEndian.Uint16([]byte{1, 0}) != 1 {
-		t.Skip("the captures are little-endian")
+		need.Architecture.Skip(t, "the captures are little-endian")
 	}
 	dir := os.DirFS("../testdata/netlink")
 	names, err := fs.Glob(dir, "*/*.bin")

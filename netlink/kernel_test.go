@@ -17,6 +17,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"golang.org/x/sys/cpu"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/netlink"
@@ -221,7 +222,7 @@ func TestCallsNestAndOverlapWithoutLeaks(t *testing.T) {
 func crowd(t testing.TB, n int) (numbers []netlink.QPN) {
 	t.Helper()
 	if testenv.Guest(t) != "rxe" {
-		t.Skip("the size of a dump is no matter of the driver, and Soft-RoCE is quickest")
+		need.SoftRoCE.Skip(t, "the size of a dump is no matter of the driver, and Soft-RoCE is quickest")
 	}
 	dev := rdmatest.Open(t)
 	pd, cq := rdmatest.Must(dev.NewPD())(t), rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))(t)
@@ -312,7 +313,7 @@ func TestCounterSets(t *testing.T) {
 	// mlx5 counts by QP whenever it has counters at all.
 	if _, missing := os.Stat("/sys/class/infiniband/" + device.Name + "/ports/1/hw_counters"); profile == "rxe" || missing != nil {
 		refused(t, err, errors.ErrUnsupported, "count QP")
-		t.Skip("the device does not count by QP")
+		need.Feature.Skip(t, "the device does not count by QP")
 	}
 	rdmatest.Check(t, err)
 	refused(t, errorOf(conn.CountQP(ctx, device.Index, 1, qp)), syscall.EEXIST, "already")

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/netlink"
@@ -22,7 +23,7 @@ import (
 func spareInterface(t *testing.T) netlink.Interface {
 	t.Helper()
 	if testenv.Guest(t) != "rxe" {
-		t.Skip("needs Soft-RoCE")
+		need.SoftRoCE.Skip(t)
 	}
 	const name = "nl-spare"
 	run(t, "ip", "link", "add", name, "up", "type", "dummy")
@@ -123,7 +124,7 @@ func TestEvents(t *testing.T) {
 
 func TestNamespaces(t *testing.T) {
 	if !strings.HasPrefix(testenv.Guest(t), "mlx5") {
-		t.Skip("Soft-RoCE cannot move")
+		need.ConnectX.Skip(t, "Soft-RoCE cannot move")
 	}
 	ctx, conn, device := dial(t)
 	refused(t, conn.DeleteLink(ctx, device.Index), errors.ErrUnsupported, "not a software device")

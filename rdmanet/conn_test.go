@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/race"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/rdmanet"
 )
 
@@ -240,7 +241,7 @@ func TestKeepAlivesLeaveALiveConnectionAlone(t *testing.T) {
 
 func TestNoAllocations(t *testing.T) {
 	if race.Enabled {
-		t.Skip("the race detector makes sync.Pool allocate")
+		need.NoRace.Skip(t, "it makes sync.Pool allocate")
 	}
 	for name, size := range map[string]int{"inline": 32, "beyond the buffers": 10_000} {
 		t.Run(name, func(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"os/exec"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -12,7 +13,7 @@ import (
 // rxe waits for its users to let go, which connections must do without being closed.
 func TestDeviceRemoval(t *testing.T) {
 	if testenv.Guest(t) != "rxe" {
-		t.Skip("adds and removes an rxe device")
+		need.SoftRoCE.Skip(t, "it adds and removes a device")
 	}
 	run(t, "ip link add doomed0 up type dummy")
 	defer run(t, "ip link delete doomed0")

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/netlink"
@@ -215,7 +216,7 @@ func TestLockedMemory(t *testing.T) {
 		"mlx5": {{rdmanet.Config{}, 312, 26}, {smallest, 20, 407}},
 	}[profile]
 	if figures == nil || os.Getpagesize() != 4096 {
-		t.Skip("the figures are for rxe and mlx5, with pages of 4 KiB")
+		need.Profile.Skip(t, "the figures are for rxe and mlx5, with pages of 4 KiB")
 	}
 	isolated(t, func() {
 		check(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limitKiB << 10, Max: limitKiB << 10}))

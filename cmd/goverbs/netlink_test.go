@@ -15,6 +15,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -155,7 +156,7 @@ func TestStat(t *testing.T) {
 
 func TestLinkAndMonitor(t *testing.T) {
 	if testenv.Guest(t) != "rxe" {
-		t.Skip("needs Soft-RoCE")
+		need.SoftRoCE.Skip(t)
 	}
 	ip := func(args string) {
 		rdmatest.Check(t, exec.CommandContext(context.WithoutCancel(t.Context()), testenv.Program(t, "ip"), strings.Fields(args)...).Run())

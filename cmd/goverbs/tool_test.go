@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
@@ -131,7 +132,7 @@ func match(t *testing.T, text, pattern string) {
 func model(t *testing.T) *remote.Model {
 	t.Helper()
 	if !strings.HasPrefix(testenv.Guest(t), "mlx5") {
-		t.Skip("needs the ConnectX model")
+		need.ConnectX.Skip(t)
 	}
 	return rdmatest.Must(remote.Open(testenv.Device(t)))(t)
 }

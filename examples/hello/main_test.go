@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -39,7 +40,7 @@ func TestRealDevice(t *testing.T) {
 
 func TestSimulatedDevice(t *testing.T) {
 	if devices, _ := uverbs.Devices(); len(devices) != 0 {
-		t.Skip("needs a machine without RDMA")
+		need.NoDevice.Skip(t)
 	}
 	if got, want := hello(t, ""), "This machine has no RDMA device.\nUsing simulated device"; !strings.HasPrefix(got, want) {
 		t.Errorf("got %q, want %q", got, want)
@@ -62,7 +63,7 @@ func TestStrayArgument(t *testing.T) {
 		return
 	}
 	if os.Getenv(testenv.GuestVar) != "" {
-		t.Skip("needs no device, so it runs on the host")
+		need.Host.Skip(t)
 	}
 	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
 	cmd.Env = append(cmd.Environ(), childVar+"=1")

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -149,7 +150,7 @@ func TestLIDs(t *testing.T) {
 	dev := rdmatest.Open(t)
 	port := firstPort(t, dev)
 	if port.LinkLayer != uverbs.InfiniBand {
-		t.Skip("needs InfiniBand")
+		need.InfiniBand.Skip(t)
 	}
 	a, b := rdmatest.NewPair(t, dev, datagrams)
 	expectError(t, errorOf(a.PD.NewAH(uverbs.Path{})), syscall.EINVAL, "LID")
@@ -235,7 +236,7 @@ func TestRoCEVersionsDoNotMix(t *testing.T) {
 	s := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
 	peer := rdmatest.Must(s.QP.Endpoint())(t)
 	if peer.GIDType != uverbs.GIDTypeRoCEv2 {
-		t.Skip("needs RoCE v2")
+		need.RoCE.Skip(t, "version 2")
 	}
 	peer.GIDType = uverbs.GIDTypeRoCEv1
 	expectError(t, s.QP.Connect(peer), uverbs.ErrNoGID, uverbs.GIDTypeRoCEv1.String(), uverbs.GIDTypeRoCEv2.String())
@@ -273,7 +274,7 @@ func TestTwoPorts(t *testing.T) {
 	needsKnownDevice(t) // Elsewhere they need not reach each other.
 	dev := rdmatest.Open(t)
 	if dev.Info().Ports < 2 {
-		t.Skip("needs two ports")
+		need.TwoPorts.Skip(t)
 	}
 	each(t, transports, func(t *testing.T, transport uverbs.QPType) {
 		a, b := rdmatest.NewSide(t, dev, uverbs.QPConfig{Type: transport, Port: 2}), rdmatest.NewSide(t, dev, uverbs.QPConfig{Type: transport})

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -160,7 +161,7 @@ func TestOpen(t *testing.T) {
 
 func TestNoDevice(t *testing.T) {
 	if testenv.Guest(t) != testenv.NoDevice {
-		t.Skip("needs a guest without a device")
+		need.NoDevice.Skip(t)
 	}
 	equal(t, "the number of devices", len(rdmatest.Must(uverbs.Devices())(t)), 0)
 	for _, name := range []string{"", "mlx5_0"} {

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -18,7 +19,7 @@ func newDMABuf(t *testing.T, size int) (*os.File, []byte) {
 	t.Helper()
 	driver, err := os.OpenFile("/dev/udmabuf", os.O_RDWR, 0)
 	if err != nil && (os.Getenv(testenv.GuestVar) == "" || !testenv.KernelAtLeast(6, 12)) {
-		t.Skipf("needs udmabuf, which Debian's Linux 6.1 lacks: %v", err)
+		need.NewKernel.Skip(t, "with udmabuf", err.Error())
 	}
 	rdmatest.Check(t, err)
 	defer driver.Close()

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -13,7 +14,7 @@ import (
 func TestResponderEvents(t *testing.T) {
 	dev := rdmatest.Open(t)
 	if isRXE(dev) {
-		t.Skip("rxe's responder raises none of these events")
+		need.ConnectX.Skip(t, "rxe's responder raises none of these events")
 	}
 	l := newLink(t, dev, uverbs.QPConfig{})
 	write := uverbs.SendWR{Op: uverbs.OpWrite, Local: l.a.MR.Slice(0, 8), Remote: l.b.MR.Remote()}

@@ -31,9 +31,7 @@ func each(t *testing.T, types []uverbs.QPType, test func(*testing.T, uverbs.QPTy
 
 func needs(t *testing.T, dev *uverbs.Device, features uverbs.Features) {
 	t.Helper()
-	if !dev.Supports(features) {
-		t.Skipf("%s lacks %v", dev.Name(), features)
-	}
+	rdmatest.Needs(t, dev, features)
 }
 
 func isRXE(dev *uverbs.Device) bool { return dev.Info().Driver.String() == "rxe" }

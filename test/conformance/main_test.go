@@ -5,6 +5,7 @@ import (
 	"os"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs/uverbstest"
 )
@@ -39,7 +40,7 @@ func simulate(m *testing.M, kind string, config uverbstest.Config) (status int) 
 func needsKernel(t *testing.T, why string) {
 	t.Helper()
 	if simulated != nil {
-		t.Skip("needs a kernel: " + why)
+		need.Device.Skip(t, why)
 	}
 }
 

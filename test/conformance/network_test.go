@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
@@ -25,7 +26,7 @@ func netdevOf(t *testing.T, dev *uverbs.Device) netdev {
 	t.Helper()
 	testenv.Guest(t)
 	if firstPort(t, dev).LinkLayer != uverbs.Ethernet {
-		t.Skip("needs RoCE")
+		need.RoCE.Skip(t)
 	}
 	entry := rdmatest.Must(dev.SourceGID(1, uverbs.GID{}))(t)
 	return netdev{dev, rdmatest.Must(net.InterfaceByIndex(entry.Interface))(t).Name}

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"testing/iotest"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -168,8 +169,11 @@ func TestRemoteIOLargestMessage(t *testing.T) {
 	const affordable = 8 << 20
 	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
 	limit := portOf(t, l.a).MaxMessage
+	if !isRXE(l.a.PD.Device()) {
+		need.SoftRoCE.Skip(t, "others take larger messages")
+	}
 	if limit > affordable {
-		t.Skipf("the largest message is %d bytes", limit)
+		need.OldKernel.Skip(t, "later ones take larger messages")
 	}
 	size := int(limit) + 1
 	mr := rdmatest.Must(l.b.PD.Alloc(size, readWrite))(t)

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -27,7 +28,7 @@ func TestTeardownOnSharedCQ(t *testing.T) {
 				if c.overruns {
 					needsKnownDevice(t) // Another may be stopped before it has flushed enough.
 					if isRXE(dev) {
-						t.Skip("rxe flushes sends in a task of their own, which the reset may overtake")
+						need.ConnectX.Skip(t, "rxe flushes sends in a task of their own, which the reset may overtake")
 					}
 				}
 				cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: c.depth}))(t)

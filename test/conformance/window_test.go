@@ -6,6 +6,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -100,7 +101,7 @@ func TestWindow(t *testing.T) {
 	}{
 		{"bounds", both, func(t *testing.T, e *exposure, remote uverbs.Remote) {
 			if isRXE(dev) {
-				t.Skip("rxe's check_rkey holds a request to the region's bounds, not the window's")
+				need.ConnectX.Skip(t, "rxe's check_rkey holds a request to the region's bounds, not the window's")
 			}
 			e.expectDenial(t, uverbs.OpWrite, remote, windowLen+1)
 		}},

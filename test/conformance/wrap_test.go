@@ -4,6 +4,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -57,7 +58,7 @@ func TestCounterWrap(t *testing.T) {
 	const batch, count = 500, 1<<16 + 1000
 	dev := rdmatest.Open(t, uverbs.FeatureSRQ)
 	if isRXE(dev) {
-		t.Skip("rxe has only ring indexes, and no counters")
+		need.ConnectX.Skip(t, "rxe has only ring indexes, and no counters")
 	}
 	for _, queue := range []string{"own receives", "shared receives"} {
 		t.Run(queue, func(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/netlink"
@@ -37,7 +38,7 @@ func awaitGID(t *testing.T, dev *uverbs.Device, address string) (entry uverbs.GI
 func hostGID(t *testing.T, dev *uverbs.Device) uverbs.GIDEntry {
 	t.Helper()
 	if rdmatest.Must(dev.Port(1))(t).LinkLayer != uverbs.Ethernet {
-		t.Skip("only RoCE addresses belong to a network namespace")
+		need.RoCE.Skip(t, "only RoCE addresses belong to a network namespace")
 	}
 	return awaitGID(t, dev, testenv.Addr(t).String())
 }
@@ -73,7 +74,7 @@ func isSoftRoCE(t *testing.T) bool { return strings.HasPrefix(testenv.Guest(t), 
 func needAdapter(t *testing.T) {
 	t.Helper()
 	if isSoftRoCE(t) {
-		t.Skip("Soft-RoCE sends and receives only in the first network namespace (rxe_net.c)")
+		need.ConnectX.Skip(t, "Soft-RoCE sends and receives only in the first network namespace (rxe_net.c)")
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -23,7 +24,7 @@ func (b bench) testDatagrams(t *testing.T) {
 			return e.Type == uverbs.GIDTypeRoCEv2 && e.GID.Addr().Is6() && e.GID.Addr().IsGlobalUnicast()
 		})
 		if i < 0 {
-			t.Skip("needs a routable IPv6 address")
+			need.RoCE.Skip(t, "with a routable IPv6 address")
 		}
 		b.peer = startPeer(t, b.dev, gids[i])
 		b.datagrams(t)

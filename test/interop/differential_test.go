@@ -11,6 +11,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/connectx/record"
@@ -255,7 +256,7 @@ func TestDifferential(t *testing.T) {
 	testenv.Guest(t)
 	model, err := remote.Open(testenv.Device(t))
 	if errors.Is(err, errors.ErrUnsupported) {
-		t.Skip(err)
+		need.ConnectX.Skip(t, err.Error())
 	}
 	rdmatest.Check(t, err)
 	t.Setenv("GOVERBS_CONSERVATIVE", "0") // libmlx5 uses BlueFlame.

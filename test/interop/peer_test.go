@@ -211,9 +211,7 @@ func (b bench) rxe() bool { return b.dev.Info().Driver.String() == "rxe" }
 
 func (b bench) need(t *testing.T, features uverbs.Features) {
 	t.Helper()
-	if !b.dev.Supports(features) {
-		t.Skipf("%s lacks %v", b.dev.Name(), features)
-	}
+	rdmatest.Needs(t, b.dev, features)
 }
 
 func (b bench) testSend(t *testing.T) {

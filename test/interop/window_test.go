@@ -3,6 +3,7 @@ package interop
 import (
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -70,7 +71,7 @@ func (b bench) testWindows(t *testing.T) {
 	})
 	run("bounds", uverbs.FeatureWindowType2, uverbs.RC, func(from, owner *side) {
 		if b.rxe() {
-			from.t.Skip("rxe checks the region's bounds, not the window's (check_rkey in rxe_resp.c)")
+			need.ConnectX.Skip(from.t, "rxe checks the region's bounds, not the window's (check_rkey in rxe_resp.c)")
 		}
 		refuseWrite(from, owner, owner.grant(uverbs.WindowType2, span{5000, 100}, readWrite), 101)
 	})

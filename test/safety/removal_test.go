@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -20,7 +21,7 @@ func unbinder(t *testing.T) (unbind func()) {
 	const driver = "/sys/bus/pci/drivers/mlx5_core/"
 	name := testenv.Device(t)
 	if !strings.HasPrefix(testenv.Guest(t), "mlx5-ib") {
-		t.Skip("needs mlx5-ib: rxe cannot be taken from its users, and RoCE would come back without its addresses")
+		need.InfiniBand.Skip(t, "rxe cannot be taken from its users, and RoCE would come back without its addresses")
 	}
 	function := []byte(filepath.Base(must(os.Readlink("/sys/class/infiniband/" + name + "/device"))(t)))
 	return func() {
@@ -85,7 +86,7 @@ func TestDeviceRemoval(t *testing.T) {
 // The kernel waits for the last descriptor and mapping of a Soft-RoCE device.
 func TestCloseLetsSoftRoCEBeDeleted(t *testing.T) {
 	if testenv.Guest(t); !isRxe(rdmatest.Open(t)) {
-		t.Skip("needs rxe")
+		need.SoftRoCE.Skip(t)
 	}
 	dev := openSpare(t)
 	a, b := newPair(t, dev, uverbs.QPConfig{})

@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -203,6 +204,6 @@ func builtWith(key, value string) bool {
 func long(t *testing.T) {
 	t.Helper()
 	if builtWith("-race", "true") && *soak == 0 {
-		t.Skip("long and sequential, so with -race it needs -soak")
+		need.NoRace.Skip(t, "it is long and sequential, so with -race it takes -soak")
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -71,7 +72,7 @@ func dependencies(t *testing.T, packages ...string) []string {
 
 func TestLinkedOnlyIfImported(t *testing.T) {
 	if os.Getenv(testenv.GuestVar) != "" {
-		t.Skip("needs the go command, so it runs on the host")
+		need.Host.Skip(t, "it runs the go command")
 	}
 	without := dependencies(t, "uverbs", "provider/...", "cm", "rdmanet", "netlink", "mmio", "cmd/goverbs")
 	with := dependencies(t, "uverbs/uverbstest")

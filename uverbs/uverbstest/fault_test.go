@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/uverbstest"
@@ -139,7 +140,7 @@ func TestNeverChosenSilently(t *testing.T) {
 		t.Errorf("%s is listed", name)
 	}
 	if len(devices) != 0 {
-		t.Skip("the rest needs a machine without RDMA")
+		need.NoDevice.Skip(t)
 	}
 	if _, err := uverbs.Open(""); !errors.Is(err, uverbs.ErrNoDevice) {
 		t.Errorf("opening any device gave %v, want ErrNoDevice", err)

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/race"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -23,7 +24,7 @@ func touchPosted(b *byte) { *b++ }
 func TestMistakesAreReported(t *testing.T) {
 	const childVar = "GOVERBS_TEST_MISTAKE"
 	if !race.Enabled {
-		t.Skip("needs -race")
+		need.Race.Skip(t)
 	}
 	for name, c := range map[string]struct {
 		op      uverbs.Opcode

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/rig/guest"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 )
 
@@ -195,7 +196,7 @@ func TestPair(t *testing.T) {
 
 func TestBadConfig(t *testing.T) {
 	if runtime.GOARCH != "amd64" {
-		t.Skip("guests need amd64")
+		need.Architecture.Skip(t, "guests need amd64")
 	}
 	for want, cfg := range map[string]guest.Config{
 		`unknown kernel "5.4"`:               {Kernel: "5.4"},

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	_ "github.com/goverbs/goverbs/provider/all" // whichever the device needs
 	"github.com/goverbs/goverbs/uverbs"
@@ -53,11 +54,17 @@ func Open(t testing.TB, features ...uverbs.Features) *uverbs.Device {
 		}
 	})
 	for _, feature := range features {
-		if !dev.Supports(feature) {
-			t.Skipf("%s lacks %v", dev.Name(), feature)
-		}
+		Needs(t, dev, feature)
 	}
 	return dev
+}
+
+// Needs skips the test unless the device has the features.
+func Needs(t testing.TB, dev *uverbs.Device, features uverbs.Features) {
+	t.Helper()
+	if !dev.Supports(features) {
+		need.Feature.Skip(t, dev.Name()+" lacks "+features.String())
+	}
 }
 
 // Fill fills b with bytes that depend on seed alone.

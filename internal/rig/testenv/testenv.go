@@ -13,6 +13,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv/programs"
 )
 
@@ -29,18 +30,15 @@ const (
 // NoDevice is the profile of a guest that has the RDMA core but no device.
 const NoDevice = "none"
 
-// HostOnly is the reason for which [Host] skips a test inside a guest.
-const HostOnly = "boots guests, so it runs on the host"
-
 func inGuest() bool { return os.Getenv(GuestVar) != "" }
 
 // missing fails the test in a guest, and skips it elsewhere.
-func missing(t testing.TB, reason string) {
+func missing(t testing.TB, n need.Need, detail string) {
 	t.Helper()
 	if inGuest() {
-		t.Fatal(reason)
+		t.Fatalf("needs %s: %s", n, detail)
 	}
-	t.Skip(reason)
+	n.Skip(t, detail)
 }
 
 // Device returns the name of the RDMA device to test.
@@ -49,9 +47,9 @@ func Device(t testing.TB) string {
 	name := os.Getenv(DeviceVar)
 	if name == "" {
 		if os.Getenv(GuestVar) == NoDevice {
-			t.Skip("needs an RDMA device, and this guest is meant to have none")
+			need.Device.Skip(t, "this guest is meant to have none")
 		}
-		missing(t, "needs an RDMA device: name one in "+DeviceVar+", or run make test")
+		missing(t, need.Device, "name one in "+DeviceVar+", or run make test")
 	}
 	return name
 }
@@ -61,7 +59,7 @@ func Addr(t testing.TB) netip.Addr {
 	t.Helper()
 	device, text := Device(t), os.Getenv(AddrVar)
 	if text == "" {
-		t.Skipf("needs an IP address of %s in %s", device, AddrVar)
+		need.RoCE.Skip(t, "give an IP address of "+device+" in "+AddrVar)
 	}
 	addr, err := netip.ParseAddr(text)
 	if err != nil {
@@ -75,7 +73,7 @@ func Addr(t testing.TB) netip.Addr {
 func Guest(t testing.TB) string {
 	t.Helper()
 	if !inGuest() {
-		t.Skip("needs a disposable guest: run make test")
+		need.Guest.Skip(t, "run make test")
 	}
 	return os.Getenv(GuestVar)
 }
@@ -85,10 +83,10 @@ func Guest(t testing.TB) string {
 func Host(t testing.TB) {
 	t.Helper()
 	if inGuest() {
-		t.Skip(HostOnly)
+		need.Host.Skip(t, "it boots guests")
 	}
 	if os.Getenv(BootVar) == "" {
-		t.Skip("boots guests: set " + BootVar + "=1, or run make test")
+		need.Boot.Skip(t, "set "+BootVar+"=1, or run make test")
 	}
 }
 
@@ -97,7 +95,7 @@ func Program(t testing.TB, name string) string {
 	t.Helper()
 	path, err := exec.LookPath(name)
 	if err != nil {
-		missing(t, fmt.Sprintf("needs %s: %v", name, err))
+		missing(t, need.Program, err.Error())
 	}
 	return path
 }
@@ -111,7 +109,7 @@ func Built(t testing.TB, name string) string {
 	case dir != "" && err == nil:
 		return filepath.Join(dir, name)
 	case inGuest() && runtime.GOARCH != "amd64":
-		t.Skipf("%s was not built for %s", name, runtime.GOARCH)
+		need.Architecture.Skip(t, name+" was not built for "+runtime.GOARCH)
 	case dir != "":
 		t.Fatalf("%s was not built beforehand: %v", name, err)
 	case inGuest():
@@ -129,7 +127,7 @@ func Built(t testing.TB, name string) string {
 		probe := exec.CommandContext(t.Context(), Program(t, "gcc"),
 			"-E", "-include", "infiniband/mlx5dv.h", "-include", "rdma/rdma_cma.h", "-xc", os.DevNull)
 		if probe.Run() != nil {
-			t.Skipf("%s needs the headers of libibverbs and librdmacm", name)
+			need.Program.Skip(t, name+" is built with the headers of libibverbs and librdmacm")
 		}
 	}
 	path, err := all[i].Build(t.Context(), t.TempDir())

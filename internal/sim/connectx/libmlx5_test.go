@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 )
 
@@ -20,7 +21,8 @@ func (a adapter) runCase(t *testing.T, program, gid, name string) string {
 	const skipped = 77
 	out, err := exec.CommandContext(t.Context(), testenv.Built(t, program), a.device, gid, name).CombinedOutput()
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == skipped {
-		t.Skipf("%s", out)
+		_, wanted, _ := strings.Cut(strings.TrimSpace(string(out)), "needs ")
+		need.Need(wanted).Skip(t)
 	}
 	if err != nil {
 		t.Fatalf("%s %s: %v\n%s", program, name, err, out)
@@ -39,7 +41,7 @@ func TestLibmlx5(t *testing.T) {
 		for _, name := range names {
 			t.Run(name, func(t *testing.T) {
 				if name == "dmabuf" && !testenv.KernelAtLeast(6, 12) {
-					t.Skip("Debian's older kernels have no udmabuf")
+					need.NewKernel.Skip(t, "Debian's older kernels have no udmabuf")
 				}
 				a.runCase(t, program, gid, name)
 			})

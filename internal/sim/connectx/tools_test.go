@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/connectx"
 )
@@ -34,7 +35,7 @@ func model(t *testing.T) adapter {
 			return adapter{p, testenv.Device(t)}
 		}
 	}
-	t.Skip("needs a guest with the ConnectX model")
+	need.ConnectX.Skip(t)
 	return adapter{}
 }
 
@@ -160,7 +161,7 @@ func TestPerftest(t *testing.T) {
 	for _, command := range []string{"ib_write_bw -s 4096", "ib_read_bw -s 4096", "ib_send_bw -s 4096", "ib_atomic_bw"} {
 		t.Run(command, func(t *testing.T) {
 			if a.NoAtomics && command == "ib_atomic_bw" {
-				t.Skip("this profile has no atomics")
+				need.Atomics.Skip(t)
 			}
 			args := append(strings.Fields(command), "-d", a.device, "-n", "50", "-F")
 			if gid := a.gid(t); gid != "-1" {
@@ -175,7 +176,7 @@ func TestPerftest(t *testing.T) {
 
 func TestRPing(t *testing.T) {
 	if model(t).InfiniBand {
-		t.Skip("rdma_cm on InfiniBand needs a subnet administrator")
+		need.RoCE.Skip(t, "rdma_cm on InfiniBand needs a subnet administrator")
 	}
 	rdma, address := testenv.Program(t, "rdma"), testenv.Addr(t).String()
 	out := converse(t, func() bool { return strings.Contains(run(t, rdma, "resource", "show", "cm_id"), "LISTEN") },
@@ -189,7 +190,7 @@ func TestTwoAdapters(t *testing.T) {
 	a := model(t)
 	second := os.Getenv(testenv.DeviceVar + "2")
 	if second == "" {
-		t.Skip("needs a guest with two adapters")
+		need.TwoDevices.Skip(t)
 	}
 	common := []string{"-g", a.gid(t), "-e", "-c", "-n", "40", "-d"}
 	checkPingPong(t, converse(t, listensOnTCP, "ibv_rc_pingpong", append(common, a.device), append(common, second, "127.0.0.1")))
@@ -199,7 +200,7 @@ func TestTwoAdapters(t *testing.T) {
 func TestRebind(t *testing.T) {
 	a := model(t)
 	if !a.InfiniBand {
-		t.Skip("a RoCE adapter would lose its addresses")
+		need.InfiniBand.Skip(t, "a RoCE adapter would lose its addresses")
 	}
 	function, err := os.Readlink("/sys/class/infiniband/" + a.device + "/device")
 	must(t, err)

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/sim/plainmlx5"
 	"github.com/goverbs/goverbs/mmio"
 	_ "github.com/goverbs/goverbs/provider/mlx5"
@@ -25,7 +26,7 @@ func must[T any](value T, err error) T {
 func connect(t *testing.T, config uverbs.CQConfig) (*uverbs.QP, *uverbs.CQ, *plainmlx5.QP) {
 	t.Helper()
 	if !mmio.Supported() {
-		t.Skip("there is no mlx5 provider for this architecture")
+		need.Architecture.Skip(t, "this one has no mlx5 provider")
 	}
 	plain := plainmlx5.New()
 	defer plain.Close()
@@ -46,7 +47,7 @@ func connect(t *testing.T, config uverbs.CQConfig) (*uverbs.QP, *uverbs.CQ, *pla
 // This device is not a simulation, so the provider takes it for hardware.
 func TestArchitectureWithoutBarriers(t *testing.T) {
 	if mmio.Supported() {
-		t.Skip("this architecture has them")
+		need.NoBarriers.Skip(t)
 	}
 	plain := plainmlx5.New()
 	defer plain.Close()

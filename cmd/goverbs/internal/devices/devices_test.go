@@ -16,6 +16,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -169,7 +170,7 @@ func TestUnopenableDeviceIsListed(t *testing.T) {
 
 func TestNoDevices(t *testing.T) {
 	if devices, err := uverbs.Devices(); err != nil || len(devices) > 0 {
-		t.Skip("needs Linux without RDMA devices")
+		need.NoDevice.Skip(t)
 	}
 	if stdout, stderr := run(t, "--json"); stdout != "[]\n" || stderr != "" {
 		t.Errorf("got %q and %q", stdout, stderr)

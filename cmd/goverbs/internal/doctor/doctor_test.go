@@ -10,6 +10,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
@@ -28,7 +29,7 @@ func TestRefusals(t *testing.T) {
 
 func TestMachineWithoutDevices(t *testing.T) {
 	if devices, _ := uverbs.Devices(); len(devices) > 0 {
-		t.Skip("needs a machine without RDMA devices")
+		need.NoDevice.Skip(t)
 	}
 	r := examine(t, "")
 	if last := r.findings[len(r.findings)-1]; r.exit != cli.ExitFailure || last.Status != statusProblem || last.subject != machine {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
@@ -132,7 +133,7 @@ func cure(t *testing.T, device, fix string) {
 func needProfile(t *testing.T, profiles ...string) {
 	t.Helper()
 	if !slices.Contains(profiles, testenv.Guest(t)) {
-		t.Skipf("needs a guest with %s", strings.Join(profiles, " or "))
+		need.Profile.Skip(t, strings.Join(profiles, " or "))
 	}
 }
 

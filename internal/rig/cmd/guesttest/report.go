@@ -15,7 +15,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/rig/need"
 )
 
 // A tally counts tests and subtests. A crash or a broken guest counts as a failure.
@@ -82,7 +82,7 @@ func (r *report) addPackage(path string, events []event, stderr string, ok bool,
 			r.show(output)
 		case e.Action == "skip":
 			// These tests are not left out: they run on the host.
-			if reason := skipReason(output); !strings.HasSuffix(reason, testenv.HostOnly) {
+			if reason := skipReason(output); !strings.Contains(reason, string(need.Host)) {
 				count.skipped++
 				fmt.Fprintf(&r.text, "skip  %s %s: %s\n", path, e.Test, reason)
 			}

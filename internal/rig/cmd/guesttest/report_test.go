@@ -15,7 +15,7 @@ func TestReport(t *testing.T) {
 		pass = "^=== RUN   TestA\n    a_test.go:1: chatter\n^--- PASS: TestA (0.00s)\n^=== NAME  \n"
 		fail = "^=== RUN   TestB\n    a_test.go:2: got 1, want 2\n^--- FAIL: TestB (0.00s)\n^=== NAME  \n"
 		skip = "^=== RUN   TestC\n    a_test.go:3: needs Linux 6.2\n^--- SKIP: TestC (0.00s)\n^=== NAME  \n"
-		host = "^=== RUN   TestD\n    a_test.go:4: boots guests, so it runs on the host\n^--- SKIP: TestD (0.00s)\n^=== NAME  \n"
+		host = "^=== RUN   TestD\n    a_test.go:4: needs the host\n^--- SKIP: TestD (0.00s)\n^=== NAME  \n"
 		hang = "^=== RUN   TestE\n    a_test.go:5: last words\n"
 	)
 	for _, tt := range []struct {
