@@ -101,12 +101,15 @@ type use struct {
 	pd, qp uint32
 	right  Access
 	depth  int
+	// anyPD is for the QP that updates keys. Linux 5.10's mlx5_ib leaves that in one
+	// PD and reads page lists with a key of another, so an adapter cannot compare them.
+	anyPD bool
 }
 
 // usable returns the key if it is valid for u, or nil.
 func (d *Device) usable(key uint32, u use) *MKey {
 	m := d.keys.objects[key>>variantBits]
-	if m == nil || m.Free || m.Variant != uint8(key) || m.PD != u.pd ||
+	if m == nil || m.Free || m.Variant != uint8(key) || m.PD != u.pd && !u.anyPD ||
 		m.QP != AnyQP && m.QP != u.qp || m.Access&u.right != u.right {
 		return nil
 	}

@@ -199,7 +199,7 @@ func (q *qp) gather(s *spans, list []byte, right Access) (length uint64, _ syndr
 		if length += r.length; length > limit {
 			return 0, localLength
 		}
-		if !q.dev.translate(s, r, use{pd: q.attr.PD, qp: q.number, right: right}) {
+		if !q.dev.translate(s, r, use{pd: q.attr.PD, qp: q.number, right: right, anyPD: q.Transport == KeyUpdates}) {
 			return 0, localProtection
 		}
 		list = list[segmentSize:]
