@@ -4,7 +4,10 @@ package guest
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
+	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -37,13 +40,39 @@ func BuildPrograms(ctx context.Context, arch, dir string) error {
 			continue
 		}
 		p.GOARCH = arch
-		path, err := p.Build(ctx, cached)
+		path, err := buildCached(ctx, p, cached)
 		if err == nil {
 			err = copyProgram(filepath.Join(dir, p.Name), path)
 		}
 		errs = append(errs, err)
 	}
 	return errors.Join(errs...)
+}
+
+// buildCached does for a C program what go build does by itself: nothing, if it
+// was last built from the same text.
+func buildCached(ctx context.Context, p programs.Program, dir string) (string, error) {
+	if !p.IsC() {
+		return p.Build(ctx, dir)
+	}
+	headers, _ := fs.Glob(os.DirFS(filepath.Dir(p.Source)), "*.h")
+	sum := sha256.New()
+	for _, name := range append(headers, filepath.Base(p.Source)) {
+		text, err := os.ReadFile(filepath.Join(filepath.Dir(p.Source), name))
+		if err != nil {
+			return "", err
+		}
+		sum.Write(text)
+	}
+	path := filepath.Join(dir, fmt.Sprintf("%s-%.8x", p.Name, sum.Sum(nil)))
+	if _, err := os.Stat(path); err == nil {
+		return path, nil
+	}
+	built, err := p.Build(ctx, dir)
+	if err != nil {
+		return "", err
+	}
+	return path, os.Rename(built, path)
 }
 
 func copyProgram(dst, src string) error {
