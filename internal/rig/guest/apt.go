@@ -20,16 +20,38 @@ import (
 // in dir. Those are current, need no privilege and leave the host's alone.
 type apt struct {
 	dir, arch string
+	// sources, if set, is a file that takes the place of the host's sources.
+	sources string
 	// updateErr may explain a missing package. It is no failure by itself: one
 	// broken source fails the update, yet the package may be in another.
 	updateErr error
 }
 
 func (a apt) run(ctx context.Context, program string, args ...string) ([]byte, error) {
+	if a.sources != "" {
+		args = append(args, "-oDir::Etc::SourceList="+a.sources, "-oDir::Etc::SourceParts="+os.DevNull)
+	}
 	return output(ctx, a.dir, program, append(args,
 		"-oAPT::Architecture="+a.arch, "-oAPT::Architectures="+a.arch,
 		"-oDir::State::Lists="+filepath.Join(a.dir, "lists"), "-oDir::State::status="+os.DevNull, "-oDir::Cache="+a.dir,
 		"-oDebug::NoLocking=true", "-oAcquire::Languages=none", "-oAcquire::Retries=3")...)
+}
+
+// suite returns an apt that sees only one suite of Debian, such as bullseye, in the
+// archive that the host uses for its own.
+func (a apt) suite(ctx context.Context, name string) (apt, error) {
+	out, err := a.run(ctx, "apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian")
+	archive, _, _ := strings.Cut(string(out), "\n")
+	if archive == "" {
+		return a, errors.Join(errors.New("none of apt's sources is Debian's main archive"), err)
+	}
+	a.sources = filepath.Join(a.dir, "suite.list")
+	line := fmt.Sprintf("deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg target=Packages] %s %s main\n", archive, name)
+	if err := os.WriteFile(a.sources, []byte(line), 0o600); err != nil {
+		return a, err
+	}
+	_, err = a.run(ctx, "apt-get", "update", "--error-on=any")
+	return a, err
 }
 
 // fetch returns the directory entry of a part of the cache. If it is missing,

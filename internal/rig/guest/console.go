@@ -13,7 +13,7 @@ import (
 )
 
 var kernelFault = regexp.MustCompile(
-	`^\[ *[0-9.]+\] .*(\bBUG: |kernel BUG at |WARNING: CPU: |\bOops: |general protection fault, |Kernel panic - )`)
+	`^\[ *[0-9.]+\] .*(\bBUG: |kernel BUG at |WARNING: CPU: |WARNING: .*, CPU#|\bOops: |general protection fault, |Kernel panic - )`)
 
 // A console collects what the kernel and QEMU print, and watches it for faults.
 // Its fields may be read once QEMU has gone.

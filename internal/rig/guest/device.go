@@ -36,8 +36,8 @@ type Driver struct {
 
 var rxeDriver = &Driver{
 	Prefix: "rxe",
-	// rdma_rxe asks the crypto API for crc32 without depending on it.
-	Modules: []control.Module{{Name: "dummy", Options: "numdummies=0"}, {Name: "crc32_generic"}, {Name: "rdma_rxe"}},
+	// An older rdma_rxe asks the crypto API for crc32 without depending on it.
+	Modules: []control.Module{{Name: "dummy", Options: "numdummies=0"}, {Name: "crc32_generic", Optional: true}, {Name: "rdma_rxe"}},
 }
 
 func devices() []Device {

@@ -42,7 +42,7 @@ type Config struct {
 	// Arch is the GOARCH of the programs to run, one of [Archs]. A 32-bit one
 	// gets the 64-bit kernel of its family.
 	Arch      string
-	Kernel    string   // one of [Kernels]; by default the newest that Arch has
+	Kernel    string   // one of [Kernels]; by default Debian 12's newest for Arch
 	Devices   []string // from [Profiles]; a name may repeat
 	CPUs      int
 	MemoryMiB int
@@ -78,7 +78,7 @@ func (cfg Config) withDefaults() (Config, error) {
 	case runtime.GOARCH != "amd64":
 		return cfg, fmt.Errorf("a guest runs the host's programs, which must be amd64: %w", errors.ErrUnsupported)
 	case !slices.Contains(Kernels(), cfg.Kernel):
-		return cfg, fmt.Errorf("unknown kernel %q: want %s", cfg.Kernel, strings.Join(Kernels(), " or "))
+		return cfg, fmt.Errorf("unknown kernel %q: want one of %s", cfg.Kernel, strings.Join(Kernels(), ", "))
 	case cfg.CPUs < 0:
 		return cfg, fmt.Errorf("%d CPUs: a guest needs at least one", cfg.CPUs)
 	case cfg.MemoryMiB < minMemoryMiB:

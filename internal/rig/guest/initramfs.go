@@ -34,6 +34,9 @@ func buildInitramfs(ctx context.Context, p *platform, k kernel, modules []contro
 
 	names, options := slices.Clone(bootModules), map[string]string{}
 	for _, m := range modules {
+		if m.Optional && !k.has(ctx, m.Name) {
+			continue
+		}
 		names = append(names, m.Name)
 		options[m.Name] = m.Options
 	}

@@ -19,8 +19,14 @@ import (
 	"github.com/goverbs/goverbs/internal/rig/guest/cache"
 )
 
-// Kernels returns the kernel series that a guest can run.
-func Kernels() []string { return []string{"6.1", "6.12"} }
+// Backports stands for the newest kernel in Debian's backports, of whatever series.
+const Backports = "backports"
+
+// Kernels returns the kernel series that a guest can run, oldest first.
+func Kernels() []string { return []string{"5.10", "6.1", "6.12", Backports} }
+
+// otherSuites has the suite of each series that the host's own release lacks.
+var otherSuites = map[string]string{"5.10": "bullseye", Backports: "trixie-backports"}
 
 // A kernel is the directory that holds one kernel's image and modules.
 type kernel string
@@ -31,12 +37,20 @@ func (k kernel) modules() string { return filepath.Join(string(k), "lib", "modul
 // fetchKernel returns a kernel of the series from the cache, which it fills
 // with Debian's newest if need be.
 func (p *platform) fetchKernel(ctx context.Context, series string) (kernel, error) {
-	dir, err := p.fetch(ctx, "linux-"+series, "kernel", "Linux "+series, func(a apt, dir string) error {
+	dir, err := p.fetch(ctx, "linux-"+series, "kernel", "Linux "+series, func(a apt, dir string) (err error) {
+		if suite := otherSuites[series]; suite != "" {
+			a, err = a.suite(ctx, suite)
+			if err != nil {
+				return fmt.Errorf("read the suite %s: %w", suite, err)
+			}
+		}
 		release, err := p.findRelease(ctx, a, series)
 		if err != nil {
 			return err
 		}
-		if _, err := a.run(ctx, "apt-get", "download", "linux-image-"+release); err != nil {
+		// From Linux 7.0, the image and its modules are in packages of their own.
+		parts := "^linux-(base|binary|image|modules)-" + regexp.QuoteMeta(release) + "$"
+		if _, err := a.run(ctx, "apt-get", "download", parts); err != nil {
 			return err
 		}
 		return p.unpack(ctx, a.dir, release, kernel(dir))
@@ -47,8 +61,12 @@ func (p *platform) fetchKernel(ctx context.Context, series string) (kernel, erro
 func (p *platform) findRelease(ctx context.Context, a apt, series string) (string, error) {
 	// Which of the metapackages leads to a series differs between releases.
 	depends, err := a.run(ctx, "apt-cache", "depends", `^linux-image-([0-9]+\.[0-9]+-)?`+p.flavor+`$`)
+	version := regexp.QuoteMeta(series)
+	if series == Backports {
+		version = `[0-9]+\.[0-9]+`
+	}
 	var release string
-	for _, match := range regexp.MustCompile(`Depends: linux-image-(`+regexp.QuoteMeta(series)+`\.\S+)`).FindAllSubmatch(depends, -1) {
+	for _, match := range regexp.MustCompile(`Depends: linux-image-(`+version+`[.+-]\S+)`).FindAllSubmatch(depends, -1) {
 		// A flavor with a suffix, such as large pages, is wanted where it exists.
 		release = max(release, string(match[1]))
 	}
@@ -59,13 +77,9 @@ func (p *platform) findRelease(ctx context.Context, a apt, series string) (strin
 	return release, nil
 }
 
-// unpack fills a kernel directory from the package in dir.
+// unpack fills a kernel directory from the packages in dir.
 func (p *platform) unpack(ctx context.Context, dir, release string, k kernel) error {
-	debs, err := fs.Glob(os.DirFS(dir), "*.deb")
-	if err != nil || len(debs) != 1 {
-		return fmt.Errorf("want one package, have %q", debs)
-	}
-	if _, err := output(ctx, dir, "dpkg-deb", "-x", debs[0], string(k)); err != nil {
+	if _, err := output(ctx, dir, "sh", "-ec", `for deb in *.deb; do dpkg-deb -x "$deb" "$0"; done`, string(k)); err != nil {
 		return err
 	}
 	// Debian 13 keeps modules under /usr.
@@ -83,9 +97,10 @@ func (p *platform) unpack(ctx context.Context, dir, release string, k kernel) er
 	if _, err := output(ctx, dir, "/sbin/depmod", "-b", string(k), release); err != nil {
 		return err
 	}
-	images, err := fs.Glob(os.DirFS(string(k)), "boot/vmlinu[xz]-*")
-	if err != nil || len(images) != 1 {
-		return fmt.Errorf("want one image, have %q", images)
+	images, _ := fs.Glob(os.DirFS(string(k)), "boot/vmlinu[xz]-*")
+	withModules, _ := fs.Glob(os.DirFS(string(k)), "lib/modules/*/vmlinu[xz]")
+	if images = append(withModules, images...); len(images) == 0 {
+		return errors.New("the packages hold no image")
 	}
 	image, err := os.ReadFile(filepath.Join(string(k), images[0]))
 	if err == nil && p == amd64 {
@@ -122,6 +137,12 @@ func decompressKernel(ctx context.Context, bzImage []byte) ([]byte, error) {
 	cmd := exec.CommandContext(ctx, program, "-dc")
 	cmd.Stdin = bytes.NewReader(bzImage[start:end])
 	return capture(cmd)
+}
+
+// has reports whether the kernel has a module, or what it would hold built in.
+func (k kernel) has(ctx context.Context, module string) bool {
+	_, err := k.loadOrder(ctx, []string{module})
+	return err == nil
 }
 
 // loadOrder returns the files of the named modules and of all they depend on.

@@ -42,7 +42,7 @@ func run() (int, error) {
 	cmd := guest.Command{Stdout: os.Stdout, Stderr: os.Stderr}
 	flag.StringVar(&cfg.Arch, "arch", cmp.Or(os.Getenv("GOARCH"), guest.DefaultArch),
 		"`GOARCH` of the command: "+strings.Join(guest.Archs(), ", "))
-	flag.StringVar(&cfg.Kernel, "kernel", "", "kernel `series`: "+strings.Join(guest.Kernels(), ", ")+" (default the newest)")
+	flag.StringVar(&cfg.Kernel, "kernel", "", "kernel `series`: "+strings.Join(guest.Kernels(), ", ")+" (default Debian 12's newest)")
 	devices := flag.String("device", guest.DefaultDevice, "comma-separated `profiles`: "+strings.Join(guest.Profiles(), ", "))
 	flag.IntVar(&cfg.CPUs, "cpus", guest.DefaultCPUs, "`number` of CPUs")
 	flag.IntVar(&cfg.MemoryMiB, "memory", guest.DefaultMemoryMiB, "memory in `MiB`")

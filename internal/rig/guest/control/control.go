@@ -33,6 +33,8 @@ var UserlandDirs = []string{"bin", "sbin", "lib", "lib64"}
 type Module struct {
 	Name    string
 	Options string
+	// Optional leaves the module out on a kernel that lacks it.
+	Optional bool
 }
 
 // A Link is what lies beneath an RDMA device.
