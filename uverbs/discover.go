@@ -97,7 +97,7 @@ func OpenWithOptions(name string, options OpenOptions) (*Device, error) {
 		return refuse(err)
 	}
 	if virtual, ok := driver.LookupVirtual(name); ok {
-		info := DeviceInfo{Name: name, Ports: virtual.Ports, Driver: netlink.DriverID(virtual.Driver)}
+		info := DeviceInfo{Name: name, Index: netlink.DeviceIndex(virtual.Index), Ports: virtual.Ports, Driver: netlink.DriverID(virtual.Driver)}
 		return open(found{DeviceInfo: info, abi: virtual.ABI, open: virtual.Open}, options)
 	}
 	devices, err := discover()

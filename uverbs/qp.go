@@ -35,7 +35,7 @@ func (t QPType) check() error {
 }
 
 const (
-	defaultDepth  = 128
+	defaultDepth  = driver.DefaultDepth
 	defaultSGEs   = 2
 	defaultInline = 64
 )

@@ -10,6 +10,8 @@ import (
 // Virtual is a device whose kernel is played by code in this process. It is not
 // listed, and opens only by its exact name, so it is never chosen by accident.
 type Virtual struct {
+	// Index is set by AddVirtual, and is no other device's.
+	Index  uint32
 	Driver ioctl.Driver
 	ABI    uint64
 	Ports  int
@@ -25,12 +27,16 @@ type Watcher interface {
 var (
 	virtualsMu sync.Mutex
 	virtuals   = map[string]Virtual{}
+	// nextIndex starts above every index that Linux gives (core/device.c).
+	nextIndex uint32 = 1 << 31
 )
 
 // AddVirtual gives a device a name that is not empty, until remove is called.
 func AddVirtual(name string, device Virtual) (remove func()) {
 	virtualsMu.Lock()
 	defer virtualsMu.Unlock()
+	device.Index = nextIndex
+	nextIndex++
 	virtuals[name] = device
 	return func() {
 		virtualsMu.Lock()
