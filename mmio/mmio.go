@@ -30,8 +30,8 @@ func Map(fd int, offset uint64, length int) (*Mapping, error) {
 	return &Mapping{memory: memory}, nil
 }
 
-// Plain has ordinary memory, aligned to 64 bytes, stand for a simulated device's
-// registers. The memory stays the caller's.
+// Plain takes memory, aligned to 64 bytes, for registers: a mapping that the caller
+// made, or ordinary memory for a simulated device. The memory stays the caller's.
 func Plain(memory []byte) *Mapping { return &Mapping{memory: memory, plain: true} }
 
 // Close unmaps the registers. Writing to one afterwards crashes the program.

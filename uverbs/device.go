@@ -108,9 +108,6 @@ func (d *Device) start(f found, options OpenOptions) error {
 	if err != nil {
 		return err
 	}
-	if watcher, ok := node.(driver.Watcher); ok {
-		d.provider = watcher.Watch(d.provider)
-	}
 	if d.asyncFile, err = d.kernel.OpenAsyncEvents(); err != nil {
 		return err
 	}

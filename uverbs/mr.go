@@ -7,7 +7,6 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
-	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/netlink"
 )
 
@@ -33,7 +32,7 @@ type MR struct {
 	access  Access
 	pd      *PD
 	pinner  runtime.Pinner
-	mapping []byte
+	mapping *mapping
 	res     resource
 }
 
@@ -103,7 +102,7 @@ func (mr *MR) destroy() error { return mr.res.dev.kernel.DestroyMR(mr.res.handle
 
 func (mr *MR) free() {
 	mr.pinner.Unpin()
-	sys.Unmap(mr.mapping)
+	mappings.release(mr.mapping)
 }
 
 // Slice is a range of a region. The zero Slice is empty. Requests refuse one whose

@@ -4,11 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io/fs"
 	"math/bits"
-	"os"
-	"strconv"
-	"strings"
 
 	"github.com/goverbs/goverbs/internal/abi"
 )
@@ -206,20 +202,8 @@ func (d *Device) PKeys(port int) (keys []PKey, err error) {
 		if err := d.checkPort(port); err != nil {
 			return err
 		}
-		if d.kernel.Simulated() {
-			for _, key := range d.kernel.Simulation.PKeys(port) {
-				keys = append(keys, PKey(key))
-			}
-			return nil
-		}
 		for index := range d.ports[port-1].PKeyTableLen {
-			text, err := os.ReadFile(fmt.Sprintf("/sys/class/infiniband/%s/ports/%d/pkeys/%d", d.info.Name, port, index))
-			if errors.Is(err, fs.ErrNotExist) {
-				return fmt.Errorf("%w; only sysfs has P_Keys, so mount /sys in this network namespace", err)
-			} else if err != nil {
-				return err
-			}
-			key, err := strconv.ParseUint(strings.TrimSpace(string(text)), 0, 16)
+			key, err := d.kernel.PKey(d.info.Name, port, index)
 			if err != nil {
 				return err
 			}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"slices"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -21,8 +22,8 @@ const (
 	// GoMemory is an ordinary slice, which stays valid after the region is closed.
 	GoMemory Memory = iota
 	// OffHeap memory is mapped apart from the Go heap, starts at a page, and does
-	// not count towards garbage collection. Releasing the region unmaps it:
-	// touching it afterwards crashes the program.
+	// not count towards garbage collection. It is unmapped once the region is
+	// released, and any others registered on it: touching it then crashes the program.
 	OffHeap
 	// HugePages is like OffHeap, from the 2 MiB pages reserved in
 	// /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages.
@@ -59,13 +60,9 @@ func (pd *PD) AllocWithOptions(size int, access Access, options AllocOptions) (*
 	})
 }
 
-func (mr *MR) allocate(size int, options AllocOptions) (err error) {
+func (mr *MR) allocate(size int, options AllocOptions) error {
 	if err := firstError(checkRange("size", size, maxAlloc), checkMemory(size)); err != nil {
 		return err
-	}
-	if mr.res.dev.kernel.Simulated() && (options.Memory == OffHeap || options.Memory == HugePages) {
-		mr.memory = abi.Aligned(size, os.Getpagesize())
-		return nil
 	}
 	switch options.Memory {
 	case GoMemory:
@@ -77,17 +74,26 @@ func (mr *MR) allocate(size int, options AllocOptions) (err error) {
 		mr.memory = abi.Aligned(size, alignment)
 		return nil
 	case OffHeap:
-		mr.mapping, err = sys.MapAnonymous(size, sys.Shared)
+		return mr.mapMemory(size, sys.Shared)
 	case HugePages:
-		mr.mapping, err = sys.MapAnonymous((size+sys.HugePageSize-1)&^(sys.HugePageSize-1), sys.SharedHuge)
-		err = explainHugePages(err)
-	default:
-		return invalidf("unknown kind of memory %d", options.Memory)
+		return explainHugePages(mr.mapMemory((size+sys.HugePageSize-1)&^(sys.HugePageSize-1), sys.SharedHuge))
 	}
+	return invalidf("unknown kind of memory %d", options.Memory)
+}
+
+// mapMemory maps size bytes, and gives the region as many as it needs.
+func (mr *MR) mapMemory(size int, backing sys.Backing) error {
+	node := mr.res.dev.kernel.Node
+	memory, err := node.MapAnonymous(size, backing)
 	if err == nil {
-		mr.memory = mr.mapping[:size:size]
+		mr.memory, mr.mapping = memory[:mr.length:mr.length], mappings.add(memory, node)
 	}
 	return err
+}
+
+// borrow gives the region memory that is not its own.
+func (mr *MR) borrow(memory []byte) {
+	mr.memory, mr.mapping = slices.Clip(memory), mappings.share(memory)
 }
 
 // explainHugePages does not advise vm.nr_hugepages, which counts pages of the default
@@ -114,9 +120,10 @@ func checkMemory(size int) error {
 // Register registers memory that the caller provides: any slice of the Go heap,
 // or a mapping. With no access that writes, the memory may be read-only. The
 // caller must not unmap, truncate or discard a mapping until the region is released.
+// The bytes of another region will do too, and stay mapped for as long as either needs them.
 func (pd *PD) Register(memory []byte, access Access) (*MR, error) {
 	return pd.newMR("register region", len(memory), access, func(mr *MR) error {
-		mr.memory = memory[:len(memory):len(memory)]
+		mr.borrow(memory)
 		return mr.register(abi.Address(mr.memory))
 	})
 }
@@ -125,7 +132,7 @@ func (pd *PD) Register(memory []byte, access Access) (*MR, error) {
 // which must have the same offset within a page as the memory.
 func (pd *PD) RegisterAt(memory []byte, iova uint64, access Access) (*MR, error) {
 	return pd.newMR("register region", len(memory), access, func(mr *MR) error {
-		mr.memory = memory[:len(memory):len(memory)]
+		mr.borrow(memory)
 		return mr.register(iova)
 	})
 }

@@ -29,6 +29,9 @@ type Config struct {
 	ABI uint64
 	// Conservative asks for every barrier that rdma-core has, and no shortcuts.
 	Conservative bool
+	// Coherent says that the device reaches memory as another CPU does, and not
+	// over a bus, so Go's atomics are all the barriers that it needs.
+	Coherent bool
 }
 
 // Provider opens a device. It must run start before any other command.

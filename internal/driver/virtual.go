@@ -16,12 +16,8 @@ type Virtual struct {
 	ABI    uint64
 	Ports  int
 	Open   func() (kernel.Node, error)
-}
-
-// Watcher is a virtual device's node that must learn of doorbells. They reach
-// nobody in plain memory, so it stands between uverbs and the provider.
-type Watcher interface {
-	Watch(Device) Device
+	// Provider, if set, takes the place of the one registered for Driver.
+	Provider Provider
 }
 
 var (

@@ -33,16 +33,11 @@ func (d DriverData) appendTo(attrs []ioctl.Attr) []ioctl.Attr {
 // other, but not with Close.
 type Context struct {
 	Node
-	// Simulation is the Node again if it is one, or else nil.
-	Simulation Simulation
-	driver     ioctl.Driver
+	driver ioctl.Driver
 }
 
 // NewContext takes over a node that belongs to driver.
-func NewContext(node Node, driver ioctl.Driver) *Context {
-	simulation, _ := node.(Simulation)
-	return &Context{node, simulation, driver}
-}
+func NewContext(node Node, driver ioctl.Driver) *Context { return &Context{node, driver} }
 
 // Call invokes a method.
 func (c *Context) Call(method ioctl.Method, attrs ...ioctl.Attr) error {
@@ -119,7 +114,7 @@ func (c *Context) OpenAsyncEvents() (io.ReadCloser, error) {
 		ioctl.New(abi.UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE, &fd)); err != nil {
 		return nil, err
 	}
-	return c.openEvents(sys.FD(fd), "uverbs events")
+	return c.Events(sys.FD(fd), "uverbs events")
 }
 
 // QueryDevice returns the device's limits and capabilities.

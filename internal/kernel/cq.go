@@ -22,7 +22,7 @@ func (c *Context) CreateChannel() (*Channel, error) {
 		return nil, err
 	}
 	fd := sys.FD(response.FD)
-	file, err := c.openEvents(fd, "uverbs completions")
+	file, err := c.Events(fd, "uverbs completions")
 	if err != nil {
 		return nil, err
 	}

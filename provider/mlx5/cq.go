@@ -10,6 +10,7 @@ import (
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/ioctl"
 	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/mmio"
 )
 
@@ -175,7 +176,7 @@ func (c *cq) Resize(depth int, resize driver.Command) ([]driver.Completion, erro
 		return nil, nil
 	}
 	context := c.memory.pool.kernel
-	memory, err := context.MapAnonymous(size)
+	memory, err := context.MapAnonymous(size, sys.Private)
 	if err != nil {
 		return nil, err
 	}

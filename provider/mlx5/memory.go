@@ -11,6 +11,7 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/internal/sys"
 )
 
 // be32 and be64 convert between this CPU's byte order and the adapter's. Storing
@@ -48,7 +49,7 @@ type queueMemory struct {
 }
 
 func (d *device) newQueueMemory(size int) (m queueMemory, err error) {
-	if m.ring, err = d.kernel.MapAnonymous(size); err != nil {
+	if m.ring, err = d.kernel.MapAnonymous(size, sys.Private); err != nil {
 		return m, err
 	}
 	m.pool = &d.records
@@ -93,7 +94,7 @@ func (p *recordPool) get() (*recordPage, *record, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if len(p.partial) == 0 {
-		memory, err := p.kernel.MapAnonymous(os.Getpagesize())
+		memory, err := p.kernel.MapAnonymous(os.Getpagesize(), sys.Private)
 		if err != nil {
 			return nil, nil, err
 		}

@@ -37,7 +37,7 @@ type device struct {
 
 func open(config driver.Config, start driver.Command) (driver.Device, error) {
 	switch {
-	case !mmio.Supported() && !config.Context.Simulated():
+	case !mmio.Supported() && !config.Coherent:
 		return nil, fmt.Errorf("the mlx5 provider has no memory barriers for %s: %w", runtime.GOARCH, errors.ErrUnsupported)
 	case config.ABI != abi.MLX5_IB_UVERBS_ABI_VERSION:
 		return nil, fmt.Errorf("mlx5 interface version %d: %w", config.ABI, errors.ErrUnsupported)

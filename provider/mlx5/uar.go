@@ -9,6 +9,7 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ioctl"
 	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/mmio"
 )
 
@@ -54,7 +55,7 @@ type uars struct {
 	registerSize int
 
 	mu        sync.Mutex
-	mappings  []*mmio.Mapping
+	pages     [][]byte
 	plain     *doorbell
 	arm       mmio.Register
 	blueFlame []*doorbell
@@ -85,22 +86,14 @@ func (u *uars) allocate(kind uint64) (*mmio.Mapping, uint32, error) {
 		ioctl.Out(abi.MLX5_IB_ATTR_UAR_OBJ_ALLOC_PAGE_ID, abi.Bytes(&index))); err != nil {
 		return nil, 0, err
 	}
-	mapping, err := u.mapRegisters(offset, int(length))
+	page, err := u.kernel.Map(offset, int(length), sys.Write)
 	if err != nil {
 		// If this fails too, closing the device frees the UAR.
 		_ = u.kernel.Destroy(uarMethod(abi.MLX5_IB_METHOD_UAR_OBJ_DESTROY), ioctl.Object(abi.MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE, handle))
 		return nil, 0, err
 	}
-	u.mappings = append(u.mappings, mapping)
-	return mapping, index, nil
-}
-
-func (u *uars) mapRegisters(offset uint64, length int) (*mmio.Mapping, error) {
-	if !u.kernel.Simulated() {
-		return mmio.Map(int(u.kernel.FD()), offset, length)
-	}
-	memory, err := u.kernel.Simulation.Memory(offset)
-	return mmio.Plain(memory), err
+	u.pages = append(u.pages, page)
+	return mmio.Plain(page), index, nil
 }
 
 // forCQ returns the register that arms CQs, and its UAR. Every QP has a CQ, so
@@ -161,7 +154,7 @@ func (u *uars) put(b *doorbell) {
 
 // close unmaps the UARs, which the kernel frees with the device.
 func (u *uars) close() {
-	for _, mapping := range u.mappings {
-		mapping.Close()
+	for _, page := range u.pages {
+		u.kernel.Unmap(page)
 	}
 }

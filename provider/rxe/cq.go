@@ -108,9 +108,9 @@ func (c *cq) Resize(depth int, resize driver.Command) ([]driver.Completion, erro
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", driver.ErrRingLost, err)
 	}
-	c.ring.close()
+	c.device.kernel.Unmap(c.ring.memory)
 	c.ring = resized
 	return nil, nil
 }
 
-func (c *cq) Close() { c.ring.close() }
+func (c *cq) Close() { c.device.kernel.Unmap(c.ring.memory) }

@@ -82,8 +82,8 @@ func (q *qp) Reset() {
 }
 
 func (q *qp) Close() {
-	q.send.close()
-	q.recv.close()
+	q.device.kernel.Unmap(q.send.memory)
+	q.device.kernel.Unmap(q.recv.memory)
 	q.device.removeSharer(q)
 }
 

@@ -23,13 +23,13 @@ type ring struct {
 
 // mapRing maps a ring that must have room for depth entries of size bytes.
 func (d *device) mapRing(info abi.Mminfo, depth, size int) (ring, error) {
-	memory, err := sys.Map(d.kernel.FD(), info.Offset, int(info.Size), sys.Read|sys.Write)
+	memory, err := d.kernel.Map(info.Offset, int(info.Size), sys.Read|sys.Write)
 	if err != nil {
 		return ring{}, err
 	}
 	r, err := newRing(memory, depth, size)
 	if err != nil {
-		sys.Unmap(memory)
+		d.kernel.Unmap(memory)
 	}
 	return r, err
 }
@@ -47,8 +47,6 @@ func newRing(memory []byte, depth, size int) (ring, error) {
 	}
 	return r, nil
 }
-
-func (r *ring) close() { sys.Unmap(r.memory) }
 
 func (r *ring) slot(index uint32) []byte { return r.slots[int(index&r.mask)<<r.shift:][:1<<r.shift] }
 

@@ -36,7 +36,7 @@ func TestArgumentsDoNotEscape(t *testing.T) {
 		t.Fatal(err)
 	}
 	q := &qp{send: testRing(t, 9), recv: testRing(t, 7), datagram: true, doorbell: doorbell}
-	shared, completions := &srq{testRing(t, 7)}, &cq{ring: testRing(t, 6), device: d}
+	shared, completions := &srq{ring: testRing(t, 7)}, &cq{ring: testRing(t, 6), device: d}
 	slots := driver.FreeSlots{Ring: []uint32{0, 1}}
 	if allocations := testing.AllocsPerRun(10, func() {
 		sgl := []driver.Slice{{Len: 1, Region: &driver.Region{}}}

@@ -8,7 +8,10 @@ import (
 
 // srq is a plain ring: the kernel copies a receive out as it takes it, so the
 // slots that uverbs assigns serve only as IDs.
-type srq struct{ ring ring }
+type srq struct {
+	ring   ring
+	device *device
+}
 
 func (d *device) NewSRQ(config driver.SRQConfig, create driver.Command) (driver.SRQ, error) {
 	var response abi.RxeCreateSRQResp
@@ -19,7 +22,7 @@ func (d *device) NewSRQ(config driver.SRQConfig, create driver.Command) (driver.
 	if err != nil {
 		return nil, err
 	}
-	return &srq{ring}, nil
+	return &srq{ring, d}, nil
 }
 
 func (s *srq) PostRecv(wrs []driver.RecvWR, slots driver.FreeSlots) {
@@ -34,7 +37,7 @@ func (*srq) SetLimit(modify driver.Command) error {
 	return modify(kernel.DriverData{In: abi.Bytes(&abi.RxeModifySRQCmd{})})
 }
 
-func (s *srq) Close() { s.ring.close() }
+func (s *srq) Close() { s.device.kernel.Unmap(s.ring.memory) }
 
 // sharedIndex stands in a shared receive's ID for the QP, which is unknown when
 // it is posted. The completion's QP number tells.

@@ -4,6 +4,7 @@ package safety_test
 
 import (
 	"encoding/binary"
+	"errors"
 	"os"
 	"path/filepath"
 	"runtime/debug"
@@ -281,5 +282,34 @@ func TestIdleWaitsHoldNoThread(t *testing.T) {
 	check(t, dev.Close())
 	for _, result := range results {
 		wantError(t, result(), os.ErrClosed)
+	}
+}
+
+func TestMappingOutlivesEveryRegionOnIt(t *testing.T) {
+	const size = 6 << 20
+	for name, register := range map[string]func(*uverbs.PD, []byte) (*uverbs.MR, error){
+		"Register":   func(pd *uverbs.PD, b []byte) (*uverbs.MR, error) { return pd.Register(b, uverbs.LocalWrite) },
+		"RegisterAt": func(pd *uverbs.PD, b []byte) (*uverbs.MR, error) { return pd.RegisterAt(b, 1<<40, uverbs.LocalWrite) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			home := rdmatest.Open(t)
+			owner := must(must(home.NewPD())(t).AllocWithOptions(size, 0, uverbs.AllocOptions{Memory: uverbs.OffHeap}))(t)
+			a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{})
+			borrower, start := must(register(b.PD, owner.Bytes()[size-1<<16:]))(t), owner.Remote().Addr
+			if _, err := b.PD.RegisterAt(owner.Bytes(), 1, 0); err == nil {
+				t.Fatal("a misplaced IOVA was taken")
+			}
+			b.Recv(t, uverbs.RecvWR{Local: borrower.All()})
+			check(t, errors.Join(owner.Close(), home.Close()))
+			wantError(t, borrower.Close(), uverbs.ErrInUse)
+			if !isMapped(t, start) {
+				t.Fatal("the memory was unmapped under a posted receive")
+			}
+			check(t, b.QP.Close())
+			if isMapped(t, start) {
+				t.Error("the memory outlived its last region")
+			}
+			check(t, a.QP.Close())
+		})
 	}
 }

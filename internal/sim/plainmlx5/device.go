@@ -18,7 +18,6 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
-	"github.com/goverbs/goverbs/internal/sys"
 )
 
 // Device has one active InfiniBand port. It is safe for concurrent use.
@@ -70,7 +69,8 @@ func (d *Device) Forget() {
 // node is one opening of the device.
 type node struct {
 	*Device
-	// zero gives each mapping of a UAR a page of ordinary memory.
+	// File is zero's descriptor, which gives each mapping of a UAR a page of ordinary memory.
+	kernel.File
 	zero *os.File
 	// events has the writing end of each event file, by the reader's descriptor.
 	events map[uint64]*os.File
@@ -81,10 +81,8 @@ func (d *Device) open() (kernel.Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &node{d, zero, map[uint64]*os.File{}}, nil
+	return &node{d, kernel.File(zero.Fd()), zero, map[uint64]*os.File{}}, nil
 }
-
-func (n *node) FD() sys.FD { return sys.FD(n.zero.Fd()) }
 
 func (n *node) Close() error {
 	err := n.zero.Close()

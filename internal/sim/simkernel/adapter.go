@@ -94,7 +94,7 @@ func (f *Fabric) NewAdapter() *Adapter {
 		Fault: func(err error) { panic(fmt.Sprintf("uverbstest: %s was driven wrongly: %v", a.name, err)) },
 	})
 	a.unname = driver.AddVirtual(a.name, driver.Virtual{
-		Driver: abi.RDMA_DRIVER_MLX5, ABI: abi.MLX5_IB_UVERBS_ABI_VERSION, Ports: 1, Open: a.open,
+		Driver: abi.RDMA_DRIVER_MLX5, ABI: abi.MLX5_IB_UVERBS_ABI_VERSION, Ports: 1, Open: a.open, Provider: openTapped,
 	})
 	f.adapters = append(f.adapters, a)
 	return a

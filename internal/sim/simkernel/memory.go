@@ -8,6 +8,7 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ioctl"
 	"github.com/goverbs/goverbs/internal/sim/connectx/engine"
+	"github.com/goverbs/goverbs/internal/sys"
 )
 
 // processMemory makes bus addresses those of this process.
@@ -20,8 +21,16 @@ func (processMemory) Slice(address uint64, n int) []byte {
 	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(address))), n)
 }
 
-// Memory knows the clock's page, and UARs, whose offset is their number.
-func (n *node) Memory(offset uint64) ([]byte, error) {
+// MapAnonymous uses the Go heap, which every operating system has.
+func (*node) MapAnonymous(length int, _ sys.Backing) ([]byte, error) {
+	return abi.Aligned(length, os.Getpagesize()), nil
+}
+
+// Unmap leaves the memory to the collector.
+func (*node) Unmap([]byte) {}
+
+// Map knows the clock's page, and UARs, whose offset is their number.
+func (n *node) Map(offset uint64, _ int, _ sys.Protection) ([]byte, error) {
 	const commandShift = 8
 	if offset == abi.MLX5_IB_MMAP_CLOCK_INFO<<commandShift*uint64(os.Getpagesize()) {
 		return n.clockPage(), nil

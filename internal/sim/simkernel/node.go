@@ -30,8 +30,6 @@ type node struct {
 	records map[uint64]*record
 }
 
-var _ kernel.Simulation = (*node)(nil)
-
 func (a *Adapter) open() (kernel.Node, error) {
 	n := &node{
 		Adapter: a, async: newEventFile(), files: map[sys.FD]*eventFile{}, destroyers: map[kernel.Handle]func() error{},
@@ -42,14 +40,12 @@ func (a *Adapter) open() (kernel.Node, error) {
 	return n, nil
 }
 
-func (*node) FD() sys.FD { return -1 }
+func (n *node) PKey(_ string, _, index int) (uint16, error) { return n.port.PKeys[index], nil }
 
-func (n *node) PKeys(int) []uint16 { return n.port.PKeys }
-
-func (n *node) Events(fd sys.FD) io.ReadCloser {
+func (n *node) Events(fd sys.FD, _ string) (io.ReadCloser, error) {
 	n.fabric.mu.Lock()
 	defer n.fabric.mu.Unlock()
-	return n.files[fd]
+	return n.files[fd], nil
 }
 
 func (n *node) addFile(file *eventFile) sys.FD {
