@@ -2,13 +2,12 @@ package rdmanet
 
 import (
 	"cmp"
-	"fmt"
 	"math"
 	"reflect"
-	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/invalid"
 )
 
 // Config adjusts connections. Zero fields mean the defaults, and the two ends need
@@ -70,24 +69,31 @@ func (c *Config) complete() error {
 	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, defaultHandshakeTimeout)
 	c.MaxPending = cmp.Or(c.MaxPending, defaultMaxPending)
 	c.CM.Retries = cmp.Or(c.CM.Retries, defaultRetries)
-	if !reflect.ValueOf(c.CM.QP).IsZero() {
-		return fmt.Errorf("CM.QP is set, but the protocol decides the QP: %w", syscall.EINVAL)
-	}
-	return cmp.Or(
-		checkRange("ReadBuffer", c.ReadBuffer, minBuffer, maxBuffer),
-		checkRange("WriteBuffer", c.WriteBuffer, minBuffer, maxBuffer),
-		checkRange("QueueDepth", c.QueueDepth, minDepth, maxDepth),
-		checkRange("HandshakeTimeout", c.HandshakeTimeout, 0, math.MaxInt64),
-		checkRange("MaxPending", c.MaxPending, 1, math.MaxInt32),
-	)
+	return c.check()
 }
 
-func checkRange[T int | time.Duration](field string, value, least, most T) error {
-	switch {
-	case value < least:
-		return fmt.Errorf("%s is %v, below the minimum of %v: %w", field, value, least, syscall.EINVAL)
-	case value > most:
-		return fmt.Errorf("%s is %v, above the limit of %v: %w", field, value, most, syscall.EINVAL)
+func (c *Config) check() error {
+	if !reflect.ValueOf(c.CM.QP).IsZero() {
+		return invalid.Errorf("CM.QP is set, but the protocol decides the QP")
+	}
+	for _, size := range []struct {
+		field              string
+		value, least, most int
+	}{
+		{"ReadBuffer", c.ReadBuffer, minBuffer, maxBuffer},
+		{"WriteBuffer", c.WriteBuffer, minBuffer, maxBuffer},
+		{"QueueDepth", c.QueueDepth, minDepth, maxDepth},
+		{"MaxPending", c.MaxPending, 1, math.MaxInt32},
+	} {
+		if size.value < size.least {
+			return invalid.Errorf("%s is %d, below the minimum of %d", size.field, size.value, size.least)
+		}
+		if err := invalid.Range(size.field, size.value, size.most); err != nil {
+			return err
+		}
+	}
+	if c.HandshakeTimeout < 0 {
+		return invalid.Errorf("HandshakeTimeout is %v, below the minimum of 0s", c.HandshakeTimeout)
 	}
 	return nil
 }

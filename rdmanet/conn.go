@@ -1,6 +1,7 @@
 package rdmanet
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"net"
@@ -28,36 +29,39 @@ type Conn struct {
 	flags greetingFlags
 	peer  greeting
 
-	// reading and writing are held for a whole call. Their holders copy without mu.
+	// reading and writing are held for a whole Read or Write, which can therefore
+	// release mu while it copies.
 	reading, writing sync.Mutex
 
 	mu        sync.Mutex
 	in        inbox
 	out       outbox
 	allowance allowance
-	// peerSlot is where our next offer goes.
+	// peerSlot is the one of the peer's slots that our next offer is written to.
 	peerSlot uint32
-	// span is scratch space, which would escape from a stack.
+	// span holds an encoded offer. A local array would escape to the heap.
 	span                        [spanSize]byte
 	readDeadline, writeDeadline deadline
 
-	// ours is how far the program has closed the connection, told how much of that
-	// has been posted, and theirs how far the peer has.
-	ours, told, theirs closure
-	// endRequest is the request that ended our stream, and endArrived that the peer has it.
-	endRequest uint32
-	endArrived bool
+	// ours is how far the program has closed the connection, and theirs how far the peer has.
+	ours, theirs closure
+	// told is the last closure that was posted to the peer. It lags behind ours while
+	// the send queue is full.
+	told closure
 	// err is why the connection has ended. Once it is set, the queues are not used.
 	err error
 
-	// polling says that a goroutine waits on the CQ, until pollContext ends. Others
-	// wait for changed, and the attendant for vacant. awaits counts all but its waits.
-	polling         bool
-	awaits          uint64
+	// One goroutine at a time waits on the CQ; see progress.go. Polling says that one
+	// does, and cancelPoll wakes it.
+	polling     bool
+	pollContext context.Context
+	cancelPoll  context.CancelFunc
+	completions [batchSize]uverbs.Completion
+	// When a poll ends, changed wakes the program's other calls, and vacant the attendant.
 	changed, vacant sync.Cond
-	pollContext     context.Context
-	cancelPoll      context.CancelFunc
-	completions     [batchSize]uverbs.Completion
+	// awaits counts the times that the program's calls have waited. While it grows,
+	// the attendant leaves the polling to them.
+	awaits uint64
 
 	keepAlive *time.Timer
 	// unanswered counts the probes that fell due since the peer was last heard.
@@ -171,10 +175,11 @@ func (c *Conn) sendData(b []byte, inline bool) int {
 		}
 	}
 	wr.Remote = c.allowance.take(uint32(len(b))).remote()
-	if c.post(&wr, false); c.err != nil {
+	c.post(&wr, false)
+	if c.err != nil {
 		return 0
 	}
-	c.out.noteData()
+	c.out.data = c.out.last()
 	return len(b)
 }
 
@@ -219,10 +224,8 @@ func (c *Conn) close(linger time.Duration) error {
 	c.writeDeadline.set(time.Time{})
 	c.mu.Unlock()
 
-	if <-c.released; err == nil {
-		err = c.releaseErr
-	}
-	return c.opError("close", err)
+	<-c.released
+	return c.opError("close", cmp.Or(err, c.releaseErr))
 }
 
 func (c *Conn) shut(how closure) {
@@ -231,14 +234,13 @@ func (c *Conn) shut(how closure) {
 	c.interrupt()
 }
 
-// farewell bounds the wait for a peer that needs nothing more. It allows for one
-// retry at the usual AckTimeout.
+// farewell replaces Linger once the peer has finished, and so needs no more data.
+// It allows for one retry at the usual AckTimeout.
 const farewell = time.Second
 
-// deliver ends the connection when everything, the last message too, has been
-// acknowledged. A peer that has finished gets that message as well, since it may be
-// waiting for an acknowledgement of its own that was lost. But it may also be gone,
-// which it says only once.
+// deliver waits until the peer's adapter has acknowledged all that was sent, and then
+// ends the connection. It waits briefly even for a peer that has finished: if our
+// acknowledgement of that peer's last message was lost, our QP must be there to repeat it.
 func (c *Conn) deliver(linger time.Duration) error {
 	giveUp := time.Now().Add(linger)
 	timer := time.AfterFunc(linger, c.locked(func() { c.end(syscall.ETIMEDOUT) }))
@@ -250,16 +252,17 @@ func (c *Conn) deliver(linger time.Duration) error {
 		}
 		c.await()
 	}
-	if c.end(net.ErrClosed); c.out.unconfirmed && c.theirs != closedBoth {
+	c.end(net.ErrClosed)
+	if c.out.data.awaited && c.theirs != closedBoth {
 		return c.err
 	}
 	return nil
 }
 
-// peerHasFinished includes the end of both streams, after which librdmacm closes
-// without another message.
+// peerHasFinished reports whether the peer has closed, or may have: once both streams
+// have ended, librdmacm closes without saying so.
 func (c *Conn) peerHasFinished() bool {
-	return c.theirs == closedBoth || c.theirs == closedWrite && c.endArrived
+	return c.theirs == closedBoth || c.theirs == closedWrite && c.told != notClosed && !c.out.end.awaited
 }
 
 // LocalAddr returns a [*net.TCPAddr], which is what users of a net.Conn expect.

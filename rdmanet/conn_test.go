@@ -136,7 +136,8 @@ func TestBackPressure(t *testing.T) {
 	must(a.Write(data[:smallest.ReadBuffer]))(t)
 	check(t, a.SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
 	n, err := a.Write(data[smallest.ReadBuffer:])
-	if wantTimeout(t, err, os.ErrDeadlineExceeded); n != 0 {
+	wantTimeout(t, err, os.ErrDeadlineExceeded)
+	if n != 0 {
 		t.Fatalf("%d bytes went beyond the peer's buffer", n)
 	}
 
@@ -220,7 +221,8 @@ func TestWritesDoNotInterleave(t *testing.T) {
 	}
 	record := make([]byte, size)
 	for i := range writers * each {
-		if must(io.ReadFull(b, record))(t); bytes.Count(record, record[:1]) != size {
+		must(io.ReadFull(b, record))(t)
+		if bytes.Count(record, record[:1]) != size {
 			t.Errorf("record %d has several authors", i)
 		}
 	}

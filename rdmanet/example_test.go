@@ -22,7 +22,8 @@ func ExampleDial() {
 	defer conn.Close()
 
 	fmt.Fprintln(conn, "hello")
-	if err = conn.(*rdmanet.Conn).CloseWrite(); err == nil {
+	err = conn.(*rdmanet.Conn).CloseWrite()
+	if err == nil {
 		_, err = io.Copy(os.Stdout, conn)
 	}
 	if err != nil {

@@ -9,7 +9,8 @@ const controlReserve = 8
 // half, and the peer fills it in order with no gaps.
 type inbox struct {
 	size int
-	// From start come buffered bytes to be read, then promised ones to be written.
+	// At the offset start are buffered bytes, which wait for Read. After them is the
+	// room that has been promised to the peer.
 	start, buffered, promised int
 	// window is how many data messages the peer may send beyond those that have
 	// arrived. arrived counts those, and granted is its value at the last grant.
@@ -73,8 +74,11 @@ type allowance struct {
 	spans [slotCount]span
 	// current is the span being filled, and awaited the slot that the peer writes next.
 	current, awaited int
-	// Data messages are numbered by sent, and must stay reserve short of limit.
-	window, reserve, sent, limit uint16
+	// sent counts data messages, and limit is the count that the peer allows. Both wrap around.
+	sent, limit uint16
+	// window is the most credits that the peer gives at once. Of those, reserve are
+	// left unused, so that the peer has receives for other messages.
+	window, reserve uint16
 }
 
 func newAllowance(peer greeting) allowance {
@@ -96,7 +100,8 @@ func (a *allowance) take(length uint32) span {
 	s := &a.spans[a.current]
 	taken := span{s.Addr, s.Key, length}
 	s.Addr += uint64(length)
-	if s.Len -= length; s.Len == 0 {
+	s.Len -= length
+	if s.Len == 0 {
 		a.current = (a.current + 1) % slotCount
 	}
 	a.sent++
@@ -135,10 +140,19 @@ type outbox struct {
 	next uint32
 	// signaled is the last request that asked for a completion, and acked the last that had one.
 	posted, signaled, acked mark
-	// unconfirmed says that the request lastData, or an earlier one, may not have arrived.
-	unconfirmed bool
-	lastData    uint32
+	// data is for the last request that carried part of the stream, and end for the
+	// one that ended it.
+	data, end receipt
 }
+
+// A receipt follows one request until the peer's adapter has acknowledged it.
+type receipt struct {
+	request uint32
+	awaited bool
+}
+
+// ack takes the number of an acknowledged request. The numbers wrap around.
+func (r *receipt) ack(request uint32) { r.awaited = r.awaited && int32(request-r.request) < 0 }
 
 // controlSlots of the send queue are closed to data.
 const controlSlots = 4
@@ -165,7 +179,8 @@ func (o *outbox) outstanding() uint32 { return o.posted.requests - o.acked.reque
 // queue or buffer always awaits one.
 func (o *outbox) add(n uint32, awaited bool) (signal bool) {
 	o.posted = mark{o.posted.requests + 1, o.posted.bytes + n}
-	if o.next += n; o.next == o.size {
+	o.next += n
+	if o.next == o.size {
 		o.next = 0
 	}
 	signal = awaited || o.posted.requests-o.signaled.requests >= o.depth/2 || o.posted.bytes-o.signaled.bytes >= o.size/2
@@ -175,15 +190,11 @@ func (o *outbox) add(n uint32, awaited bool) (signal bool) {
 	return signal
 }
 
-// noteData says that the last request carried part of the stream.
-func (o *outbox) noteData() { o.unconfirmed, o.lastData = true, o.posted.requests }
+// last returns a receipt for the request that was added last.
+func (o *outbox) last() receipt { return receipt{o.posted.requests, true} }
 
 func (o *outbox) ack(m mark) {
 	o.acked = m
-	if o.hasAcked(o.lastData) {
-		o.unconfirmed = false
-	}
+	o.data.ack(m.requests)
+	o.end.ack(m.requests)
 }
-
-// hasAcked is for a recent request, since their numbers wrap around.
-func (o *outbox) hasAcked(request uint32) bool { return int32(o.acked.requests-request) >= 0 }

@@ -66,7 +66,8 @@ func FuzzSpan(f *testing.F) {
 				continue
 			}
 			var again [spanSize]byte
-			if s.encode(&again, order); again != wire || s.Addr+uint64(s.Len) <= s.Addr {
+			s.encode(&again, order)
+			if again != wire || s.Addr+uint64(s.Len) <= s.Addr {
 				t.Errorf("%x became %+v, and then %x", wire, s, again)
 			}
 		}
@@ -94,7 +95,8 @@ func FuzzMessages(f *testing.F) {
 				wantViolation(t, err)
 				return
 			}
-			if c.in.consume(min(int(s.Local), c.in.buffered)); c.in.halfIsFree() {
+			c.in.consume(min(int(s.Local), c.in.buffered))
+			if c.in.halfIsFree() {
 				if offset := c.in.promise(); offset != 0 && offset != c.in.half() {
 					t.Fatalf("offered the half at %d", offset)
 				}
@@ -124,7 +126,8 @@ func TestCreditsNeverRunOutForGood(t *testing.T) {
 					t.Fatal(err)
 				}
 			}
-			if sent += burst; burst > depth-controlReserve || in.arrived-in.granted < in.window/2 {
+			sent += burst
+			if burst > depth-controlReserve || in.arrived-in.granted < in.window/2 {
 				t.Fatalf("depth %d: stuck after %d messages, %d of them at once", depth, sent, burst)
 			}
 			if err := a.renew(in.grant()); err != nil {
@@ -144,7 +147,8 @@ func TestCreditsFromLibrdmacmWrap(t *testing.T) {
 			for ; a.room() > 0 && burst <= int(queue); burst++ {
 				a.take(1)
 			}
-			if read += burst; read < renewAt || burst > int(queue)-controlReserve {
+			read += burst
+			if read < renewAt || burst > int(queue)-controlReserve {
 				t.Fatalf("queue %d: %d messages at once, after %d", queue, burst, read-burst)
 			}
 			if err := a.renew(kindGrant | message(read%(1<<16)+int(queue))); err != nil {

@@ -98,7 +98,8 @@ func TestBadConfig(t *testing.T) {
 		conn, err := config.Dial(t.Context(), "")
 		wantError(t, err, syscall.EINVAL, want)
 		l, err := config.Listen("")
-		if wantError(t, err, syscall.EINVAL, want); conn != nil || l != nil {
+		wantError(t, err, syscall.EINVAL, want)
+		if conn != nil || l != nil {
 			t.Errorf("got %v and %v with the errors", conn, l)
 		}
 	}

@@ -46,7 +46,8 @@ func TestTwoHosts(t *testing.T) {
 			var out strings.Builder
 			status, err := g.Run(ctx, guest.Command{Args: args, Stdout: &out})
 			t.Log(strings.ReplaceAll(out.String(), "\n", "\n| "))
-			if err = errors.Join(err, g.Close()); status != 0 || err != nil || !strings.Contains(out.String(), "--- PASS: TestTwoHosts ") {
+			err = errors.Join(err, g.Close())
+			if status != 0 || err != nil || !strings.Contains(out.String(), "--- PASS: TestTwoHosts ") {
 				t.Errorf("%s: status %d, %v", name, status, err)
 				cancel()
 			}

@@ -26,7 +26,8 @@ const (
 
 // await returns when something may have changed.
 func (c *Conn) await() {
-	if c.awaits++; c.polling {
+	c.awaits++
+	if c.polling {
 		c.changed.Wait()
 	} else {
 		c.poll()
@@ -137,7 +138,6 @@ func (c *Conn) handle(completions []uverbs.Completion) error {
 			return violationf("used a send, not an RDMA write")
 		default:
 			c.out.ack(markOf(wc.ID))
-			c.endArrived = c.endArrived || c.told != notClosed && c.out.hasAcked(c.endRequest)
 		}
 	}
 	return c.postReceives(received)
@@ -212,7 +212,7 @@ func (c *Conn) sendClosure() {
 	}
 	c.post(&uverbs.SendWR{Op: uverbs.OpWriteImm, Imm: uint32(m)}, true)
 	if c.told == notClosed {
-		c.endRequest = c.out.posted.requests
+		c.out.end = c.out.last()
 	}
 	c.told = c.ours
 }
@@ -231,7 +231,8 @@ func (c *Conn) sendGrant() {
 
 // post sends a request that has room. One that is awaited is sure to have a completion.
 func (c *Conn) post(wr *uverbs.SendWR, awaited bool) {
-	if !c.out.add(uint32(wr.Local.Len()), awaited) {
+	signal := c.out.add(uint32(wr.Local.Len()), awaited)
+	if !signal {
 		wr.Flags = uverbs.Unsignaled
 	}
 	wr.ID = c.out.posted.id()

@@ -46,7 +46,8 @@ func (q *queues) open(from origin, config *Config) (err error) {
 func (q *queues) allocate(pd *uverbs.PD, config *Config) (err error) {
 	// These regions start at a page, and tell the peer nothing of our address space.
 	zeroBased := uverbs.AllocOptions{ZeroBased: true}
-	if q.incoming, err = pd.AllocWithOptions(config.ReadBuffer+slotCount*spanSize, uverbs.RemoteWrite, zeroBased); err == nil {
+	q.incoming, err = pd.AllocWithOptions(config.ReadBuffer+slotCount*spanSize, uverbs.RemoteWrite, zeroBased)
+	if err == nil {
 		q.outgoing, err = pd.AllocWithOptions(config.WriteBuffer, uverbs.NoAccess, zeroBased)
 	}
 	return err

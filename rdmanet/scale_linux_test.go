@@ -64,7 +64,8 @@ func wantCensus(t *testing.T, want census) {
 	t.Helper()
 	for ctx := rdmatest.Context(t); ; time.Sleep(10 * time.Millisecond) {
 		got := takeCensus(t)
-		if got.Goroutines = max(got.Goroutines, want.Goroutines); got == want {
+		got.Goroutines = max(got.Goroutines, want.Goroutines)
+		if got == want {
 			return
 		}
 		if ctx.Err() != nil {
@@ -85,7 +86,8 @@ func isolated(t *testing.T, test func()) {
 	}
 	args := again(t, "child")
 	out, err := exec.CommandContext(t.Context(), args[0], args[1:]...).CombinedOutput()
-	if t.Log(strings.ReplaceAll(string(out), "\n", "\n| ")); err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()+" ") {
+	t.Log(strings.ReplaceAll(string(out), "\n", "\n| "))
+	if err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()+" ") {
 		t.Fatalf("child: %v", err)
 	}
 }
@@ -141,7 +143,8 @@ func TestThousandConnectionsAtOnce(t *testing.T) {
 			clients.Go(func() {
 				conn, err := config.Dial(t.Context(), l.Addr().String())
 				dialing.Done()
-				if <-begin; err == nil {
+				<-begin
+				if err == nil {
 					err = echo(conn, id, 1500)
 				}
 				if err != nil {
@@ -151,7 +154,8 @@ func TestThousandConnectionsAtOnce(t *testing.T) {
 		}
 		dialing.Wait()
 		open := takeCensus(t)
-		if t.Logf("with all open: %+v", open); open.PinnedKiB < 2*count*12 {
+		t.Logf("with all open: %+v", open)
+		if open.PinnedKiB < 2*count*12 {
 			t.Error("the connections are not all open")
 		}
 		close(begin)
@@ -162,7 +166,8 @@ func TestThousandConnectionsAtOnce(t *testing.T) {
 
 		// Go ends no thread that it started for a system call, so this is the peak.
 		threads, limit := processStatus(t, "Threads"), 32+4*runtime.GOMAXPROCS(0)
-		if t.Logf("%d threads", threads); threads > limit {
+		t.Logf("%d threads", threads)
+		if threads > limit {
 			t.Errorf("that is more than %d", limit)
 		}
 	})
@@ -248,7 +253,8 @@ func TestLockedMemory(t *testing.T) {
 		_, err := rdmanet.Dial(rdmatest.Context(t), l.Addr().String())
 		if figures[0].fit%2 == 1 {
 			wantError(t, err, syscall.ECONNREFUSED)
-			if err = errorOf(l.Accept()); !err.(*net.OpError).Temporary() { //nolint:errorlint // As net/http does.
+			err = errorOf(l.Accept())
+			if !err.(*net.OpError).Temporary() { //nolint:errorlint // As net/http does.
 				t.Errorf("%v is not temporary", err)
 			}
 		}

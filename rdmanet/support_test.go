@@ -144,7 +144,8 @@ func send(w io.Writer, total int) error {
 	buffer := make([]byte, min(total, 300_007))
 	for done, turn := 0, 0; done < total; turn++ {
 		n, err := w.Write(pattern(buffer[:min(oddSizes[turn%len(oddSizes)], total-done)], done))
-		if done += n; err != nil {
+		done += n
+		if err != nil {
 			return err
 		}
 	}

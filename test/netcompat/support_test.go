@@ -32,7 +32,8 @@ func listen(t *testing.T) net.Listener {
 
 // connect needs no goroutine, since a listener shakes hands in the background.
 func connect(t *testing.T, l net.Listener) (dialed, accepted net.Conn, err error) {
-	if dialed, err = rdmanet.Dial(rdmatest.Context(t), l.Addr().String()); err != nil {
+	dialed, err = rdmanet.Dial(rdmatest.Context(t), l.Addr().String())
+	if err != nil {
 		return nil, nil, err
 	}
 	accepted, err = l.Accept()
