@@ -9,8 +9,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/invalid"
-	"github.com/goverbs/goverbs/internal/ucma"
 )
 
 // lookup returns what "host:port" stands for. An empty host is every address.
@@ -48,9 +48,9 @@ func withHost(source netip.AddrPort, destination netip.Addr) netip.AddrPort {
 }
 
 // toKernel turns a zone, by name or number, into an interface index.
-func toKernel(addr netip.AddrPort) (ucma.Addr, error) {
+func toKernel(addr netip.AddrPort) (cmid.Addr, error) {
 	ip := addr.Addr().Unmap()
-	converted := ucma.Addr{AddrPort: netip.AddrPortFrom(ip.WithZone(""), addr.Port())}
+	converted := cmid.Addr{AddrPort: netip.AddrPortFrom(ip.WithZone(""), addr.Port())}
 	if ip.Zone() == "" {
 		if ip.Is6() && ip.IsLinkLocalUnicast() {
 			return converted, invalid.Errorf("a link-local address needs its interface, as in %v%%eth0", ip)
@@ -70,7 +70,7 @@ func toKernel(addr netip.AddrPort) (ucma.Addr, error) {
 }
 
 // addresses returns an ID's two ends. The kernel gives a request's no zone.
-func addresses(bound ucma.Binding) (local, remote netip.AddrPort) {
+func addresses(bound cmid.Binding) (local, remote netip.AddrPort) {
 	if ip := bound.Local.Addr(); bound.Local.Scope == 0 && ip.Is6() && ip.IsLinkLocalUnicast() {
 		bound.Local.Scope = interfaceWith(ip)
 	}
@@ -93,7 +93,7 @@ func interfaceWith(ip netip.Addr) (index uint32) {
 	return index
 }
 
-func fromKernel(addr ucma.Addr) netip.AddrPort {
+func fromKernel(addr cmid.Addr) netip.AddrPort {
 	if addr.Scope == 0 || !addr.Addr().IsLinkLocalUnicast() {
 		return addr.AddrPort
 	}

@@ -6,11 +6,11 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/internal/cmid"
 )
 
 func TestSpellingsOfAnAddress(t *testing.T) {
-	for address, want := range map[string]ucma.Addr{
+	for address, want := range map[string]cmid.Addr{
 		"192.0.2.1:7471":          {AddrPort: netip.MustParseAddrPort("192.0.2.1:7471")},
 		"[::ffff:192.0.2.1]:7471": {AddrPort: netip.MustParseAddrPort("192.0.2.1:7471")},
 		"[2001:DB8:0::1]:":        {AddrPort: netip.MustParseAddrPort("[2001:db8::1]:0")},

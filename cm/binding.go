@@ -7,27 +7,26 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"sync"
 
+	"github.com/goverbs/goverbs/internal/cmid"
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/throttle"
-	"github.com/goverbs/goverbs/internal/ucma"
-	"github.com/goverbs/goverbs/netlink"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 // place is an ID whose device is known.
 type place struct {
-	id            *ucma.ID
+	id            cmid.ID
 	local, remote netip.AddrPort
-	device        netlink.DeviceIndex
+	device        cmid.Device
 	// required has the fields of the QP's configuration that the ID decides.
 	required uverbs.QPConfig
 }
 
-func locate(id *ucma.ID) (place, error) {
+func locate(id cmid.ID) (place, error) {
 	transport := uverbs.RC
-	if id.Space() == ucma.Datagram {
+	if id.Space() == cmid.Datagram {
 		transport = uverbs.UD
 	}
 	bound, err := id.Binding()
@@ -37,9 +36,9 @@ func locate(id *ucma.ID) (place, error) {
 	if bound.Port == 0 {
 		return place{}, invalid.Errorf("the address must be one of an RDMA device, not a wildcard")
 	}
-	attr, err := id.QPAttr(ucma.Init)
+	attr, err := id.QPAttr(cmid.Init)
 	p := place{
-		id: id, device: netlink.DeviceIndex(bound.Device),
+		id: id, device: bound.Device,
 		required: uverbs.QPConfig{Type: transport, Port: bound.Port, PKeyIndex: int(attr.PkeyIndex), QKey: uverbs.QKey(attr.Qkey)},
 	}
 	p.local, p.remote = addresses(bound)
@@ -49,30 +48,36 @@ func locate(id *ucma.ID) (place, error) {
 // binding is a place with the objects that were made for it.
 type binding struct {
 	place
-	mu     sync.Mutex
-	closed bool
+	closing ending
+	// turn is a lock that a context can stop waiting for. It guards the objects.
+	turn chan struct{}
 	// pd is on the shared device, and keeps it open. It and cq are ours, or nil.
 	pd *uverbs.PD
 	cq *uverbs.CQ
 	qp *uverbs.QP
 }
 
+func newBinding(p place) *binding {
+	return &binding{place: p, closing: newEnding(), turn: make(chan struct{}, 1)}
+}
+
 func (b *binding) fail(op string, err error) error {
 	return fail(op, cmp.Or(b.remote, b.local).String(), err)
 }
 
-func (b *binding) openDevice() (dev *uverbs.Device, err error) {
-	err = b.control(func() error {
-		if err = b.needPD(); err == nil {
-			dev = b.pd.Device()
+func (b *binding) sharedDevice() (dev *uverbs.Device, err error) {
+	err = b.control(context.Background(), func() error {
+		if err := b.needPD(); err != nil {
+			return err
 		}
-		return err
+		dev = b.pd.Device()
+		return nil
 	})
 	return dev, b.fail("open device for", err)
 }
 
 func (b *binding) newQP(pd *uverbs.PD, config uverbs.QPConfig) (qp *uverbs.QP, err error) {
-	err = b.control(func() error {
+	err = b.control(context.Background(), func() error {
 		if b.qp != nil {
 			return invalid.Errorf("it has a QP already")
 		}
@@ -83,14 +88,42 @@ func (b *binding) newQP(pd *uverbs.PD, config uverbs.QPConfig) (qp *uverbs.QP, e
 	return qp, b.fail("create QP for", err)
 }
 
-// control runs control calls on the binding's objects, unless it is closed.
-func (b *binding) control(call func() error) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.closed {
-		return net.ErrClosed
+// needQP creates the QP if there is none.
+func (b *binding) needQP(ctx context.Context, config uverbs.QPConfig) error {
+	return b.control(ctx, func() error {
+		if b.qp != nil {
+			return nil
+		}
+		return b.fail("create QP for", b.createQP(nil, config))
+	})
+}
+
+// control runs calls that set up the binding's objects. It gives up waiting for its
+// turn if ctx ends or the binding is closed.
+func (b *binding) control(ctx context.Context, call func() error) (err error) {
+	ctx, cancel := b.closing.limit(ctx)
+	defer cancel()
+	select {
+	case b.turn <- struct{}{}:
+		defer func() { <-b.turn }()
+		err = b.closing.cause()
+		if err == nil {
+			err = throttle.Do(ctx, call)
+		}
+	case <-ctx.Done():
+		err = ctx.Err()
 	}
-	return throttle.Do(context.Background(), call)
+	if errors.Is(err, context.Canceled) {
+		return cmp.Or(b.closing.cause(), err)
+	}
+	return err
+}
+
+// undo runs calls that stop or release the binding's objects.
+func (b *binding) undo(call func() error) error {
+	b.turn <- struct{}{}
+	defer func() { <-b.turn }()
+	return throttle.Undo(call)
 }
 
 func (b *binding) needPD() (err error) {
@@ -99,7 +132,7 @@ func (b *binding) needPD() (err error) {
 	}
 	if err != nil {
 		// The kernel sends a request no event when its device goes.
-		if _, gone := b.id.Binding(); errors.Is(gone, ucma.ErrRemoved) {
+		if _, gone := b.id.Binding(); errors.Is(gone, cmid.ErrRemoved) {
 			return gone
 		}
 	}
@@ -110,7 +143,7 @@ func (b *binding) createQP(pd *uverbs.PD, config uverbs.QPConfig) (err error) {
 	r := b.required
 	switch {
 	case pd != nil && !isDevice(pd.Device(), b.device):
-		return invalid.Errorf("the PD is on %q, but the address uses the device with index %d", pd.Device().Name(), b.device)
+		return invalid.Errorf("the PD is on %q, but the address uses the device with index %d", pd.Device().Name(), b.device.Index)
 	case cmp.Or(config.Type, r.Type) != r.Type:
 		return invalid.Errorf("Type is %v, not %v", config.Type, r.Type)
 	case cmp.Or(config.Port, r.Port) != r.Port:
@@ -125,19 +158,18 @@ func (b *binding) createQP(pd *uverbs.PD, config uverbs.QPConfig) (err error) {
 
 	var cq *uverbs.CQ
 	if config.SendCQ == nil && config.RecvCQ == nil {
-		if cq, err = pd.Device().NewCQ(uverbs.CQConfig{Depth: safeDepth(config), SingleOwner: config.SingleOwner}); err != nil {
+		cq, err = pd.Device().NewCQ(uverbs.CQConfig{Depth: safeDepth(config), SingleOwner: config.SingleOwner})
+		if err != nil {
 			return err
 		}
 		config.SendCQ = cq
 	}
 	qp, err := pd.NewQP(config)
 	if err == nil && r.Type == uverbs.UD {
-		if err = qp.Activate(); err != nil {
-			err = errors.Join(err, qp.Close())
-		}
+		err = qp.Activate()
 	}
 	if err != nil {
-		return errors.Join(err, release(cq))
+		return errors.Join(err, release(qp), release(cq))
 	}
 	b.cq, b.qp = cq, qp
 	return nil
@@ -145,24 +177,19 @@ func (b *binding) createQP(pd *uverbs.PD, config uverbs.QPConfig) (err error) {
 
 // safeDepth is the size of a CQ that holds all of a QP's completions.
 func safeDepth(config uverbs.QPConfig) int {
-	const defaultDepth = 128
-	receives := cmp.Or(config.RecvDepth, defaultDepth)
+	receives := cmp.Or(config.RecvDepth, driver.DefaultDepth)
 	if config.SRQ != nil {
 		receives = config.SRQ.Config().Depth
 	}
-	// A negative depth is for NewQP to name.
-	return max(cmp.Or(config.SendDepth, defaultDepth), 1) + max(receives, 1)
+	// A negative depth must reach NewQP, whose error names the field.
+	return max(cmp.Or(config.SendDepth, driver.DefaultDepth), 1) + max(receives, 1)
 }
 
-// close destroys the QP first, so that a peer which hears of the end can rely on it.
+// close destroys the QP before the ID, so that a peer which hears of the end can
+// rely on it. It may be called again.
 func (b *binding) close() error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.closed {
-		return nil
-	}
-	b.closed = true
-	err := throttle.Undo(func() error { return errors.Join(release(b.qp), release(b.cq), release(b.pd)) })
+	b.closing.end(net.ErrClosed)
+	err := b.undo(func() error { return errors.Join(release(b.qp), release(b.cq), release(b.pd)) })
 	return errors.Join(err, b.id.Close())
 }
 

@@ -20,16 +20,16 @@ import (
 // [uverbs.CQ.Next] and [uverbs.QP.Err] match it too. A wait on the CQ with nothing
 // posted is not woken. A host that dies says nothing: only a send can find that out.
 type Conn struct {
-	ending      *ending
+	ending      ending
 	b           *binding
 	privateData []byte
-	// quiet is closed when the kernel has no more to say.
+	// quiet is closed once the ID has reported its last event.
 	quiet chan struct{}
 }
 
-func newConn(b *binding, privateData []byte, disconnected bool) *Conn {
-	c := &Conn{ending: newEnding(), b: b, privateData: privateData, quiet: make(chan struct{})}
-	go c.watch(disconnected)
+func newConn(b *binding, shaken outcome) *Conn {
+	c := &Conn{ending: newEnding(), b: b, privateData: shaken.privateData, quiet: make(chan struct{})}
+	go c.watch(shaken.disconnected)
 	return c
 }
 
@@ -43,19 +43,19 @@ func (c *Conn) watch(disconnected bool) {
 	if errors.Is(cause, syscall.ECONNREFUSED) {
 		cause = ErrDisconnected
 	}
-	// The kernel answers a closed ID's peer itself, and a removed device's nobody can.
+	// This fails if the ID is closed or its device gone, and then nothing is left to do.
 	_ = c.shutDown(cause)
 }
 
 // shutDown fails the QP, and asks the peer to disconnect or answers its request.
 func (c *Conn) shutDown(cause error) error {
 	c.ending.end(c.b.fail("connection to", cause))
-	err := c.b.control(func() error { return c.b.qp.Fail(c.Err()) })
+	err := c.b.undo(func() error { return c.b.qp.Fail(c.Err()) })
 	return errors.Join(err, c.b.id.Disconnect())
 }
 
 // Done returns a channel that is closed when the connection ends.
-func (c *Conn) Done() <-chan struct{} { return c.ending.done }
+func (c *Conn) Done() <-chan struct{} { return c.ending.done() }
 
 // Err returns nil until the connection ends, and then the first cause:
 // [ErrDisconnected], [net.ErrClosed] after Close, [uverbs.ErrDeviceRemoved], or

@@ -7,11 +7,10 @@ import (
 	"net"
 	"net/netip"
 	"reflect"
-	"slices"
-	"sync/atomic"
+	"sync"
 
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/invalid"
-	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/netlink"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -23,12 +22,13 @@ const defaultLookups = 128
 // groups, and tells peers its own; datagrams are then posted on the QP. Call NewQP
 // first, which returns the QP ready to send. It is safe for concurrent use.
 type UDConn struct {
-	b       binding
-	ending  *ending
+	b       *binding
+	ending  ending
 	options Options
 	lookups chan *Lookup
-	// groups is guarded by the binding's mutex.
-	groups map[netip.Addr]*Group
+
+	groupsMu sync.Mutex
+	groups   map[netip.Addr]*Group
 }
 
 // ListenUD binds to address, which is "host:port" with the host an RDMA device's
@@ -38,7 +38,7 @@ func ListenUD(address string, options Options) (*UDConn, error) {
 	if !reflect.ValueOf(options.QP).IsZero() {
 		return nil, fail("listen", address, invalid.Errorf("Options.QP is for connections; give its settings to NewQP"))
 	}
-	id, err := bind(ucma.Datagram, address, options)
+	id, err := bind(cmid.Datagram, address, options)
 	if err != nil {
 		return nil, err
 	}
@@ -51,7 +51,7 @@ func ListenUD(address string, options Options) (*UDConn, error) {
 	}
 	const maxLookups = 1 << 16
 	c := &UDConn{
-		b: binding{place: p}, ending: newEnding(), options: options.detach(), groups: map[netip.Addr]*Group{},
+		b: newBinding(p), ending: newEnding(), options: options.detach(), groups: map[netip.Addr]*Group{},
 		lookups: make(chan *Lookup, min(cmp.Or(options.Backlog, defaultLookups), maxLookups)),
 	}
 	c.options.Source = netip.AddrPortFrom(p.local.Addr(), 0)
@@ -63,7 +63,7 @@ func ListenUD(address string, options Options) (*UDConn, error) {
 // to the one that reaches address, as [Resolve] finds it. It tells the peer nothing;
 // call NewQP, and then Lookup or Join.
 func DialUD(ctx context.Context, address string, options Options) (*UDConn, error) {
-	p, err := resolve(ctx, ucma.Datagram, address, options)
+	p, err := resolve(ctx, cmid.Datagram, address, options)
 	if err != nil {
 		return nil, err
 	}
@@ -78,12 +78,12 @@ func (c *UDConn) LocalAddr() netip.AddrPort { return c.b.local }
 
 // DevicePort returns the device and its port, without opening the device.
 func (c *UDConn) DevicePort() (device netlink.DeviceIndex, port int) {
-	return c.b.device, c.b.required.Port
+	return netlink.DeviceIndex(c.b.device.Index), c.b.required.Port
 }
 
 // Device returns the shared device, from which to make a PD, CQs or an SRQ.
 // Do not close it; the package's documentation says how long it stays open.
-func (c *UDConn) Device() (*uverbs.Device, error) { return c.b.openDevice() }
+func (c *UDConn) Device() (*uverbs.Device, error) { return c.b.sharedDevice() }
 
 // NewQP creates c's one QP, ready to send, with the Q_Key that the connection
 // manager's peers use. A nil pd and missing CQs are supplied, and closed with c, as by
@@ -93,7 +93,7 @@ func (c *UDConn) NewQP(pd *uverbs.PD, config uverbs.QPConfig) (*uverbs.QP, error
 }
 
 // Done returns a channel that is closed when c ends.
-func (c *UDConn) Done() <-chan struct{} { return c.ending.done }
+func (c *UDConn) Done() <-chan struct{} { return c.ending.done() }
 
 // Err returns nil until c ends, and then the first cause: [net.ErrClosed] after
 // Close, or [uverbs.ErrDeviceRemoved]. Close is needed whatever the cause.
@@ -104,17 +104,17 @@ func (c *UDConn) watch() {
 	for {
 		event, err := c.b.id.Next(context.Background())
 		switch {
-		case errors.Is(err, ucma.ErrRefused):
-		case err != nil || event.Type == ucma.DeviceRemoval:
+		case errors.Is(err, cmid.ErrRefused):
+		case err != nil || event.Type == cmid.DeviceRemoval:
 			c.ending.end(c.b.fail("listen", cmp.Or(err, uverbs.ErrDeviceRemoved)))
 			return
-		case event.Type == ucma.ConnectRequest:
+		case event.Type == cmid.ConnectRequest:
 			c.enqueue(event)
 		}
 	}
 }
 
-func (c *UDConn) enqueue(event ucma.Event) {
+func (c *UDConn) enqueue(event cmid.Event) {
 	if bound, err := event.Request.Binding(); err == nil {
 		_, remote := addresses(bound)
 		select {
@@ -127,8 +127,8 @@ func (c *UDConn) enqueue(event ucma.Event) {
 }
 
 // withQP runs control calls that need the QP.
-func (c *UDConn) withQP(call func(*uverbs.QP) error) error {
-	return c.b.control(func() error {
+func (c *UDConn) withQP(ctx context.Context, call func(*uverbs.QP) error) error {
+	return c.b.control(ctx, func() error {
 		if c.b.qp == nil {
 			return invalid.Errorf("there is no QP yet; call NewQP")
 		}
@@ -136,19 +136,8 @@ func (c *UDConn) withQP(call func(*uverbs.QP) error) error {
 	})
 }
 
-func (c *UDConn) needQP() error { return c.withQP(func(*uverbs.QP) error { return nil }) }
-
-// bound returns a context that also ends with c.
-func (c *UDConn) bound(ctx context.Context) (context.Context, func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	go func() {
-		select {
-		case <-c.ending.done:
-			cancel()
-		case <-ctx.Done():
-		}
-	}()
-	return ctx, cancel
+func (c *UDConn) needQP(ctx context.Context) error {
+	return c.withQP(ctx, func(*uverbs.QP) error { return nil })
 }
 
 // interrupted names a step that has failed, and blames c's end if that has come.
@@ -160,24 +149,27 @@ func (c *UDConn) interrupted(op, addr string, err error) error {
 // for it to see, and returns the bytes of its answer too. The destination's address
 // handle is the caller's to close. A refusal is a [*RejectError].
 func (c *UDConn) Lookup(ctx context.Context, address string, privateData []byte) (to uverbs.Destination, answer []byte, err error) {
-	if err := cmp.Or(checkPrivateData(privateData, MaxLookupData), c.needQP()); err != nil {
+	if err := cmp.Or(checkPrivateData(privateData, MaxLookupData), c.needQP(ctx)); err != nil {
 		return to, nil, fail("look up", address, err)
 	}
-	ctx, cancel := c.bound(ctx)
+	ctx, cancel := c.ending.limit(ctx)
 	defer cancel()
-	p, err := resolve(ctx, ucma.Datagram, address, c.options)
+	p, err := resolve(ctx, cmid.Datagram, address, c.options)
 	if err != nil {
 		return to, nil, c.interrupted("resolve address", address, err)
 	}
 	defer p.id.Close()
-	var event ucma.Event
+	var event cmid.Event
 	if p.device != c.b.device || p.required.Port != c.b.required.Port {
 		err = invalid.Errorf("the route uses another device than %v does", c.b.local.Addr())
-	} else if err = p.id.Connect(ucma.Params{PrivateData: privateData}); err == nil {
-		event, err = await(ctx, p.id, ucma.Established)
+	} else {
+		err = p.id.Connect(cmid.Params{PrivateData: privateData})
 	}
 	if err == nil {
-		err = c.withQP(func(qp *uverbs.QP) (err error) {
+		event, err = await(ctx, p.id, cmid.Established)
+	}
+	if err == nil {
+		err = c.withQP(ctx, func(qp *uverbs.QP) (err error) {
 			to, err = destination(qp.PD(), event)
 			return err
 		})
@@ -188,7 +180,7 @@ func (c *UDConn) Lookup(ctx context.Context, address string, privateData []byte)
 	return to, event.PrivateData, nil
 }
 
-func destination(pd *uverbs.PD, event ucma.Event) (uverbs.Destination, error) {
+func destination(pd *uverbs.PD, event cmid.Event) (uverbs.Destination, error) {
 	path, err := decodePath(pd.Device(), event.Path)
 	if err != nil {
 		return uverbs.Destination{}, err
@@ -226,45 +218,4 @@ func (c *UDConn) Close() error {
 		err = errors.Join(err, lookup.id.Close())
 	}
 	return c.b.fail("close", err)
-}
-
-// Lookup is a peer's question for a [UDConn]'s QP. It is good for one Accept or
-// Reject. It is safe for concurrent use.
-type Lookup struct {
-	conn        *UDConn
-	id          *ucma.ID
-	remote      netip.AddrPort
-	privateData []byte
-	answered    atomic.Bool
-}
-
-// RemoteAddr returns the peer's address. The port is not the one that it listens at.
-func (l *Lookup) RemoteAddr() netip.AddrPort { return l.remote }
-
-// PrivateData returns the peer's greeting, padded with zeros to [MaxLookupData].
-// It is the caller's to keep.
-func (l *Lookup) PrivateData() []byte { return slices.Clone(l.privateData) }
-
-// Accept tells the peer the QP's number, and up to [MaxAnswerData] bytes. After
-// an error, the peer is refused.
-func (l *Lookup) Accept(privateData []byte) error {
-	return l.answer("accept", func() error {
-		if err := cmp.Or(checkPrivateData(privateData, MaxAnswerData), l.conn.needQP()); err != nil {
-			return err
-		}
-		return l.id.Accept(ucma.Params{QP: uint32(l.conn.b.qp.Number()), PrivateData: privateData})
-	})
-}
-
-// Reject refuses the peer, with up to [MaxAnswerData] bytes.
-func (l *Lookup) Reject(privateData []byte) error {
-	return l.answer("reject", func() error { return reject(l.id, privateData, MaxAnswerData) })
-}
-
-func (l *Lookup) answer(op string, send func() error) error {
-	err := net.ErrClosed
-	if !l.answered.Swap(true) {
-		err = cmp.Or(send(), l.id.Close())
-	}
-	return fail(op, l.remote.String(), err)
 }

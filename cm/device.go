@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/goverbs/goverbs/netlink"
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -18,23 +18,24 @@ type sharedDevice struct {
 	dev *uverbs.Device
 }
 
-// sharedDevices maps a [netlink.DeviceIndex] to its *sharedDevice. Names change,
+// sharedDevices maps a device's index to its *sharedDevice. Names change,
 // and GUIDs may be zero.
 var sharedDevices sync.Map
 
 // newSharedPD creates a PD on the shared device, which it opens if need be.
-func newSharedPD(index netlink.DeviceIndex) (*uverbs.PD, error) {
-	entry, _ := sharedDevices.LoadOrStore(index, &sharedDevice{})
+func newSharedPD(device cmid.Device) (*uverbs.PD, error) {
+	entry, _ := sharedDevices.LoadOrStore(device.Index, &sharedDevice{})
 	s := entry.(*sharedDevice)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.dev != nil {
-		// A device that was taken from its users can be there to open again.
-		if pd, err := s.dev.NewPD(); !errors.Is(err, os.ErrClosed) && !errors.Is(err, uverbs.ErrDeviceRemoved) {
+		// After a reset, an adapter fails its open handles but can be opened again.
+		pd, err := s.dev.NewPD()
+		if !errors.Is(err, os.ErrClosed) && !errors.Is(err, uverbs.ErrDeviceRemoved) {
 			return pd, err
 		}
 	}
-	dev, err := openByIndex(index)
+	dev, err := openDevice(device)
 	if err != nil {
 		return nil, err
 	}
@@ -43,31 +44,33 @@ func newSharedPD(index netlink.DeviceIndex) (*uverbs.PD, error) {
 	return dev.NewPD()
 }
 
-func findDevice(index netlink.DeviceIndex) (name string, err error) {
+func findDevice(device cmid.Device) (name string, err error) {
+	if device.Name != "" {
+		return device.Name, nil
+	}
 	devices, err := uverbs.Devices()
 	if err != nil {
 		return "", err
 	}
-	i := slices.IndexFunc(devices, func(d uverbs.DeviceInfo) bool { return d.Index == index })
+	i := slices.IndexFunc(devices, func(d uverbs.DeviceInfo) bool { return uint32(d.Index) == device.Index })
 	if i < 0 {
-		return "", fmt.Errorf("%w has index %d in this network namespace", uverbs.ErrNoDevice, index)
+		return "", fmt.Errorf("%w has index %d in this network namespace", uverbs.ErrNoDevice, device.Index)
 	}
 	return devices[i].Name, nil
 }
 
-func openByIndex(index netlink.DeviceIndex) (*uverbs.Device, error) {
-	name, err := findDevice(index)
+func openDevice(device cmid.Device) (*uverbs.Device, error) {
+	name, err := findDevice(device)
 	if err != nil {
 		return nil, err
 	}
 	dev, err := uverbs.Open(name)
-	if err == nil && !isDevice(dev, index) {
-		return nil, errors.Join(fmt.Errorf("%w: device %d was renamed while it was being opened", uverbs.ErrNoDevice, index), dev.Close())
+	if err == nil && !isDevice(dev, device) {
+		return nil, errors.Join(fmt.Errorf("%w: device %d was renamed while it was being opened", uverbs.ErrNoDevice, device.Index), dev.Close())
 	}
 	return dev, err
 }
 
-// isDevice is false for a simulated device, which has no node.
-func isDevice(dev *uverbs.Device, index netlink.DeviceIndex) bool {
-	return dev.Info().Index == index && dev.Info().Node != ""
+func isDevice(dev *uverbs.Device, device cmid.Device) bool {
+	return uint32(dev.Info().Index) == device.Index
 }

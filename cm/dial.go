@@ -8,9 +8,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/invalid"
-	"github.com/goverbs/goverbs/internal/ucma"
-	"github.com/goverbs/goverbs/uverbs"
 )
 
 // resolveTimeout allows for a few lost neighbour requests.
@@ -36,20 +35,20 @@ type Route struct{ pending }
 // Resolve finds the device and the path to address, which is "host:port" as in
 // [net.Dial]. Of a name's addresses, it takes the first that a device reaches.
 func Resolve(ctx context.Context, address string, options Options) (*Route, error) {
-	p, err := resolve(ctx, ucma.Connected, address, options)
+	p, err := resolve(ctx, cmid.Connected, address, options)
 	if err != nil {
 		return nil, err
 	}
-	return &Route{pending{binding: binding{place: p}, options: options.detach()}}, nil
+	return &Route{pending{binding: newBinding(p), options: options.detach()}}, nil
 }
 
-func resolve(ctx context.Context, space ucma.PortSpace, address string, options Options) (place, error) {
+func resolve(ctx context.Context, space cmid.PortSpace, address string, options Options) (place, error) {
 	if err := options.check(); err != nil {
 		return place{}, fail("resolve address", address, err)
 	}
 	candidates, first := lookup(ctx, address)
 	for _, candidate := range candidates {
-		id, err := ucma.New(space)
+		id, err := newID(space)
 		if err != nil {
 			return place{}, fail("resolve address", address, err)
 		}
@@ -62,14 +61,15 @@ func resolve(ctx context.Context, space ucma.PortSpace, address string, options 
 	return place{}, fail("resolve address", address, first)
 }
 
-func resolveOne(ctx context.Context, id *ucma.ID, destination netip.AddrPort, options Options) (p place, err error) {
+func resolveOne(ctx context.Context, id cmid.ID, destination netip.AddrPort, options Options) (p place, err error) {
 	if err := resolveAddress(ctx, id, destination, options); err != nil {
 		return p, fail("resolve address", destination.String(), explainAddress(err))
 	}
 	// The route to a group comes with joining it.
-	if id.Space() != ucma.Datagram || !destination.Addr().IsMulticast() {
-		if err = id.ResolveRoute(resolveTimeout); err == nil {
-			_, err = await(ctx, id, ucma.RouteResolved)
+	if id.Space() != cmid.Datagram || !destination.Addr().IsMulticast() {
+		err = id.ResolveRoute(resolveTimeout)
+		if err == nil {
+			_, err = await(ctx, id, cmid.RouteResolved)
 		}
 	}
 	if err == nil {
@@ -78,7 +78,7 @@ func resolveOne(ctx context.Context, id *ucma.ID, destination netip.AddrPort, op
 	return p, fail("resolve route", destination.String(), explainNoDevice(err))
 }
 
-func resolveAddress(ctx context.Context, id *ucma.ID, destination netip.AddrPort, options Options) error {
+func resolveAddress(ctx context.Context, id cmid.ID, destination netip.AddrPort, options Options) error {
 	to, err := toKernel(destination)
 	if err != nil {
 		return err
@@ -102,7 +102,7 @@ func resolveAddress(ctx context.Context, id *ucma.ID, destination netip.AddrPort
 	if err := id.ResolveAddr(from, to, resolveTimeout); err != nil {
 		return blamePort(id, from, err)
 	}
-	_, err = await(ctx, id, ucma.AddrResolved)
+	_, err = await(ctx, id, cmid.AddrResolved)
 	return err
 }
 
@@ -111,31 +111,11 @@ func resolveAddress(ctx context.Context, id *ucma.ID, destination netip.AddrPort
 // If nobody answers, it waits until ctx ends, or for about a minute.
 // After any error, the route and its QP are closed.
 func (r *Route) Connect(ctx context.Context, privateData []byte) (*Conn, error) {
-	return r.conclude("connect", func() ([]byte, error) {
-		if err := cmp.Or(checkPrivateData(privateData, MaxConnectData), ctx.Err()); err != nil {
-			return nil, err
-		}
-		offer, err := r.offer(privateData)
+	return r.conclude("connect", func() (outcome, error) {
+		offer, err := r.offer(ctx, privateData, MaxConnectData)
 		if err != nil {
-			return nil, err
+			return outcome{}, err
 		}
-		if err := r.id.Connect(offer); err != nil {
-			return nil, err
-		}
-		reply, err := await(ctx, r.id, ucma.ConnectResponse)
-		if reply.Type == ucma.Disconnected {
-			err = errAbandoned
-		}
-		if err != nil {
-			return nil, err
-		}
-		// A peer of another vendor must answer with ours, or with none.
-		if reply.ECEVendor != 0 && reply.ECEVendor != offer.ECEVendor {
-			return nil, fmt.Errorf("the peer answered ECE vendor %#x with %#x: %w", offer.ECEVendor, reply.ECEVendor, syscall.EPROTO)
-		}
-		if err := r.bringUp(offer, &uverbs.ECE{Vendor: reply.ECEVendor, Options: reply.ECEOptions}); err != nil {
-			return nil, err
-		}
-		return reply.PrivateData, explainAbandoned(r.id.Confirm())
+		return r.newHandshake().request(ctx, offer)
 	})
 }

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -74,11 +75,11 @@ func TestCompletionsOutlastADisconnection(t *testing.T) {
 // The listener's refusal may come at any point after its reply.
 func TestListenerGivesUpAfterAccepting(t *testing.T) {
 	h := setUp(t)
-	l := keep(ucma.New(ucma.Connected))(t)
-	check(t, errors.Join(l.Bind(ucma.Addr{AddrPort: netip.AddrPortFrom(h.addr, 7471)}), l.Listen(1)))
+	l := keep(ucma.New(cmid.Connected))(t)
+	check(t, errors.Join(l.Bind(cmid.Addr{AddrPort: netip.AddrPortFrom(h.addr, 7471)}), l.Listen(1)))
 	dialled := dial(patient(t), at(h.addr, 7471), nil, cm.Options{})
-	request := wantEvent(t, l, ucma.ConnectRequest).Request
-	check(t, errors.Join(request.Accept(ucma.Params{QP: 0x4791}), request.Close()))
+	request := wantEvent(t, l, cmid.ConnectRequest).Request
+	check(t, errors.Join(request.Accept(cmid.Params{QP: 0x4791}), request.Close()))
 	if client, err := dialled(); err == nil {
 		wantError(t, awaitEnd(t, keep(client, nil)(t)), "connection to", cm.ErrDisconnected)
 	} else if !errors.Is(err, syscall.ECONNREFUSED) { // On another CPU, it may even overtake the reply.

@@ -1,30 +1,30 @@
 package cm
 
-import "sync"
+import "context"
 
 // ending records why something has ended.
 type ending struct {
-	once sync.Once
-	err  error
-	done chan struct{}
+	life context.Context //nolint:containedctx // It is the record itself.
+	// end keeps the first cause.
+	end context.CancelCauseFunc
 }
 
-func newEnding() *ending { return &ending{done: make(chan struct{})} }
-
-// end keeps the first cause.
-func (e *ending) end(err error) {
-	e.once.Do(func() {
-		e.err = err
-		close(e.done)
-	})
+func newEnding() ending {
+	life, end := context.WithCancelCause(context.Background())
+	return ending{life, end}
 }
+
+func (e ending) done() <-chan struct{} { return e.life.Done() }
 
 // cause is nil until the end.
-func (e *ending) cause() error {
-	select {
-	case <-e.done:
-		return e.err
-	default:
-		return nil
+func (e ending) cause() error { return context.Cause(e.life) }
+
+// limit returns a context that ends with ctx or with e.
+func (e ending) limit(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
+	stop := context.AfterFunc(e.life, cancel)
+	return ctx, func() {
+		stop()
+		cancel()
 	}
 }

@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"unicode"
 
-	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -31,7 +31,7 @@ func (e *Error) Error() string {
 	if quoted == `"`+e.Addr+`"` && e.Addr != "" {
 		quoted = e.Addr
 	}
-	// Package net repeats it in the cause.
+	// The cause may repeat that text unquoted, as package net's errors do.
 	return strings.Map(func(r rune) rune {
 		if unicode.IsControl(r) && r != '\n' {
 			return unicode.ReplacementChar
@@ -88,7 +88,7 @@ func fail(op, addr string, err error) error {
 		return err
 	}
 	switch {
-	case errors.Is(err, ucma.ErrRemoved):
+	case errors.Is(err, cmid.ErrRemoved):
 		err = uverbs.ErrDeviceRemoved
 	case errors.Is(err, net.ErrClosed):
 		err = closedError{err}
@@ -102,33 +102,12 @@ type closedError struct{ err error }
 func (e closedError) Error() string   { return e.err.Error() }
 func (e closedError) Unwrap() []error { return []error{e.err, os.ErrClosed} }
 
-// failure returns what is wrong according to an event, or nil.
-func failure(e ucma.Event) error {
-	switch e.Type {
-	case ucma.DeviceRemoval:
-		return uverbs.ErrDeviceRemoved
-	case ucma.Disconnected:
-		return ErrDisconnected
-	case ucma.Rejected:
-		return &RejectError{Reason: RejectReason(e.Status), PrivateData: e.PrivateData}
-	case ucma.AddrError, ucma.RouteError, ucma.ConnectError, ucma.Unreachable, ucma.MulticastError:
-		return statusError(e)
+// withCleanup keeps err first, and as it is if cleaning up went well.
+func withCleanup(err, cleanup error) error {
+	if cleanup == nil {
+		return err
 	}
-	return nil
-}
-
-func statusError(e ucma.Event) error {
-	// A datagram service's refusals, of enum ib_cm_sidr_status.
-	const noService, rejected = 1, 2
-	switch {
-	case e.Status < 0:
-		return syscall.Errno(-e.Status)
-	case e.Type == ucma.Unreachable && e.Status == noService:
-		return &RejectError{Reason: RejectNoListener, PrivateData: e.PrivateData}
-	case e.Type == ucma.Unreachable && e.Status == rejected:
-		return &RejectError{Reason: RejectByPeer, PrivateData: e.PrivateData}
-	}
-	return fmt.Errorf("status %d: %w", e.Status, syscall.EHOSTUNREACH)
+	return fmt.Errorf("%w; also %s", err, cleanup.Error())
 }
 
 // explainAddress adds to the kernel's failure to bind or to resolve an address.

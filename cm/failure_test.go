@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/ucma"
 )
@@ -167,18 +168,18 @@ func TestPeerGivesUpBeforeAccept(t *testing.T) {
 }
 
 // halfConnect asks for a connection, and will not confirm it.
-func halfConnect(t *testing.T, l *cm.Listener) *ucma.ID {
+func halfConnect(t *testing.T, l *cm.Listener) cmid.ID {
 	const anyQP, patienceOfKernel = 0x4791, 1 << 36
-	id := keep(ucma.New(ucma.Connected))(t)
-	check(t, id.ResolveAddr(ucma.Addr{}, ucma.Addr{AddrPort: l.Addr()}, patienceOfKernel))
-	wantEvent(t, id, ucma.AddrResolved)
+	id := keep(ucma.New(cmid.Connected))(t)
+	check(t, id.ResolveAddr(cmid.Addr{}, cmid.Addr{AddrPort: l.Addr()}, patienceOfKernel))
+	wantEvent(t, id, cmid.AddrResolved)
 	check(t, id.ResolveRoute(patienceOfKernel))
-	wantEvent(t, id, ucma.RouteResolved)
-	check(t, id.Connect(ucma.Params{QP: anyQP}))
+	wantEvent(t, id, cmid.RouteResolved)
+	check(t, id.Connect(cmid.Params{QP: anyQP}))
 	return id
 }
 
-func wantEvent(t *testing.T, id *ucma.ID, want ucma.EventType) ucma.Event {
+func wantEvent(t *testing.T, id cmid.ID, want cmid.EventType) cmid.Event {
 	t.Helper()
 	event := must(id.Next(patient(t)))(t)
 	equal(t, "the event", event.Type, want)
@@ -204,19 +205,19 @@ func TestNextSurvivesAPeerThatGivesUp(t *testing.T) {
 
 func TestUnconfirmedAccept(t *testing.T) {
 	h := setUp(t)
-	begin := func(ctx context.Context, t *testing.T) (*ucma.ID, *cm.Request, func() (*cm.Conn, error)) {
+	begin := func(ctx context.Context, t *testing.T) (cmid.ID, *cm.Request, func() (*cm.Conn, error)) {
 		l := h.listen(t, cm.Options{})
 		peer := halfConnect(t, l)
 		request := must(l.Next(ctx))(t)
 		accepted := start(func() (*cm.Conn, error) { return request.Accept(ctx, nil) })
-		wantEvent(t, peer, ucma.ConnectResponse)
+		wantEvent(t, peer, cmid.ConnectResponse)
 		return peer, request, accepted
 	}
 	interruptions(t, func(ctx context.Context, t *testing.T, interrupt func(func() error), cause error) {
 		peer, request, accepted := begin(ctx, t)
 		interrupt(request.Close)
 		wantError(t, errorOf(accepted()), "accept", cause)
-		wantEvent(t, peer, ucma.Rejected)
+		wantEvent(t, peer, cmid.Rejected)
 	})
 	peer, _, accepted := begin(patient(t), t)
 	check(t, peer.Close())

@@ -4,19 +4,18 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"net"
 	"net/netip"
 	"slices"
 	"sync/atomic"
 	"syscall"
 
-	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 // Listener takes requests for connections. It is safe for concurrent use.
 type Listener struct {
-	id      *ucma.ID
+	id      cmid.ID
 	addr    netip.AddrPort
 	options Options
 	removed atomic.Bool
@@ -27,7 +26,7 @@ type Listener struct {
 // IPv4 and IPv6; "0.0.0.0" is the same for IPv4. Port 0 lets the kernel choose.
 // RDMA's ports are apart from TCP's.
 func Listen(address string, options Options) (*Listener, error) {
-	id, err := bind(ucma.Connected, address, options)
+	id, err := bind(cmid.Connected, address, options)
 	if err != nil {
 		return nil, err
 	}
@@ -41,9 +40,9 @@ func Listen(address string, options Options) (*Listener, error) {
 	return &Listener{id: id, addr: fromKernel(bound.Local), options: options.detach()}, nil
 }
 
-func bind(space ucma.PortSpace, address string, options Options) (*ucma.ID, error) {
+func bind(space cmid.PortSpace, address string, options Options) (cmid.ID, error) {
 	candidates, err := lookup(context.Background(), address)
-	if err = cmp.Or(options.check(), err); err != nil {
+	if err := cmp.Or(options.check(), err); err != nil {
 		return nil, fail("bind", address, err)
 	}
 	// Like package net, this prefers a name's IPv4 address.
@@ -52,7 +51,7 @@ func bind(space ucma.PortSpace, address string, options Options) (*ucma.ID, erro
 	if err != nil {
 		return nil, fail("bind", address, err)
 	}
-	id, err := ucma.New(space)
+	id, err := newID(space)
 	if err != nil {
 		return nil, fail("bind", address, err)
 	}
@@ -75,17 +74,18 @@ func bind(space ucma.PortSpace, address string, options Options) (*ucma.ID, erro
 	return id, nil
 }
 
-// blamePort corrects the failure to bind an ID, which is of no use afterwards. The
-// kernel says EADDRNOTAVAIL also if the port is taken and either address is a wildcard.
-func blamePort(id *ucma.ID, local ucma.Addr, err error) error {
+// blamePort corrects the failure to bind an ID. The kernel says EADDRNOTAVAIL also if
+// the port is taken and either address is a wildcard. To tell which, blamePort binds
+// the ID to another port, so the caller must close it after any error.
+func blamePort(id cmid.ID, local cmid.Addr, err error) error {
 	if !errors.Is(err, syscall.EADDRNOTAVAIL) || local.Port() == 0 {
 		return err
 	}
 	local.AddrPort = netip.AddrPortFrom(local.Addr(), 0)
-	if id.Bind(local) == nil {
-		return syscall.EADDRINUSE
+	if anyPort := id.Bind(local); anyPort != nil {
+		return err
 	}
-	return err
+	return syscall.EADDRINUSE
 }
 
 // Addr returns the address that l listens at.
@@ -99,7 +99,7 @@ func (l *Listener) Addr() netip.AddrPort { return l.addr }
 func (l *Listener) Next(ctx context.Context) (*Request, error) {
 	for {
 		event, err := l.id.Next(ctx)
-		if event.Type == ucma.DeviceRemoval || errors.Is(err, ucma.ErrRemoved) {
+		if event.Type == cmid.DeviceRemoval || errors.Is(err, cmid.ErrRemoved) {
 			l.removed.Store(true)
 			// This wakes the other callers.
 			_ = l.id.Close()
@@ -110,16 +110,16 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 		if err != nil {
 			return nil, fail("listen", l.addr.String(), err)
 		}
-		if event.Type != ucma.ConnectRequest {
+		if event.Type != cmid.ConnectRequest {
 			continue
 		}
 		p, err := locate(event.Request)
 		if err == nil {
-			return &Request{pending{binding: binding{place: p}, options: l.options}, event.Params}, nil
+			return &Request{pending{binding: newBinding(p), options: l.options}, event.Params}, nil
 		}
 		_ = event.Request.Close()
 		// Its sender may have given up since, or its device may be gone.
-		if !errors.Is(err, syscall.EINVAL) && !errors.Is(err, ucma.ErrRemoved) {
+		if !errors.Is(err, syscall.EINVAL) && !errors.Is(err, cmid.ErrRemoved) {
 			return nil, fail("listen", l.addr.String(), err)
 		}
 	}
@@ -128,65 +128,3 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 // Close stops listening, refuses the requests that wait, and wakes Next with
 // [net.ErrClosed]. Requests and connections that came from l are not affected.
 func (l *Listener) Close() error { return fail("close", l.addr.String(), l.id.Close()) }
-
-// Request is a peer's request for a connection. It is good for one Accept or
-// Reject; closing it rejects it. It is safe for concurrent use.
-type Request struct {
-	pending
-	asked ucma.Params
-}
-
-// PrivateData returns the peer's greeting, padded with zeros to [MaxConnectData].
-// It is the caller's to keep.
-func (r *Request) PrivateData() []byte { return slices.Clone(r.asked.PrivateData) }
-
-// Accept accepts the request, with up to [MaxAcceptData] bytes for the peer, and
-// waits until the peer confirms. It creates the QP if NewQP has not. A peer can
-// keep it waiting for a minute, so a server calls it in a goroutine of its own.
-// After any error, the request and its QP are closed.
-func (r *Request) Accept(ctx context.Context, privateData []byte) (*Conn, error) {
-	return r.conclude("accept", func() ([]byte, error) {
-		if err := cmp.Or(checkPrivateData(privateData, MaxAcceptData), ctx.Err()); err != nil {
-			return nil, err
-		}
-		offer, err := r.offer(privateData)
-		if err != nil {
-			return nil, err
-		}
-		offer.ReadDepth, offer.ResponderDepth = min(offer.ReadDepth, r.asked.ReadDepth), min(offer.ResponderDepth, r.asked.ResponderDepth)
-		var ece *uverbs.ECE
-		if r.asked.ECEVendor != 0 {
-			ece = &uverbs.ECE{Vendor: r.asked.ECEVendor, Options: r.asked.ECEOptions}
-		}
-		if err := r.bringUp(offer, ece); err != nil {
-			return nil, err
-		}
-		// The answer repeats the peer's vendor, as librdmacm expects.
-		offer.ECEVendor, offer.ECEOptions = r.asked.ECEVendor, r.qp.ECE().Options
-		if err := r.id.Accept(offer); err != nil {
-			return nil, explainAbandoned(err)
-		}
-		// If the confirmation is lost, the peer may have sent all it has and disconnected.
-		event, err := await(ctx, r.id, ucma.Established)
-		if event.Type == ucma.Rejected {
-			err = errAbandoned
-		}
-		return r.asked.PrivateData, err
-	})
-}
-
-// Reject refuses the request, with up to [MaxRejectData] bytes for the peer, and
-// closes it. After an error, the peer is refused without them.
-func (r *Request) Reject(privateData []byte) error {
-	if r.started.Swap(true) {
-		return r.fail("reject", net.ErrClosed)
-	}
-	return r.fail("reject", cmp.Or(reject(r.id, privateData, MaxRejectData), r.Close()))
-}
-
-func reject(id *ucma.ID, privateData []byte, limit int) error {
-	if err := checkPrivateData(privateData, limit); err != nil {
-		return err
-	}
-	return explainAbandoned(id.Reject(privateData))
-}

@@ -11,8 +11,9 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/invalid"
-	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/internal/throttle"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -25,10 +26,10 @@ type JoinOptions struct {
 
 // Group is a membership of a multicast group. It is safe for concurrent use.
 type Group struct {
-	ending *ending
+	ending ending
 	conn   *UDConn
 	addr   netip.Addr
-	id     *ucma.ID
+	id     cmid.ID
 	to     uverbs.Destination
 	// gid is zero unless the QP is attached.
 	gid     uverbs.GID
@@ -43,14 +44,15 @@ func (c *UDConn) Join(ctx context.Context, group netip.Addr, options JoinOptions
 	if !g.addr.IsMulticast() {
 		return nil, g.fail("join", invalid.Errorf("not a multicast address"))
 	}
-	if err := c.needQP(); err != nil {
+	if err := c.needQP(ctx); err != nil {
 		return nil, g.fail("join", err)
 	}
-	var err error
-	if g.id, err = bind(ucma.Datagram, c.options.Source.String(), c.options); err != nil {
+	id, err := bind(cmid.Datagram, c.options.Source.String(), c.options)
+	if err != nil {
 		return nil, c.interrupted("join", g.addr.String(), err)
 	}
-	ctx, cancel := c.bound(ctx)
+	g.id = id
+	ctx, cancel := c.ending.limit(ctx)
 	defer cancel()
 	if err := g.join(ctx, options); err != nil {
 		return nil, withCleanup(c.interrupted("join", g.addr.String(), err), g.id.Close())
@@ -64,25 +66,28 @@ func (g *Group) fail(op string, err error) error { return fail(op, g.addr.String
 func (g *Group) join(ctx context.Context, options JoinOptions) error {
 	// ENOTSUPP is the kernel's own, and has no name outside it.
 	const notSupported = syscall.Errno(524)
-	switch err := g.id.Join(ucma.Addr{AddrPort: netip.AddrPortFrom(g.addr, 0)}, options.SendOnly); {
+	switch err := g.id.Join(cmid.Addr{AddrPort: netip.AddrPortFrom(g.addr, 0)}, options.SendOnly); {
 	case errors.Is(err, notSupported):
 		return fmt.Errorf("on RoCE v2, Linux joins only IPv4 groups: %w", errors.ErrUnsupported)
 	case err != nil:
 		return err
 	}
-	event, err := await(ctx, g.id, ucma.MulticastJoin)
+	event, err := await(ctx, g.id, cmid.MulticastJoin)
 	if err != nil {
 		return err
 	}
 	c := g.conn
-	return c.withQP(func(qp *uverbs.QP) (err error) {
+	return c.withQP(ctx, func(qp *uverbs.QP) (err error) {
+		c.groupsMu.Lock()
+		defer c.groupsMu.Unlock()
 		if err := c.Err(); err != nil {
 			return err
 		}
 		if c.groups[g.addr] != nil {
 			return fmt.Errorf("the QP is a member already: %w", syscall.EADDRINUSE)
 		}
-		if g.to, err = destination(qp.PD(), event); err != nil {
+		g.to, err = destination(qp.PD(), event)
+		if err != nil {
 			return err
 		}
 		if !options.SendOnly {
@@ -97,8 +102,8 @@ func (g *Group) join(ctx context.Context, options JoinOptions) error {
 }
 
 func (c *UDConn) joined() []*Group {
-	c.b.mu.Lock()
-	defer c.b.mu.Unlock()
+	c.groupsMu.Lock()
+	defer c.groupsMu.Unlock()
 	return slices.Collect(maps.Values(c.groups))
 }
 
@@ -106,7 +111,7 @@ func (c *UDConn) joined() []*Group {
 func (g *Group) Destination() uverbs.Destination { return g.to }
 
 // Done returns a channel that is closed when the membership ends.
-func (g *Group) Done() <-chan struct{} { return g.ending.done }
+func (g *Group) Done() <-chan struct{} { return g.ending.done() }
 
 // Err returns nil until the membership ends, and then the first cause:
 // [net.ErrClosed] after Close, [uverbs.ErrDeviceRemoved], or [syscall.ENETRESET] when
@@ -117,16 +122,22 @@ func (g *Group) Err() error { return g.ending.cause() }
 func (g *Group) Close() (err error) {
 	g.leaving.Do(func() {
 		g.ending.end(g.fail("group", net.ErrClosed))
-		err = g.conn.withQP(func(qp *uverbs.QP) (err error) {
-			delete(g.conn.groups, g.addr)
-			if !g.gid.IsZero() {
-				if err = qp.DetachMulticast(g.gid, g.lid); errors.Is(err, uverbs.ErrDeviceRemoved) {
-					err = nil
-				}
-			}
-			return errors.Join(err, g.to.AH.Close())
-		})
-		err = g.fail("leave", errors.Join(err, g.id.Close()))
+		err = g.fail("leave", errors.Join(throttle.Undo(g.detach), g.id.Close()))
 	})
 	return err
+}
+
+// detach finds the QP open, since [UDConn.Close] leaves every group first.
+func (g *Group) detach() (err error) {
+	c := g.conn
+	c.groupsMu.Lock()
+	defer c.groupsMu.Unlock()
+	delete(c.groups, g.addr)
+	if !g.gid.IsZero() {
+		err = c.b.qp.DetachMulticast(g.gid, g.lid)
+	}
+	if errors.Is(err, uverbs.ErrDeviceRemoved) {
+		err = nil
+	}
+	return errors.Join(err, g.to.AH.Close())
 }

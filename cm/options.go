@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"cmp"
 	"errors"
 	"math"
 	"net/netip"
@@ -109,8 +110,15 @@ func count(option, byDefault int) int {
 	return max(option, 0)
 }
 
-// depth returns one of the two depths, within a device's limit.
-func depth(field string, option, limit int) (uint8, error) {
-	n := count(option, min(defaultReadDepth, limit))
-	return uint8(n), invalid.Range(field, n, limit)
+// depths returns ReadDepth and ResponderDepth on a device.
+func (o Options) depths(dev *uverbs.Device) (reads, serves uint8, err error) {
+	depth := func(field string, option, limit int) uint8 {
+		n := count(option, min(defaultReadDepth, limit))
+		err = cmp.Or(err, invalid.Range(field, n, limit))
+		return uint8(n)
+	}
+	limits := dev.Attr()
+	reads = depth("ReadDepth", o.ReadDepth, limits.MaxReadDepth)
+	serves = depth("ResponderDepth", o.ResponderDepth, limits.MaxResponderDepth)
+	return reads, serves, err
 }

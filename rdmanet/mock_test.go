@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/cpu"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/rdmanet"
@@ -352,23 +353,23 @@ func TestWritesKeepWithinCredits(t *testing.T) {
 }
 
 // stall asks for a connection, and never confirms the answer. Package cm cannot.
-func stall(t *testing.T, l net.Listener) (await func(ucma.EventType)) {
+func stall(t *testing.T, l net.Listener) (await func(cmid.EventType)) {
 	t.Helper()
-	id := must(ucma.New(ucma.Connected))(t)
+	id := must(ucma.New(cmid.Connected))(t)
 	t.Cleanup(func() { check(t, id.Close()) })
-	await = func(want ucma.EventType) {
+	await = func(want cmid.EventType) {
 		t.Helper()
 		if event := must(id.Next(rdmatest.Context(t)))(t); event.Type != want {
 			t.Fatalf("got %+v, want event %d", event, want)
 		}
 	}
-	check(t, id.ResolveAddr(ucma.Addr{}, ucma.Addr{AddrPort: netip.MustParseAddrPort(l.Addr().String())}, time.Minute))
-	await(ucma.AddrResolved)
+	check(t, id.ResolveAddr(cmid.Addr{}, cmid.Addr{AddrPort: netip.MustParseAddrPort(l.Addr().String())}, time.Minute))
+	await(cmid.AddrResolved)
 	check(t, id.ResolveRoute(time.Minute))
-	await(ucma.RouteResolved)
+	await(cmid.RouteResolved)
 	m, _ := mockFor(t, l, mockCredits)
-	check(t, id.Connect(ucma.Params{QP: uint32(m.QP.Number()), PrivateData: encode(binary.BigEndian, m.ours)}))
-	await(ucma.ConnectResponse)
+	check(t, id.Connect(cmid.Params{QP: uint32(m.QP.Number()), PrivateData: encode(binary.BigEndian, m.ours)}))
+	await(cmid.ConnectResponse)
 	return await
 }
 
@@ -380,11 +381,11 @@ func TestStalledHandshake(t *testing.T) {
 		check(t, send(a, 10))
 		check(t, receive(b, 10))
 		check(t, background(t, l.Close)())
-		await(ucma.Rejected)
+		await(cmid.Rejected)
 	})
 	t.Run("gives up its place", func(t *testing.T) {
 		l := listen(t, rdmanet.Config{HandshakeTimeout: time.Second, MaxPending: 1})
-		stall(t, l)(ucma.Rejected)
+		stall(t, l)(cmid.Rejected)
 		stall(t, l)
 	})
 }

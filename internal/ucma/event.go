@@ -4,65 +4,19 @@ import (
 	"slices"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/cmid"
 )
 
-// EventType is enum rdma_cm_event_type, which the UAPI headers lack.
-type EventType uint32
-
-// The kinds of event.
-const (
-	AddrResolved EventType = iota
-	AddrError
-	RouteResolved
-	RouteError
-	ConnectRequest
-	ConnectResponse
-	ConnectError
-	Unreachable
-	Rejected
-	Established
-	Disconnected
-	DeviceRemoval
-	MulticastJoin
-	MulticastError
-)
-
-// Event is something that happened to an ID.
-type Event struct {
-	Type EventType
-	// Status is a negative errno, or the positive reason in a peer's refusal.
-	Status int32
-	// Params are the peer's, with the depths seen from this end. A datagram ID
-	// gets only the private data and the QP.
-	Params
-	// QKey and Path are those of a datagram service or a multicast group.
-	QKey uint32
-	Path abi.AHAttr
-	// Request is the new ID of a ConnectRequest, which the caller must close.
-	Request *ID
-}
-
-// Params are what one end of a connection tells the other.
-type Params struct {
-	PrivateData               []byte
-	QP                        uint32
-	SRQ                       bool
-	ReadDepth, ResponderDepth uint8
-	// Retries counts only in a request, and RNRRetries is for the other end's QP.
-	Retries, RNRRetries   uint8
-	ECEVendor, ECEOptions uint32
-}
-
-func decodeEvent(space PortSpace, r *abi.RDMAUCMEventResp) Event {
-	e := Event{Type: EventType(r.Event), Status: int32(r.Status)}
-	if space == Datagram {
+func decodeEvent(space cmid.PortSpace, r *abi.RDMAUCMEventResp) cmid.Event {
+	e := cmid.Event{Type: cmid.EventType(r.Event), Status: int32(r.Status)}
+	if space == cmid.Datagram {
 		p := abi.View[abi.RDMAUCMUDParam](r.Param[:])
 		e.PrivateData = slices.Clone(p.PrivateData[:p.PrivateDataLen])
 		e.QP, e.QKey, e.Path = p.QPNum, p.Qkey, p.AHAttr
 		return e
 	}
 	p := abi.View[abi.RDMAUCMConnParam](r.Param[:])
-	e.Params = Params{
+	e.Params = cmid.Params{
 		PrivateData: slices.Clone(p.PrivateData[:p.PrivateDataLen]), QP: p.QPNum, SRQ: p.SRQ != 0,
 		ReadDepth: p.InitiatorDepth, ResponderDepth: p.ResponderResources, Retries: p.RetryCount, RNRRetries: p.RNRRetryCount,
 		ECEVendor: r.ECE.VendorID, ECEOptions: r.ECE.AttrMod,
@@ -70,7 +24,7 @@ func decodeEvent(space PortSpace, r *abi.RDMAUCMEventResp) Event {
 	return e
 }
 
-func (p *Params) encode() (abi.RDMAUCMConnParam, abi.RDMAUCMECE) {
+func encodeParams(p cmid.Params) (abi.RDMAUCMConnParam, abi.RDMAUCMECE) {
 	encoded := abi.RDMAUCMConnParam{
 		Valid: 1, FlowControl: 1, QPNum: p.QP, InitiatorDepth: p.ReadDepth, ResponderResources: p.ResponderDepth,
 		RetryCount: p.Retries, RNRRetryCount: p.RNRRetries,

@@ -1,7 +1,6 @@
 package ucma
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -11,10 +10,10 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/sys"
-	"github.com/goverbs/goverbs/netlink"
 )
 
-const nodePath = "/dev/infiniband/rdma_cm"
+// NodePath is the device node of the module rdma_ucm.
+const NodePath = "/dev/infiniband/rdma_cm"
 
 // file is an open node: a queue of events, and the owner of IDs.
 type file struct {
@@ -31,41 +30,22 @@ func openFile() (*file, error) {
 	if err := sys.Injected("open"); err != nil {
 		return nil, err
 	}
-	open := func() (*os.File, error) { return os.OpenFile(nodePath, os.O_RDWR|syscall.O_NONBLOCK, 0) }
-	opened, err := open()
-	if errors.Is(err, fs.ErrNotExist) {
-		if err := loadModule(); err != nil {
-			return nil, fmt.Errorf("%s is missing, and the kernel needs its rdma_ucm module: %w", nodePath, err)
-		}
-		opened, err = open()
-	}
+	opened, err := os.OpenFile(NodePath, os.O_RDWR|syscall.O_NONBLOCK, 0)
 	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return nil, fmt.Errorf("%w; in a container, pass the device node in", err)
 	case errors.Is(err, fs.ErrPermission):
 		return nil, fmt.Errorf("%w; this user and its device cgroup need read and write access to the node", err)
 	case err != nil:
 		return nil, err
 	}
 	f := &file{File: opened}
-	if f.raw, err = opened.SyscallConn(); err == nil {
+	f.raw, err = opened.SyscallConn()
+	if err == nil {
 		err = f.raw.Control(func(fd uintptr) { f.fd = sys.FD(fd) })
 	}
 	if err != nil {
 		return nil, errors.Join(err, opened.Close())
 	}
 	return f, nil
-}
-
-// loadModule asks for the node's number, which makes the kernel load rdma_ucm.
-func loadModule() error {
-	conn, err := netlink.Dial()
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	_, err = conn.RDMACM(context.Background())
-	return err
 }
 
 // A command is a request with room for its response. It lives on the heap,

@@ -8,29 +8,17 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/sys"
 )
-
-// PortSpace says which kind of service an ID is for.
-type PortSpace uint16
-
-// The port spaces.
-const (
-	Connected PortSpace = abi.RDMA_PS_TCP
-	Datagram  PortSpace = abi.RDMA_PS_UDP
-)
-
-// ErrRemoved is the answer to any command once the ID's device has been removed.
-const ErrRemoved = syscall.ENXIO
 
 // uid is every ID's name in its events. Each has a file to itself, so any will
 // do but zero, whose events the kernel drops.
 const uid = 1
 
-// ID is the connection manager's equivalent of a socket. It is safe for concurrent
-// use. After Close, its methods return [net.ErrClosed].
-type ID struct {
-	space  PortSpace
+// kernelID is the kernel's [cmid.ID].
+type kernelID struct {
+	space  cmid.PortSpace
 	handle uint32
 	thread thread
 	// file changes only on the thread.
@@ -49,17 +37,18 @@ type ID struct {
 	// even if their file is closed. So each stays open until they have been read.
 	left []*file
 	// unread has the events that were read for that reason.
-	unread []Event
+	unread []cmid.Event
 }
 
-func newID(space PortSpace, handle uint32, f *file) *ID {
-	id := &ID{space: space, handle: handle, thread: holdThread(), turn: make(chan struct{}, 1)}
+func newID(space cmid.PortSpace, handle uint32, f *file) *kernelID {
+	id := &kernelID{space: space, handle: handle, thread: holdThread(), turn: make(chan struct{}, 1)}
 	id.file.Store(f)
 	return id
 }
 
-// New creates an ID, in the network namespace of the process.
-func New(space PortSpace) (id *ID, err error) {
+// New creates an ID, in the network namespace of the process. The error matches
+// [fs.ErrNotExist] if [NodePath] is missing.
+func New(space cmid.PortSpace) (id cmid.ID, err error) {
 	t := holdThread()
 	defer t.letGo()
 	c := newCommand(abi.RDMA_USER_CM_CMD_CREATE_ID, abi.Size[abi.RDMAUCMCreateIDResp](), func(response uint64) abi.RDMAUCMCreateID {
@@ -96,11 +85,10 @@ func openFresh(fill func(*file) error) (*file, error) {
 // maxAttempts lets a call outlast Setgroups, Setgid and Setuid in a row.
 const maxAttempts = 8
 
-// Space returns the ID's port space.
-func (id *ID) Space() PortSpace { return id.space }
+func (id *kernelID) Space() cmid.PortSpace { return id.space }
 
 // run runs a job on the thread, unless the ID is closed.
-func (id *ID) run(job func() error) error {
+func (id *kernelID) run(job func() error) error {
 	id.calls.RLock()
 	defer id.calls.RUnlock()
 	if id.closed {
@@ -109,7 +97,7 @@ func (id *ID) run(job func() error) error {
 	return id.thread.run(job)
 }
 
-func (id *ID) do(c *command) error {
+func (id *kernelID) do(c *command) error {
 	if err := sys.Injected("write"); err != nil {
 		return err
 	}
@@ -117,7 +105,7 @@ func (id *ID) do(c *command) error {
 }
 
 // write runs on the thread.
-func (id *ID) write(c *command) error {
+func (id *kernelID) write(c *command) error {
 	for attempt := 1; ; attempt++ {
 		err := id.file.Load().write(c)
 		if !errors.Is(err, syscall.EACCES) || attempt == maxAttempts || !id.isStale() {
@@ -131,11 +119,11 @@ func (id *ID) write(c *command) error {
 
 // isStale tells a refused file from a refused command, such as a bind to a
 // privileged port: the kernel checks the file before it sees that this one is empty.
-func (id *ID) isStale() bool {
+func (id *kernelID) isStale() bool {
 	return errors.Is(id.file.Load().write(&command{message: []byte{0}}), syscall.EACCES)
 }
 
-func (id *ID) move() error {
+func (id *kernelID) move() error {
 	old := id.file.Load()
 	fresh, err := openFresh(func(f *file) error { return f.adopt(id.handle, old) })
 	if err != nil {
@@ -150,16 +138,14 @@ func (id *ID) move() error {
 	return old.Close()
 }
 
-func (id *ID) closeLeft() {
+func (id *kernelID) closeLeft() {
 	for _, f := range id.left {
 		_ = f.Close()
 	}
 	id.left = nil
 }
 
-// Close destroys the ID, which refuses its request or ends its connection, and
-// wakes its waiters.
-func (id *ID) Close() error {
+func (id *kernelID) Close() error {
 	id.calls.Lock()
 	defer id.calls.Unlock()
 	if id.closed {
@@ -170,9 +156,9 @@ func (id *ID) Close() error {
 	return id.thread.run(func() error {
 		var err error
 		for _, event := range id.unread {
-			if event.Request != nil {
-				event.Request.thread.letGo()
-				err = errors.Join(err, event.Request.release())
+			if request, ok := event.Request.(*kernelID); ok {
+				request.thread.letGo()
+				err = errors.Join(err, request.release())
 			}
 		}
 		return errors.Join(err, id.release())
@@ -180,7 +166,7 @@ func (id *ID) Close() error {
 }
 
 // release runs on the thread.
-func (id *ID) release() error {
+func (id *kernelID) release() error {
 	defer id.closeLeft()
 	f := id.file.Load()
 	// If the file is stale, closing it does the same.

@@ -9,22 +9,19 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
-// ErrRefused marks the failure to take over a request. The listener is unharmed.
-var ErrRefused = errors.New("a request was refused")
-
-// Next waits for the next event. Each goes to one caller.
-func (id *ID) Next(ctx context.Context) (Event, error) {
+func (id *kernelID) Next(ctx context.Context) (cmid.Event, error) {
 	select {
 	case id.turn <- struct{}{}:
 		defer func() { <-id.turn }()
 	case <-ctx.Done():
-		return Event{}, ctx.Err()
+		return cmid.Event{}, ctx.Err()
 	}
 	for ctx.Err() == nil {
-		var event Event
+		var event cmid.Event
 		err := id.run(func() (err error) {
 			event, err = id.take()
 			return err
@@ -32,16 +29,16 @@ func (id *ID) Next(ctx context.Context) (Event, error) {
 		switch {
 		case errors.Is(err, syscall.EAGAIN):
 			id.waitReadable(ctx)
-		case errors.Is(err, ErrRefused) && errors.Is(err, ErrRemoved):
+		case errors.Is(err, cmid.ErrRefused) && errors.Is(err, cmid.ErrRemoved):
 		default:
 			return event, err
 		}
 	}
-	return Event{}, ctx.Err()
+	return cmid.Event{}, ctx.Err()
 }
 
 // waitReadable also returns if ctx ends or the ID moves or is closed, and may do so early.
-func (id *ID) waitReadable(ctx context.Context) {
+func (id *kernelID) waitReadable(ctx context.Context) {
 	f := id.file.Load()
 	_ = f.SetReadDeadline(time.Time{})
 	defer context.AfterFunc(ctx, f.wake)()
@@ -51,18 +48,19 @@ func (id *ID) waitReadable(ctx context.Context) {
 func (f *file) wake() { _ = f.SetReadDeadline(time.Unix(1, 0)) }
 
 // take runs on the thread. It returns EAGAIN if there is no event.
-func (id *ID) take() (Event, error) {
+func (id *kernelID) take() (cmid.Event, error) {
 	for len(id.unread) == 0 || len(id.left) > 0 {
 		event, err := id.fetch()
 		if err == nil {
 			id.unread = append(id.unread, event)
 			continue
 		}
-		if errors.Is(err, ErrRefused) || !errors.Is(err, syscall.EAGAIN) {
-			return Event{}, err
+		if errors.Is(err, cmid.ErrRefused) || !errors.Is(err, syscall.EAGAIN) {
+			return cmid.Event{}, err
 		}
-		if id.closeLeft(); len(id.unread) == 0 {
-			return Event{}, err
+		id.closeLeft()
+		if len(id.unread) == 0 {
+			return cmid.Event{}, err
 		}
 	}
 	event := id.unread[0]
@@ -71,16 +69,16 @@ func (id *ID) take() (Event, error) {
 }
 
 // fetch reads an event, and gives a request's ID a file of its own.
-func (id *ID) fetch() (Event, error) {
+func (id *kernelID) fetch() (cmid.Event, error) {
 	c := newCommand(abi.RDMA_USER_CM_CMD_GET_EVENT, abi.Size[abi.RDMAUCMEventResp](), func(response uint64) abi.RDMAUCMGetEvent {
 		return abi.RDMAUCMGetEvent{Response: response}
 	})
 	if err := id.write(c); err != nil {
-		return Event{}, err
+		return cmid.Event{}, err
 	}
 	response := abi.View[abi.RDMAUCMEventResp](c.response)
 	event := decodeEvent(id.space, response)
-	if event.Type != ConnectRequest {
+	if event.Type != cmid.ConnectRequest {
 		return event, nil
 	}
 	handle, current := response.ID, id.file.Load()
@@ -96,7 +94,7 @@ func (id *ID) fetch() (Event, error) {
 	})
 	if err != nil {
 		_ = current.destroy(handle)
-		return Event{}, fmt.Errorf("%w: %w", ErrRefused, err)
+		return cmid.Event{}, fmt.Errorf("%w: %w", cmid.ErrRefused, err)
 	}
 	event.Request = newID(id.space, handle, own)
 	return event, nil

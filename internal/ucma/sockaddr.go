@@ -6,14 +6,8 @@ import (
 	"structs"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/cmid"
 )
-
-// Addr is an IP address without a zone, a port, and the index of the interface
-// that a link-local IPv6 address belongs to.
-type Addr struct {
-	netip.AddrPort
-	Scope uint32
-}
 
 // sockaddr is Linux's sockaddr_in6, or its sockaddr_in followed by zeros.
 type sockaddr struct {
@@ -31,8 +25,8 @@ const (
 	familyIPv6, sizeIPv6 = 10, 28
 )
 
-// encode returns zeros for the zero Addr.
-func (a Addr) encode() (encoded [sizeIPv6]byte, size uint16) {
+// encodeAddr returns zeros for the zero value.
+func encodeAddr(a cmid.Addr) (encoded [sizeIPv6]byte, size uint16) {
 	var s sockaddr
 	binary.BigEndian.PutUint16(s.port[:], a.Port())
 	switch ip := a.Addr(); {
@@ -44,14 +38,14 @@ func (a Addr) encode() (encoded [sizeIPv6]byte, size uint16) {
 	return [sizeIPv6]byte(abi.Bytes(&s)), size
 }
 
-func decodeAddr(encoded [sizeIPv6]byte) Addr {
+func decodeAddr(encoded [sizeIPv6]byte) cmid.Addr {
 	var s sockaddr
 	copy(abi.Bytes(&s), encoded[:])
 	switch port := binary.BigEndian.Uint16(s.port[:]); s.family {
 	case familyIPv4:
-		return Addr{AddrPort: netip.AddrPortFrom(netip.AddrFrom4(s.ip4), port)}
+		return cmid.Addr{AddrPort: netip.AddrPortFrom(netip.AddrFrom4(s.ip4), port)}
 	case familyIPv6:
-		return Addr{netip.AddrPortFrom(netip.AddrFrom16(s.ip6), port), s.scope}
+		return cmid.Addr{AddrPort: netip.AddrPortFrom(netip.AddrFrom16(s.ip6), port), Scope: s.scope}
 	}
-	return Addr{}
+	return cmid.Addr{}
 }

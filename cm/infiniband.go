@@ -1,0 +1,145 @@
+package cm
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/cmid"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// ibHandshake is the [handshake] of InfiniBand and RoCE. It has three messages, and
+// each end moves its own QP to RTS before it sends its last:
+//
+//	dialler                    listener
+//	request      -- REQ -->
+//	             <-- REP --    accept
+//	confirm      -- RTU -->
+type ibHandshake struct {
+	*binding
+	options Options
+	offer   cmid.Params
+	// heard is the peer's private data.
+	heard []byte
+}
+
+type ibState int
+
+const (
+	awaitingReply ibState = iota
+	awaitingConfirmation
+	established
+	// establishedAndEnded follows a lost confirmation: the peer, which knew no
+	// better, has sent all that it had and disconnected.
+	establishedAndEnded
+)
+
+func (h *ibHandshake) request(ctx context.Context, offer cmid.Params) (outcome, error) {
+	h.offer = offer
+	if err := h.id.Connect(offer); err != nil {
+		return outcome{}, err
+	}
+	return h.run(ctx, awaitingReply)
+}
+
+func (h *ibHandshake) accept(ctx context.Context, offer, asked cmid.Params) (outcome, error) {
+	offer.ReadDepth, offer.ResponderDepth = min(offer.ReadDepth, asked.ReadDepth), min(offer.ResponderDepth, asked.ResponderDepth)
+	h.offer, h.heard = offer, asked.PrivateData
+	var ece *uverbs.ECE
+	if asked.ECEVendor != 0 {
+		ece = &uverbs.ECE{Vendor: asked.ECEVendor, Options: asked.ECEOptions}
+	}
+	if err := h.bringUp(ctx, ece); err != nil {
+		return outcome{}, err
+	}
+	// The reply repeats the peer's vendor, as librdmacm expects.
+	offer.ECEVendor, offer.ECEOptions = asked.ECEVendor, h.qp.ECE().Options
+	if err := h.id.Accept(offer); err != nil {
+		return outcome{}, explainAbandoned(err)
+	}
+	return h.run(ctx, awaitingConfirmation)
+}
+
+func (h *ibHandshake) run(ctx context.Context, state ibState) (outcome, error) {
+	for state == awaitingReply || state == awaitingConfirmation {
+		event, err := h.id.Next(ctx)
+		if err == nil {
+			state, err = h.step(ctx, state, event)
+		}
+		if err != nil {
+			return outcome{}, err
+		}
+	}
+	return outcome{privateData: h.heard, disconnected: state == establishedAndEnded}, nil
+}
+
+// step returns the state that an event leads to.
+func (h *ibHandshake) step(ctx context.Context, state ibState, event cmid.Event) (ibState, error) {
+	type on struct {
+		ibState
+		cmid.EventType
+	}
+	switch (on{state, event.Type}) {
+	case on{awaitingReply, cmid.ConnectResponse}:
+		return established, h.confirm(ctx, event.Params)
+	case on{awaitingConfirmation, cmid.Established}:
+		return established, nil
+	case on{awaitingConfirmation, cmid.Disconnected}:
+		return establishedAndEnded, nil
+	case on{awaitingReply, cmid.Disconnected}, on{awaitingConfirmation, cmid.Rejected}:
+		return state, errAbandoned
+	}
+	return state, failure(event)
+}
+
+func (h *ibHandshake) confirm(ctx context.Context, reply cmid.Params) error {
+	// A peer of another vendor must answer with ours, or with none.
+	if reply.ECEVendor != 0 && reply.ECEVendor != h.offer.ECEVendor {
+		return fmt.Errorf("the peer answered ECE vendor %#x with %#x: %w", h.offer.ECEVendor, reply.ECEVendor, syscall.EPROTO)
+	}
+	h.heard = reply.PrivateData
+	if err := h.bringUp(ctx, &uverbs.ECE{Vendor: reply.ECEVendor, Options: reply.ECEOptions}); err != nil {
+		return err
+	}
+	return explainAbandoned(h.id.Confirm())
+}
+
+// bringUp moves the QP to RTS. Depths are what the peer has asked for, within our offer.
+func (h *ibHandshake) bringUp(ctx context.Context, ece *uverbs.ECE) error {
+	var attrs [cmid.RTS + 1]*abi.QPAttr
+	for state := cmid.Init; state <= cmid.RTS; state++ {
+		attr, err := h.id.QPAttr(state)
+		if err != nil {
+			return explainAbandoned(err)
+		}
+		attrs[state] = attr
+	}
+	initial, rtr, rts, o := attrs[cmid.Init], attrs[cmid.RTR], attrs[cmid.RTS], h.options
+	return h.control(ctx, func() error {
+		path, err := decodePath(h.qp.PD().Device(), rtr.AHAttr)
+		if err != nil {
+			return err
+		}
+		for _, change := range []uverbs.QPChange{{
+			State: uverbs.StateInit, PKeyIndex: new(int(initial.PkeyIndex)), ECE: ece,
+		}, {
+			State: uverbs.StateRTR, Path: &path, MTU: new(decodeMTU(rtr.PathMTU)),
+			PeerQP: new(uverbs.QPN(rtr.DestQPNum)), RecvPSN: new(uverbs.PSN(rtr.RQPSN)),
+			ResponderDepth: new(int(min(rtr.MaxDestRdAtomic, h.offer.ResponderDepth))),
+			RNRTimer:       new(cmp.Or(o.RNRTimer, defaultRNRTimer)),
+		}, {
+			State: uverbs.StateRTS, SendPSN: new(uverbs.PSN(rts.SQPSN)),
+			ReadDepth:  new(int(min(rts.MaxRdAtomic, h.offer.ReadDepth))),
+			AckTimeout: new(cmp.Or(o.AckTimeout, decodeAckTimeout(rts.Timeout))),
+			Retries:    new(count(o.Retries, int(rts.RetryCnt))), RNRRetries: new(count(o.RNRRetries, int(rts.RNRRetry))),
+		}} {
+			if err := h.qp.Modify(change); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}

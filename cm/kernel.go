@@ -1,0 +1,40 @@
+package cm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+
+	"github.com/goverbs/goverbs/internal/cmid"
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/netlink"
+)
+
+// newID creates an ID of the kernel's connection manager. The rest of the package
+// does not know whose IDs it has.
+func newID(space cmid.PortSpace) (cmid.ID, error) {
+	id, err := ucma.New(space)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return id, err
+	}
+	if err := loadModule(); err != nil {
+		return nil, fmt.Errorf("%s is missing, and the kernel needs its rdma_ucm module: %w", ucma.NodePath, err)
+	}
+	id, err = ucma.New(space)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("%w; in a container, pass the device node in", err)
+	}
+	return id, err
+}
+
+// loadModule asks for the node's number, which makes the kernel load rdma_ucm.
+func loadModule() error {
+	conn, err := netlink.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	_, err = conn.RDMACM(context.Background())
+	return err
+}
