@@ -46,6 +46,8 @@ type Device struct {
 	// ports is as at Open, and serves for what never changes.
 	ports []Port
 
+	node      string
+	home      home
 	localGIDs localGIDs
 
 	qps     qpTable
@@ -70,7 +72,7 @@ type Device struct {
 var openDevices sync.Map
 
 func open(f found, options OpenOptions) (*Device, error) {
-	d := &Device{info: f.DeviceInfo, channels: map[int]*kernel.Channel{}, closed: make(chan struct{})}
+	d := &Device{info: f.DeviceInfo, node: f.node, channels: map[int]*kernel.Channel{}, closed: make(chan struct{})}
 	d.ledger.init()
 	d.events.init()
 	d.qps.init()

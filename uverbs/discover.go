@@ -5,22 +5,25 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
+	"net"
 	"path"
-	"slices"
-	"strings"
 	"syscall"
 
-	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/internal/netif"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/netlink"
 )
 
 // DeviceInfo identifies a device that can be asked for by name.
 type DeviceInfo struct {
-	_     struct{}
-	Name  string
+	_    struct{}
+	Name string
+	// Index is [UnknownIndex] in a process that may not use netlink.
 	Index netlink.DeviceIndex
+	// NodeGUID may be zero, or another device's too.
+	NodeGUID GUID
 	// Ports is the number of ports, which count from 1.
 	Ports int
 	// Driver is the kernel driver, and Node the path of the device node. Both are zero if
@@ -30,20 +33,33 @@ type DeviceInfo struct {
 	Node   string
 }
 
+// UnknownIndex is no device's index. Only netlink tells the real one.
+const UnknownIndex netlink.DeviceIndex = math.MaxUint32
+
 // maxPorts is as many as uverbs can name, though a switchdev adapter has more.
 const maxPorts = 255
 
 // found is a listed device with what it takes to open it.
 type found struct {
 	DeviceInfo
+	// node is the kernel's name for the device node.
+	node string
 	abi  uint64
 	open func() (kernel.Node, error)
-	err  error
+	// err says why the device has no node.
+	err error
 }
 
-// Devices lists the machine's RDMA devices without opening them. On a machine
-// that has none, the list is empty and the error nil. Elsewhere than on Linux, the
-// error matches [errors.ErrUnsupported].
+func (f *found) setNode(node netlink.CharDevice) {
+	file := sys.FindDevice(path.Join("/dev/infiniband", node.Name), node.Number)
+	f.Driver, f.Node, f.node, f.abi = node.Driver, file, node.Name, node.ABI
+	f.open = func() (kernel.Node, error) { return openNode(file, node.Number) }
+}
+
+// Devices lists the machine's RDMA devices without opening them, by netlink or,
+// where that is forbidden, from sysfs. On a machine that has none, the list is
+// empty and the error nil. Elsewhere than on Linux, the error matches
+// [errors.ErrUnsupported].
 func Devices() ([]DeviceInfo, error) {
 	devices, err := discover()
 	if err != nil && !errors.Is(err, netlink.ErrNoRDMA) {
@@ -56,8 +72,25 @@ func Devices() ([]DeviceInfo, error) {
 	return infos, nil
 }
 
-// discover dials anew each time, so that it sees the caller's network namespace.
 func discover() ([]found, error) {
+	devices, err := discoverByNetlink()
+	// A sandbox may have devices in its sysfs, and no RDMA netlink.
+	absent := errors.Is(err, netlink.ErrNoRDMA)
+	if !absent && !netif.NetlinkForbidden(err) {
+		return devices, err
+	}
+	devices, sysfsErr := systemSysfs.devices()
+	switch {
+	case sysfsErr == nil:
+		return devices, nil
+	case absent, errors.Is(sysfsErr, netlink.ErrNoRDMA):
+		return nil, netlink.ErrNoRDMA
+	}
+	return nil, fmt.Errorf("%w, and in /sys: %w; allow AF_NETLINK, or mount /sys", err, sysfsErr)
+}
+
+// discoverByNetlink dials anew each time, so that it sees the caller's network namespace.
+func discoverByNetlink() ([]found, error) {
 	if err := sys.Injected("socket"); err != nil {
 		return nil, err
 	}
@@ -68,126 +101,60 @@ func discover() ([]found, error) {
 	defer conn.Close()
 	ctx := context.Background()
 	listed, err := conn.Devices(ctx)
-	if err := firstError(err, sys.Injected("recvmsg")); err != nil {
+	err = firstError(err, sys.Injected("recvmsg"))
+	if err != nil {
 		return nil, err
 	}
-	devices := make([]found, len(listed))
-	for i, device := range listed {
-		f := &devices[i]
-		f.DeviceInfo = DeviceInfo{Name: device.Name, Index: device.Index, Ports: min(device.Ports, maxPorts)}
-		var node netlink.CharDevice
-		if node, f.err = conn.Uverbs(ctx, device.Index); f.err == nil {
-			f.Driver, f.Node, f.abi = node.Driver, sys.FindDevice(path.Join("/dev/infiniband", node.Name), node.Number), node.ABI
-			f.open = func() (kernel.Node, error) { return openNode(f.Node, node.Number) }
+	var devices []found
+	for _, device := range listed {
+		f := found{DeviceInfo: DeviceInfo{Name: device.Name, Index: device.Index, NodeGUID: device.NodeGUID, Ports: min(device.Ports, maxPorts)}}
+		node, err := conn.Uverbs(ctx, device.Index)
+		switch {
+		case errors.Is(err, syscall.ENODEV):
+			continue // It has just been removed.
+		case err != nil:
+			f.err = err
+		default:
+			f.setNode(node)
 		}
+		devices = append(devices, f)
 	}
 	return devices, nil
 }
 
-// Open opens the device with the given name. For "" it opens the first usable
-// device that has an active port, preferring one that has an address in this
-// network namespace.
-func Open(name string) (*Device, error) { return OpenWithOptions(name, OpenOptions{}) }
-
-// OpenWithOptions is [Open] with options.
-func OpenWithOptions(name string, options OpenOptions) (*Device, error) {
-	refuse := func(err error) (*Device, error) { return nil, &Error{Op: "open", Device: name, Err: err} }
-	options, err := options.withEnvironment()
-	if err != nil {
-		return refuse(err)
+// portOf returns the number of the port that an interface itself belongs to, or
+// zero if there is none or that cannot be told.
+func (f found) portOf(ifi net.Interface) int {
+	if f.Index == UnknownIndex {
+		return systemSysfs.portOf(f.Name, ifi.Name)
 	}
-	if virtual, ok := driver.LookupVirtual(name); ok {
-		info := DeviceInfo{Name: name, Index: netlink.DeviceIndex(virtual.Index), Ports: virtual.Ports, Driver: netlink.DriverID(virtual.Driver)}
-		return open(found{DeviceInfo: info, abi: virtual.ABI, open: virtual.Open}, options)
-	}
-	devices, err := discover()
-	switch {
-	case errors.Is(err, netlink.ErrNoRDMA), errors.Is(err, errors.ErrUnsupported):
-		return refuse(fmt.Errorf("%w: %w", ErrNoDevice, err))
-	case err != nil:
-		return refuse(err)
-	case len(devices) == 0 && exclusiveMode():
-		return refuse(fmt.Errorf("%w in this network namespace%s", ErrNoDevice, exclusiveHint))
-	case len(devices) == 0:
-		return refuse(fmt.Errorf("%w: the kernel lists none; for Soft-RoCE, run "+
-			"`rdma link add rxe0 type rxe netdev INTERFACE`", ErrNoDevice))
-	case name == "":
-		return openActive(devices, options)
-	}
-	if i := slices.IndexFunc(devices, func(f found) bool { return f.Name == name }); i >= 0 {
-		return open(devices[i], options)
-	}
-	err = fmt.Errorf("%w of that name; there is %s", ErrNoDevice, deviceNames(devices))
-	if exclusiveMode() {
-		err = fmt.Errorf("%w%s", err, exclusiveHint)
-	}
-	return refuse(err)
-}
-
-const exclusiveHint = "; each device is exclusive to one network namespace, " +
-	"and `rdma dev set DEVICE netns NAMESPACE` moves it"
-
-// exclusiveMode reports whether the kernel is known to hide other namespaces' devices.
-func exclusiveMode() bool {
 	conn, err := netlink.Dial()
 	if err != nil {
-		return false
+		return 0
+	}
+	defer conn.Close()
+	ports, _ := conn.Ports(context.Background(), f.Index)
+	for _, port := range ports {
+		if port.Interface.Valid && port.Interface.Value.Index == ifi.Index {
+			return port.Number
+		}
+	}
+	return 0
+}
+
+// exclusiveHint explains a device's absence if the kernel is known to hide other
+// namespaces' devices, and is otherwise empty.
+func exclusiveHint() string {
+	conn, err := netlink.Dial()
+	if err != nil {
+		return ""
 	}
 	defer conn.Close()
 	system, err := conn.System(context.Background())
-	return err == nil && system.NamespaceMode == netlink.NamespaceExclusive
-}
-
-// openActive prefers the reason why a device could not be opened to the
-// observation that the others are down. A missing node is the reason only if all
-// are missing: a container is not meant to use the devices that it was not given.
-func openActive(devices []found, options OpenOptions) (*Device, error) {
-	var (
-		refusal, missing  error
-		down, addressless []found
-	)
-	for _, f := range devices {
-		d, err := open(f, options)
-		switch {
-		case errors.Is(err, errNotPassedIn):
-			missing = firstError(missing, err)
-			continue
-		case err != nil:
-			refusal = firstError(refusal, err)
-			continue
-		case !slices.ContainsFunc(d.ports, Port.active):
-			down = append(down, f)
-		case !slices.ContainsFunc(d.ports, Port.usable):
-			refusal = firstError(refusal, d.fail("open", errRoCEOff))
-		case len(devices) == 1 || slices.ContainsFunc(d.ports, d.hasSource):
-			return d, nil
-		default:
-			addressless = append(addressless, f)
-		}
-		refusal = firstError(refusal, d.Close())
+	if err != nil || system.NamespaceMode != netlink.NamespaceExclusive {
+		return ""
 	}
-	switch {
-	case len(addressless) > 0:
-		return open(addressless[0], options)
-	case refusal != nil:
-		return nil, refusal
-	case len(down) == 0:
-		return nil, missing
-	}
-	return nil, &Error{Op: "open", Err: fmt.Errorf("%w has an active port; there is %s", ErrNoDevice, deviceNames(down))}
-}
-
-func (d *Device) hasSource(port Port) bool {
-	_, err := d.findGID(port.Number, GIDEntry{}, GID{})
-	return port.active() && err == nil
-}
-
-func deviceNames(devices []found) string {
-	names := make([]string, len(devices))
-	for i, device := range devices {
-		names[i] = printable(device.Name)
-	}
-	return strings.Join(names, ", ")
+	return "; each device is exclusive to one network namespace, and `rdma dev set DEVICE netns NAMESPACE` moves it"
 }
 
 // errNotPassedIn ends the error of a device that has no node here.

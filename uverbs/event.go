@@ -120,6 +120,7 @@ func (d *Device) asyncEvent(record *abi.AsyncEventDesc) {
 		return
 	case EventPortActive, EventPortError, EventLIDChange, EventPKeyChange, EventManagerChange, EventReregister, EventGIDChange:
 		event.Port = int(uint8(record.Element))
+		d.localGIDs.forget()
 		d.events.push(event, nil)
 		return
 	default:

@@ -21,18 +21,27 @@ func GIDFromAddr(addr netip.Addr) GID { return addr.As16() }
 // without brackets and zone, or 32 hexadecimal digits, with or without 0x and
 // colons between the bytes.
 func ParseGID(text string) (GID, error) {
+	gid, _, ok := parseGID(text)
+	if !ok {
+		return GID{}, &Error{Op: "parse GID", Err: invalidf("%.64q is neither an IP address nor 32 hexadecimal digits", text)}
+	}
+	return gid, nil
+}
+
+func parseGID(text string) (gid GID, zone string, ok bool) {
 	bare := strings.TrimSpace(text)
 	if len(bare) > 2 && bare[0] == '[' && bare[len(bare)-1] == ']' {
 		bare = bare[1 : len(bare)-1]
 	}
-	if addr, err := netip.ParseAddr(bare); err == nil {
-		return GIDFromAddr(addr), nil
+	addr, err := netip.ParseAddr(bare)
+	if err == nil {
+		return GIDFromAddr(addr), addr.Zone(), true
 	}
-	digits := strings.ReplaceAll(strings.TrimPrefix(strings.ToLower(bare), "0x"), ":", "")
-	if raw, err := hex.DecodeString(digits); err == nil && len(raw) == len(GID{}) {
-		return GID(raw), nil
+	raw, err := hex.DecodeString(strings.ReplaceAll(strings.TrimPrefix(strings.ToLower(bare), "0x"), ":", ""))
+	if err != nil || len(raw) != len(gid) {
+		return GID{}, "", false
 	}
-	return GID{}, &Error{Op: "parse GID", Err: invalidf("%.64q is neither an IP address nor 32 hexadecimal digits", text)}
+	return GID(raw), "", true
 }
 
 // Addr returns the GID as an IP address, which is IPv4 if the GID maps one.

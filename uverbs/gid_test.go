@@ -75,7 +75,7 @@ func TestChooseGID(t *testing.T) {
 		"an index past a byte":      {table: []GIDEntry{{GID: gid(t, "fe80::1"), Type: GIDTypeRoCEv2, Interface: 1, Index: 256}}, peer: "::", index: none},
 		"an empty table":            {peer: "::", index: none},
 	} {
-		got, err := chooseGID(c.table, c.want, gid(t, c.peer), func(GIDEntry) (bool, error) { return true, nil })
+		got, err := chooseGID(c.table, c.want, gid(t, c.peer), func(GIDEntry) (standing, error) { return live, nil })
 		switch {
 		case c.index != none && (err != nil || got.Index != c.index):
 			t.Errorf("%s: chose %v, %v; want index %d", name, got, err, c.index)

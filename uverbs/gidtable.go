@@ -45,9 +45,10 @@ func (d *Device) GIDs(port int) (table []GIDEntry, err error) {
 }
 
 // SourceGID returns the entry that a port would use to reach peer, or to present
-// to peers if that is zero. It prefers RoCE v2, then an address of the peer's
-// scope or a routable one, then the one closest to the peer's, then IPv4. On RoCE
-// it considers only addresses in the calling thread's network namespace.
+// to peers if that is zero. It prefers an address of a running interface, then RoCE
+// v2, then an address of the peer's scope or a routable one, then the one closest
+// to the peer's, then IPv4. On RoCE it considers only addresses in the calling
+// thread's network namespace, and keeps to the address or interface given to [Open].
 func (d *Device) SourceGID(port int, peer GID) (entry GIDEntry, err error) {
 	err = d.control("choose GID", func() (err error) {
 		entry, err = d.findGID(port, GIDEntry{}, peer)
@@ -57,7 +58,8 @@ func (d *Device) SourceGID(port int, peer GID) (entry GIDEntry, err error) {
 }
 
 func (d *Device) queryGIDs(port int) ([]GIDEntry, error) {
-	if err := d.checkPort(port); err != nil || d.ports[port-1].roceOff() {
+	err := d.checkPort(port)
+	if err != nil || d.ports[port-1].roceOff() {
 		return nil, err
 	}
 	capacity := 0
@@ -85,7 +87,8 @@ func (d *Device) findGID(port int, want GIDEntry, peer GID) (GIDEntry, error) {
 }
 
 // findGIDCheaply is findGID for paths, which a datagram service makes by the
-// thousand. Only a refusal is not left to what earlier calls have learnt.
+// thousand. It trusts the standings that earlier calls found, but asks again
+// before it refuses.
 func (d *Device) findGIDCheaply(port int, want GIDEntry, peer GID) (GIDEntry, error) {
 	entry, err := d.locateGID(port, want, peer, d.localGIDs.recall)
 	if errors.Is(err, ErrNoGID) {
@@ -94,7 +97,7 @@ func (d *Device) findGIDCheaply(port int, want GIDEntry, peer GID) (GIDEntry, er
 	return entry, err
 }
 
-func (d *Device) locateGID(port int, want GIDEntry, peer GID, locate locator) (GIDEntry, error) {
+func (d *Device) locateGID(port int, want GIDEntry, peer GID, judge judge) (GIDEntry, error) {
 	if want.Index != 0 && want.GID.IsZero() {
 		return GIDEntry{}, invalidf("Source has only an Index, which selects nothing; give it that entry of Device.GIDs")
 	}
@@ -102,13 +105,7 @@ func (d *Device) locateGID(port int, want GIDEntry, peer GID, locate locator) (G
 	if err != nil {
 		return GIDEntry{}, err
 	}
-	entry, err := chooseGID(table, want, peer, func(e GIDEntry) (bool, error) {
-		// InfiniBand and simulated devices have no interface, and so no namespace.
-		if e.Interface == 0 {
-			return true, nil
-		}
-		return locate(port, e)
-	})
+	entry, err := chooseGID(table, d.home.narrow(want, port, table), peer, judge)
 	if len(table) == 0 {
 		err = fmt.Errorf("%w: %w", err, d.ports[port-1].noSourceCause())
 	}
@@ -121,9 +118,9 @@ func (d *Device) locateGID(port int, want GIDEntry, peer GID, locate locator) (G
 // maxGIDIndex is the last entry that a path can name, though tables may be longer.
 const maxGIDIndex = 255
 
-// chooseGID returns the best local entry. An address that the caller names may be
-// another namespace's, since the kernel allows that.
-func chooseGID(table []GIDEntry, want GIDEntry, peer GID, isLocal func(GIDEntry) (bool, error)) (GIDEntry, error) {
+// chooseGID returns the best entry of the highest standing. An address that the
+// caller names may be another namespace's, since the kernel allows that.
+func chooseGID(table []GIDEntry, want GIDEntry, peer GID, judge judge) (GIDEntry, error) {
 	candidates := slices.DeleteFunc(slices.Clone(table), func(e GIDEntry) bool {
 		return !e.matches(want) || !e.reaches(peer) || e.Index > maxGIDIndex
 	})
@@ -135,12 +132,17 @@ func chooseGID(table []GIDEntry, want GIDEntry, peer GID, isLocal func(GIDEntry)
 	if named && !slices.ContainsFunc(candidates, func(e GIDEntry) bool { return e.Interface != best.Interface }) {
 		return best, nil
 	}
+	highest := foreign
 	for _, e := range candidates {
-		if local, err := isLocal(e); local || err != nil {
+		s, err := judge(e)
+		if err != nil || s == live {
 			return e, err
 		}
+		if s > highest {
+			best, highest = e, s
+		}
 	}
-	if named {
+	if named || highest != foreign {
 		return best, nil
 	}
 	return GIDEntry{}, fmt.Errorf("%w%s: this network namespace lacks the interface that has %v; "+
@@ -162,12 +164,6 @@ func (e GIDEntry) merits(peer GID) []int {
 	if e.Type == GIDTypeIB {
 		return nil // The first entry is the port's own GUID.
 	}
-	merit := func(has bool) int {
-		if has {
-			return 1
-		}
-		return 0
-	}
 	shared := 0
 	for i := 0; !peer.IsZero() && i < len(peer) && shared == 8*i; i++ {
 		shared += bits.LeadingZeros8(e.GID[i] ^ peer[i])
@@ -179,6 +175,13 @@ func (e GIDEntry) merits(peer GID) []int {
 		shared,
 		merit(addr.Is4()),
 	}
+}
+
+func merit(has bool) int {
+	if has {
+		return 1
+	}
+	return 0
 }
 
 // sought puts a selection into words.

@@ -1,32 +1,54 @@
 package uverbs
 
 import (
-	"fmt"
+	"errors"
 	"net"
 	"slices"
 	"sync"
+
+	"github.com/goverbs/goverbs/internal/netif"
 )
 
-// isLocal reports whether a RoCE entry belongs to the calling thread's network
-// namespace. The kernel lists the entries of every namespace (core/cache.c), and
-// each namespace numbers its own interfaces, so the index alone proves nothing.
-func (e GIDEntry) isLocal() (bool, error) {
-	addrs, err := (&net.Interface{Index: e.Interface}).Addrs()
+// standing is what an entry of a GID table is to the calling thread's network
+// namespace. A higher one makes a better source address.
+type standing int
+
+const (
+	// foreign is another namespace's entry.
+	foreign standing = iota
+	// fromMAC is an interface's default GID where that is not also one of its IP
+	// addresses, so that no peer can look it up.
+	fromMAC
+	// dormant is an address that is deprecated, or whose interface is down or has no carrier.
+	dormant
+	// live is any other address.
+	live
+)
+
+// standing asks the kernel. The table has the entries of every namespace
+// (core/cache.c), and each namespace numbers its own interfaces, so the index
+// alone proves nothing.
+func (e GIDEntry) standing() (standing, error) {
+	ifi, err := netif.ByIndex(e.Interface)
+	if errors.Is(err, netif.ErrNotFound) {
+		return foreign, nil
+	} else if err != nil {
+		return foreign, err
+	}
+	addrs, err := netif.Find(e.GID.Addr())
 	if err != nil {
-		return false, fmt.Errorf("list this network namespace's addresses: %w", err)
+		return foreign, err
 	}
-	held := slices.ContainsFunc(addrs, func(addr net.Addr) bool {
-		prefix, ok := addr.(*net.IPNet)
-		return ok && prefix.IP.Equal(e.GID[:])
-	})
-	if addr := e.GID.Addr(); held || addr.Is4() || !addr.IsLinkLocalUnicast() {
-		return held, nil
+	i := slices.IndexFunc(addrs, func(a netif.Address) bool { return a.Interface == ifi.Index })
+	switch {
+	case i >= 0 && ifi.Flags&net.FlagRunning != 0 && !addrs[i].Deprecated:
+		return live, nil
+	case i >= 0:
+		return dormant, nil
+	case e.isDefaultOf(ifi):
+		return fromMAC, nil
 	}
-	interfaces, err := net.Interfaces()
-	if err != nil {
-		return false, fmt.Errorf("list this network namespace's interfaces: %w", err)
-	}
-	return slices.ContainsFunc(interfaces, e.isDefaultOf), nil
+	return foreign, nil
 }
 
 // isDefaultOf reports whether e is the GID that an interface has even without an
@@ -35,48 +57,57 @@ func (e GIDEntry) isDefaultOf(ifi net.Interface) bool {
 	const macLength, universalBit = 6, 0x02
 	mac := ifi.HardwareAddr
 	return ifi.Index == e.Interface && len(mac) == macLength &&
-		e.GID.guid() == GUID{mac[0] ^ universalBit, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}
+		e.GID == GID{0xfe, 0x80, 8: mac[0] ^ universalBit, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}
 }
 
-// localGIDs remembers the last answer of isLocal for each slot of the GID tables.
-// It is safe for concurrent use.
+// A judge returns the standing of an entry.
+type judge func(GIDEntry) (standing, error)
+
+// localGIDs remembers the standing of entries until a GID table changes. It is
+// safe for concurrent use.
 type localGIDs struct {
-	mu      sync.Mutex
-	answers map[gidSlot]localAnswer
+	mu    sync.Mutex
+	known map[GIDEntry]standing
 }
 
-type gidSlot struct{ port, index int }
+// ask is the judge that asks the kernel.
+func (l *localGIDs) ask(e GIDEntry) (standing, error) {
+	// InfiniBand and simulated devices have no interface, and so no namespace.
+	if e.Interface == 0 {
+		return live, nil
+	}
+	l.mu.Lock()
+	if l.known == nil {
+		l.known = map[GIDEntry]standing{}
+	}
+	// If the table changes meanwhile, the answer goes to a map that is forgotten.
+	known := l.known
+	l.mu.Unlock()
 
-type localAnswer struct {
-	entry GIDEntry
-	local bool
-}
-
-// A locator reports whether an entry of a port's table is in this network namespace.
-type locator func(port int, e GIDEntry) (bool, error)
-
-// ask is the locator that asks the kernel.
-func (l *localGIDs) ask(port int, e GIDEntry) (bool, error) {
-	local, err := e.isLocal()
+	s, err := e.standing()
 	if err != nil {
-		return false, err
+		return foreign, err
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.answers == nil {
-		l.answers = map[gidSlot]localAnswer{}
-	}
-	l.answers[gidSlot{port, e.Index}] = localAnswer{e, local}
-	return local, nil
+	known[e] = s
+	return s, nil
 }
 
-// recall is the locator that asks only about entries that it has not seen.
-func (l *localGIDs) recall(port int, e GIDEntry) (bool, error) {
+// recall is the judge that asks only about entries that it has not seen.
+func (l *localGIDs) recall(e GIDEntry) (standing, error) {
 	l.mu.Lock()
-	answer := l.answers[gidSlot{port, e.Index}]
+	s, seen := l.known[e]
 	l.mu.Unlock()
-	if answer.entry == e {
-		return answer.local, nil
+	if seen {
+		return s, nil
 	}
-	return l.ask(port, e)
+	return l.ask(e)
+}
+
+// forget is for a change of a port or its table.
+func (l *localGIDs) forget() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.known = nil
 }

@@ -33,9 +33,12 @@ func TestChooseLocalGID(t *testing.T) {
 		"the same, from the host":       {here: host, want: GIDEntry{GID: table[2].GID}, peer: "::", index: 2, asked: 2},
 	} {
 		asked := 0
-		got, err := chooseGID(table, c.want, gid(t, c.peer), func(e GIDEntry) (bool, error) {
+		got, err := chooseGID(table, c.want, gid(t, c.peer), func(e GIDEntry) (standing, error) {
 			asked++
-			return e.Interface == c.here, nil
+			if e.Interface == c.here {
+				return live, nil
+			}
+			return foreign, nil
 		})
 		if errors.Is(err, ErrNoGID) {
 			got.Index = none
@@ -46,7 +49,7 @@ func TestChooseLocalGID(t *testing.T) {
 			t.Errorf("%s: chose index %d after %d questions, want %d after %d", name, got.Index, asked, c.index, c.asked)
 		}
 	}
-	if _, err := chooseGID(table, GIDEntry{}, GID{}, func(GIDEntry) (bool, error) { return false, syscall.EMFILE }); !errors.Is(err, syscall.EMFILE) {
+	if _, err := chooseGID(table, GIDEntry{}, GID{}, func(GIDEntry) (standing, error) { return foreign, syscall.EMFILE }); !errors.Is(err, syscall.EMFILE) {
 		t.Errorf("a failure to ask became %v", err)
 	}
 }

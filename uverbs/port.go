@@ -1,7 +1,6 @@
 package uverbs
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"math/bits"
@@ -178,14 +177,14 @@ func (d *Device) queryPort(number int) (Port, error) {
 	}, nil
 }
 
-// choosePort checks number, or for zero picks the first usable port.
-func (d *Device) choosePort(number int) (int, error) {
-	for n := 1; number == 0 && d.info.Ports > 1 && n <= d.info.Ports; n++ {
-		if port, err := d.queryPort(n); err != nil || port.usable() {
-			return n, err
-		}
+// choosePort checks number, or for zero picks the default port.
+func (d *Device) choosePort(number int) (_ int, err error) {
+	if number == 0 {
+		number, err = d.defaultPort()
 	}
-	number = cmp.Or(number, 1)
+	if err != nil {
+		return 0, err
+	}
 	if err := d.checkPort(number); err != nil {
 		return 0, err
 	}
@@ -202,8 +201,9 @@ func (d *Device) PKeys(port int) (keys []PKey, err error) {
 		if err := d.checkPort(port); err != nil {
 			return err
 		}
+		name := d.currentName()
 		for index := range d.ports[port-1].PKeyTableLen {
-			key, err := d.kernel.PKey(d.info.Name, port, index)
+			key, err := d.kernel.PKey(name, port, index)
 			if err != nil {
 				return err
 			}

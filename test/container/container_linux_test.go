@@ -36,6 +36,10 @@ type container struct {
 	network string
 	// cgroup is the directory of a cgroup to join.
 	cgroup string
+	// mounts are directories of the host's that it shares, such as /sys.
+	mounts []string
+	// filter is a seccomp program.
+	filter []unix.SockFilter
 }
 
 // A node is a copy of one of the host's, by default with its path and mode.
@@ -80,6 +84,10 @@ func (c container) newRoot(t *testing.T, program string) string {
 	for _, n := range c.nodes {
 		n.create(t, root)
 	}
+	for _, dir := range c.mounts {
+		rdmatest.Check(t, os.Mkdir(root+dir, 0o755))
+		rdmatest.Check(t, unix.Mount(dir, root+dir, "", unix.MS_BIND, ""))
+	}
 	rdmatest.Check(t, os.WriteFile(root+entrypoint, nil, 0o755))
 	rdmatest.Check(t, unix.Mount(program, root+entrypoint, "", unix.MS_BIND, ""))
 	rdmatest.Check(t, unix.Mount("", root, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
@@ -103,7 +111,11 @@ func (c container) confineThread() error {
 			return err
 		}
 	}
-	return unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+	err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+	if err != nil || c.filter == nil {
+		return err
+	}
+	return installFilter(c.filter)
 }
 
 func enter(network string) error {

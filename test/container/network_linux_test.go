@@ -185,7 +185,7 @@ func TestPathsRememberAddresses(t *testing.T) {
 	rdmatest.Check(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
 	rdmatest.Check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Max: limit.Max}))
 	defer func() { rdmatest.Check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
-	refused(t, errorOf(dev.SourceGID(1, path.GID)), syscall.EMFILE, "network namespace's addresses")
+	refused(t, errorOf(dev.SourceGID(1, path.GID)), syscall.EMFILE, "network namespace's interfaces")
 	rdmatest.Check(t, newAH())
 }
 

@@ -1,0 +1,120 @@
+package uverbs
+
+import "slices"
+
+// home is the port and the source address that a Device uses unless told
+// otherwise. Open sets it from what it was asked for. Zero has no preference.
+type home struct {
+	port int
+	// source has at most a GID and an Interface.
+	source GIDEntry
+}
+
+// narrow adds the home's source to a selection among a port's entries, unless the
+// selection names an address or an interface, or the port is another.
+func (h home) narrow(want GIDEntry, port int, table []GIDEntry) GIDEntry {
+	if want.GID.IsZero() && want.Interface == 0 && (port == h.port || h.isIn(table)) {
+		want.GID, want.Interface = h.source.GID, h.source.Interface
+	}
+	return want
+}
+
+func (h home) isIn(table []GIDEntry) bool {
+	return slices.ContainsFunc(table, func(e GIDEntry) bool { return e.matches(h.source) })
+}
+
+// DefaultPort queries the port that QPs and paths use unless they name one. It is
+// the port of the address or interface given to [Open], or else the first active one.
+func (d *Device) DefaultPort() (port Port, err error) {
+	err = d.control("query the default port", func() error {
+		number, err := d.defaultPort()
+		if err == nil {
+			port, err = d.queryPort(number)
+		}
+		return err
+	})
+	return port, err
+}
+
+func (d *Device) defaultPort() (int, error) {
+	switch {
+	case len(d.ports) == 1:
+		return 1, nil
+	case !d.home.source.selectsAny():
+		return d.portWithSource()
+	case d.home.port != 0:
+		return d.home.port, nil
+	}
+	for number := 1; number <= len(d.ports); number++ {
+		port, err := d.queryPort(number)
+		if err != nil || port.usable() {
+			return number, err
+		}
+	}
+	return 1, nil
+}
+
+// portWithSource looks for the home's source anew, because a bond moves its
+// addresses from port to port. Its standby ports keep a link-local one.
+func (d *Device) portWithSource() (int, error) {
+	best, bestReach := d.home.port, portDown
+	for number := 1; number <= len(d.ports); number++ {
+		port, err := d.queryPort(number)
+		if err != nil {
+			return 0, err
+		}
+		table, err := d.queryGIDs(number)
+		if err != nil {
+			return 0, err
+		}
+		if !d.home.isIn(table) {
+			continue
+		}
+		if r := d.reach(port); r > bestReach {
+			best, bestReach = number, r
+		}
+	}
+	return best, nil
+}
+
+// reach is how far packets can go from a port's default source address.
+type reach int
+
+const (
+	portDown reach = iota
+	noSource
+	onlyMAC
+	onLink
+	routable
+)
+
+func (d *Device) reach(port Port) reach {
+	if !port.usable() {
+		return portDown
+	}
+	source, err := d.findGIDCheaply(port.Number, GIDEntry{}, GID{})
+	if err != nil {
+		return noSource
+	}
+	s, err := d.localGIDs.recall(source)
+	switch {
+	case err != nil, s == fromMAC:
+		return onlyMAC
+	case source.Type != GIDTypeIB && source.GID.Addr().IsLinkLocalUnicast():
+		return onLink
+	}
+	return routable
+}
+
+// settleOnBestPort makes a port the home if it reaches further than the first
+// active one, and returns the default port's reach.
+func (d *Device) settleOnBestPort() (best reach) {
+	for _, port := range d.ports {
+		r := d.reach(port)
+		if r > best && best != portDown {
+			d.home.port = port.Number
+		}
+		best = max(best, r)
+	}
+	return best
+}
