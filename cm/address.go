@@ -2,7 +2,6 @@ package cm
 
 import (
 	"cmp"
-	"context"
 	"net"
 	"net/netip"
 	"slices"
@@ -12,29 +11,6 @@ import (
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/invalid"
 )
-
-// lookup returns what "host:port" stands for. An empty host is every address.
-func lookup(ctx context.Context, address string) ([]netip.AddrPort, error) {
-	host, service, err := net.SplitHostPort(address)
-	if err != nil {
-		return nil, err
-	}
-	port, err := net.DefaultResolver.LookupPort(ctx, "tcp", service)
-	if err != nil {
-		return nil, err
-	}
-	if host == "" {
-		return []netip.AddrPort{netip.AddrPortFrom(netip.IPv6Unspecified(), uint16(port))}, nil
-	}
-	// Unlike LookupNetIP, this keeps a zone.
-	found, err := net.DefaultResolver.LookupIPAddr(ctx, host)
-	addrs := make([]netip.AddrPort, len(found))
-	for i, ip := range found {
-		addr, _ := netip.AddrFromSlice(ip.IP)
-		addrs[i] = netip.AddrPortFrom(addr.Unmap().WithZone(ip.Zone), uint16(port))
-	}
-	return addrs, err
-}
 
 // withHost gives a source that is only a port the wildcard of its destination's family.
 func withHost(source netip.AddrPort, destination netip.Addr) netip.AddrPort {
@@ -69,8 +45,8 @@ func toKernel(addr netip.AddrPort) (cmid.Addr, error) {
 	return converted, nil
 }
 
-// addresses returns an ID's two ends. The kernel gives a request's no zone.
-func addresses(bound cmid.Binding) (local, remote netip.AddrPort) {
+// ends returns an ID's two ends. The kernel gives a request's no zone.
+func ends(bound cmid.Binding) (local, remote netip.AddrPort) {
 	if ip := bound.Local.Addr(); bound.Local.Scope == 0 && ip.Is6() && ip.IsLinkLocalUnicast() {
 		bound.Local.Scope = interfaceWith(ip)
 	}

@@ -6,6 +6,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/addresses"
 	"github.com/goverbs/goverbs/internal/cmid"
 )
 
@@ -18,7 +19,7 @@ func TestSpellingsOfAnAddress(t *testing.T) {
 		":65535":                  {AddrPort: netip.MustParseAddrPort("[::]:65535")},
 		"0.0.0.0:1":               {AddrPort: netip.MustParseAddrPort("0.0.0.0:1")},
 	} {
-		found, err := lookup(t.Context(), address)
+		found, err := addresses.Lookup(t.Context(), address)
 		if err != nil || len(found) != 1 {
 			t.Fatalf("%s is %v, %v", address, found, err)
 		}

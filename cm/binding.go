@@ -24,6 +24,8 @@ type place struct {
 	required uverbs.QPConfig
 }
 
+func (p place) Close() error { return p.id.Close() }
+
 func locate(id cmid.ID) (place, error) {
 	transport := uverbs.RC
 	if id.Space() == cmid.Datagram {
@@ -41,7 +43,7 @@ func locate(id cmid.ID) (place, error) {
 		id: id, device: bound.Device,
 		required: uverbs.QPConfig{Type: transport, Port: bound.Port, PKeyIndex: int(attr.PkeyIndex), QKey: uverbs.QKey(attr.Qkey)},
 	}
-	p.local, p.remote = addresses(bound)
+	p.local, p.remote = ends(bound)
 	return p, err
 }
 

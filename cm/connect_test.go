@@ -237,7 +237,8 @@ func TestAddresses(t *testing.T) {
 
 	hosts := must(os.ReadFile("/etc/hosts"))(t)
 	t.Cleanup(func() { check(t, os.WriteFile("/etc/hosts", hosts, 0)) })
-	check(t, os.WriteFile("/etc/hosts", fmt.Appendf(nil, "%v both.test\n%v both.test second.test\n::1 second.test\n", routable, h.addr), 0))
+	check(t, os.WriteFile("/etc/hosts", fmt.Appendf(nil, "%v both.test\n%v both.test second.test\n::1 second.test\n"+
+		"127.0.1.1 debian.test\n%[1]v debian.test\n", routable, h.addr), 0))
 
 	for _, test := range []struct {
 		listen, dial string
@@ -253,6 +254,9 @@ func TestAddresses(t *testing.T) {
 		{"0.0.0.0", h.addr.String(), h.addr},
 		{"both.test", h.addr.String(), h.addr},
 		{"", "second.test", h.addr},
+		{h.addr.String(), "both.test", h.addr},
+		{routable.String(), "both.test", routable},
+		{"debian.test", "debian.test", routable},
 	} {
 		t.Run(test.listen+" from "+test.dial, func(t *testing.T) {
 			l := keep(cm.Listen(net.JoinHostPort(test.listen, "0"), cm.Options{}))(t)
@@ -268,6 +272,14 @@ func TestAddresses(t *testing.T) {
 
 	l := keep(cm.Listen("0.0.0.0:0", cm.Options{}))(t)
 	wantError(t, errorOf(cm.Dial(patient(t), at(routable, l.Addr().Port()), nil, cm.Options{})), "connect", syscall.ECONNREFUSED)
+	// The loopback address fails too, but says less.
+	wantError(t, errorOf(cm.Dial(patient(t), "second.test:1", nil, cm.Options{})), "connect", syscall.ECONNREFUSED, "[::1]:1")
+
+	// Were the other address tried, nobody would answer.
+	l = keep(cm.Listen(":0", cm.Options{}))(t)
+	dialled := dial(patient(t), fmt.Sprint("both.test:", l.Addr().Port()), nil, cm.Options{})
+	check(t, must(l.Next(patient(t)))(t).Reject([]byte("busy")))
+	wantError(t, errorOf(dialled()), "connect", syscall.ECONNREFUSED, "rejected by the peer")
 }
 
 func awaitGID(t *testing.T, device string, addr netip.Addr) {

@@ -116,7 +116,7 @@ func (c *UDConn) watch() {
 
 func (c *UDConn) enqueue(event cmid.Event) {
 	if bound, err := event.Request.Binding(); err == nil {
-		_, remote := addresses(bound)
+		_, remote := ends(bound)
 		select {
 		case c.lookups <- &Lookup{conn: c, id: event.Request, remote: remote, privateData: event.PrivateData}:
 			return

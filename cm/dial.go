@@ -1,13 +1,14 @@
 package cm
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/addresses"
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/invalid"
 )
@@ -16,52 +17,77 @@ import (
 const resolveTimeout = 4 * time.Second
 
 // Dial connects to address, with a QP as [Options.QP] describes, in a PD of its
-// own. It is [Resolve] and [Route.Connect].
+// own. It is [Resolve] and [Route.Connect], at each of a name's addresses until a
+// listener accepts, or refuses with private data. It goes on to the next when one
+// fails, and also, without giving that one up, after two seconds or its share of
+// ctx's deadline.
 func Dial(ctx context.Context, address string, privateData []byte, options Options) (*Conn, error) {
 	if err := checkPrivateData(privateData, MaxConnectData); err != nil {
 		return nil, fail("connect", address, err)
 	}
-	route, err := Resolve(ctx, address, options)
-	if err != nil {
-		return nil, err
+	if err := options.check(); err != nil {
+		return nil, fail("resolve address", address, err)
 	}
-	return route.Connect(ctx, privateData)
+	// Attempts overlap, but the CQs in the options may allow only one user at a time.
+	turn := make(chan struct{}, 1)
+	conn, err := addresses.Try(ctx, address, func(ctx context.Context, addr netip.AddrPort) (*Conn, error) {
+		p, err := resolveOne(ctx, cmid.Connected, addr, options)
+		if err != nil {
+			return nil, err
+		}
+		route := newRoute(p, options)
+		route.turn = turn
+		conn, err := route.Connect(ctx, privateData)
+		if refusal, ok := errors.AsType[*RejectError](err); ok && refusal.isFromProgram() {
+			return nil, addresses.Final(err)
+		}
+		return conn, err
+	})
+	return conn, fail("resolve address", address, err)
 }
 
 // Route is the way to a listener: its device is known, and nothing has been sent.
 // It is good for one Connect, or else must be closed. It is safe for concurrent use.
 type Route struct{ pending }
 
+func newRoute(p place, options Options) *Route {
+	return &Route{pending{binding: newBinding(p), options: options.detach()}}
+}
+
 // Resolve finds the device and the path to address, which is "host:port" as in
 // [net.Dial]. Of a name's addresses, it takes the first that a device reaches.
+// Only [Dial] goes on to the others if nothing listens there.
 func Resolve(ctx context.Context, address string, options Options) (*Route, error) {
 	p, err := resolve(ctx, cmid.Connected, address, options)
 	if err != nil {
 		return nil, err
 	}
-	return &Route{pending{binding: newBinding(p), options: options.detach()}}, nil
+	return newRoute(p, options), nil
 }
 
 func resolve(ctx context.Context, space cmid.PortSpace, address string, options Options) (place, error) {
 	if err := options.check(); err != nil {
 		return place{}, fail("resolve address", address, err)
 	}
-	candidates, first := lookup(ctx, address)
-	for _, candidate := range candidates {
-		id, err := newID(space)
-		if err != nil {
-			return place{}, fail("resolve address", address, err)
-		}
-		p, err := resolveOne(ctx, id, candidate, options)
-		if err == nil {
-			return p, nil
-		}
-		first = cmp.Or(first, withCleanup(err, id.Close()))
-	}
-	return place{}, fail("resolve address", address, first)
+	p, err := addresses.Try(ctx, address, func(ctx context.Context, addr netip.AddrPort) (place, error) {
+		return resolveOne(ctx, space, addr, options)
+	})
+	return p, fail("resolve address", address, err)
 }
 
-func resolveOne(ctx context.Context, id cmid.ID, destination netip.AddrPort, options Options) (p place, err error) {
+func resolveOne(ctx context.Context, space cmid.PortSpace, destination netip.AddrPort, options Options) (place, error) {
+	id, err := newID(space)
+	if err != nil {
+		return place{}, fail("resolve address", destination.String(), err)
+	}
+	p, err := resolveID(ctx, id, destination, options)
+	if err != nil {
+		return place{}, withCleanup(err, id.Close())
+	}
+	return p, nil
+}
+
+func resolveID(ctx context.Context, id cmid.ID, destination netip.AddrPort, options Options) (p place, err error) {
 	if err := resolveAddress(ctx, id, destination, options); err != nil {
 		return p, fail("resolve address", destination.String(), explainAddress(err))
 	}
@@ -93,7 +119,7 @@ func resolveAddress(ctx context.Context, id cmid.ID, destination netip.AddrPort,
 		// The kernel would pick any device, and then find no route.
 		return syscall.ENODEV
 	case from.IsValid() && from.Addr().Is4() != to.Addr().Is4():
-		return invalid.Errorf("Source is %v, of another IP family", options.Source)
+		return fmt.Errorf("%w (%w)", invalid.Errorf("Source is %v, of another IP family", options.Source), syscall.EAFNOSUPPORT)
 	case options.TOS != nil:
 		if err := id.SetTOS(*options.TOS); err != nil {
 			return err

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 	"unicode"
@@ -56,6 +57,7 @@ const (
 	// RejectStale means that the peer still has a connection to a QP of this number.
 	RejectStale RejectReason = 10
 	// RejectByPeer means that the peer's program refused, or closed the request.
+	// Linux also says so, without private data, if only its other addresses listen at the port.
 	RejectByPeer RejectReason = 28
 )
 
@@ -81,6 +83,11 @@ type RejectError struct {
 
 func (e *RejectError) Error() string { return fmt.Sprintf("connection refused: %v", e.Reason) }
 func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
+
+// isFromProgram reports whether the refusal cannot be the peer's kernel's.
+func (e *RejectError) isFromProgram() bool {
+	return e.Reason == RejectByPeer && slices.ContainsFunc(e.PrivateData, func(b byte) bool { return b != 0 })
+}
 
 // fail wraps err, if there is one and it does not name its step yet.
 func fail(op, addr string, err error) error {

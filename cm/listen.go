@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/addresses"
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -40,20 +41,36 @@ func Listen(address string, options Options) (*Listener, error) {
 	return &Listener{id: id, addr: fromKernel(bound.Local), options: options.detach()}, nil
 }
 
+// bind binds a new ID to the first of a name's addresses that this machine can use.
 func bind(space cmid.PortSpace, address string, options Options) (cmid.ID, error) {
-	candidates, err := lookup(context.Background(), address)
+	candidates, err := addresses.Lookup(context.Background(), address)
 	if err := cmp.Or(options.check(), err); err != nil {
 		return nil, fail("bind", address, err)
 	}
-	// Like package net, this prefers a name's IPv4 address.
-	chosen := candidates[max(slices.IndexFunc(candidates, func(a netip.AddrPort) bool { return a.Addr().Is4() }), 0)]
-	local, err := toKernel(chosen)
+	// Like package net, this prefers IPv4.
+	slices.SortStableFunc(candidates, func(a, b netip.AddrPort) int { return a.Addr().BitLen() - b.Addr().BitLen() })
+	var failures []error
+	for _, candidate := range candidates {
+		id, err := bindOne(space, candidate, options)
+		if err == nil {
+			return id, nil
+		}
+		failures = append(failures, fail("bind", candidate.String(), err))
+		if !addresses.IsUnusable(err) {
+			break
+		}
+	}
+	return nil, addresses.Blame(failures)
+}
+
+func bindOne(space cmid.PortSpace, addr netip.AddrPort, options Options) (cmid.ID, error) {
+	local, err := toKernel(addr)
 	if err != nil {
-		return nil, fail("bind", address, err)
+		return nil, err
 	}
 	id, err := newID(space)
 	if err != nil {
-		return nil, fail("bind", address, err)
+		return nil, err
 	}
 	switch {
 	case local.Addr().IsLoopback():
@@ -69,7 +86,7 @@ func bind(space cmid.PortSpace, address string, options Options) (cmid.ID, error
 		err = blamePort(id, local, id.Bind(local))
 	}
 	if err != nil {
-		return nil, fail("bind", address, withCleanup(explainAddress(err), id.Close()))
+		return nil, withCleanup(explainAddress(err), id.Close())
 	}
 	return id, nil
 }

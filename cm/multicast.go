@@ -47,7 +47,7 @@ func (c *UDConn) Join(ctx context.Context, group netip.Addr, options JoinOptions
 	if err := c.needQP(ctx); err != nil {
 		return nil, g.fail("join", err)
 	}
-	id, err := bind(cmid.Datagram, c.options.Source.String(), c.options)
+	id, err := bindOne(cmid.Datagram, c.options.Source, c.options)
 	if err != nil {
 		return nil, c.interrupted("join", g.addr.String(), err)
 	}
