@@ -2,12 +2,16 @@ package rdmanet
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 	"reflect"
+	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/invalid"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // Config adjusts connections. Zero fields mean the defaults, and the two ends need
@@ -16,8 +20,9 @@ type Config struct {
 	_ [0]func()
 	// ReadBuffer is how many bytes the peer can write ahead of Read, and WriteBuffer
 	// how many can be on their way to it. Each is from 4 KiB to 256 MiB, and 128 KiB
-	// by default. A connection locks both in memory, with one page more, and on
-	// some devices its queues.
+	// by default. Each is locked in memory only while it is busy, and while such
+	// buffers have less than half of the locked-memory limit. Otherwise the stream
+	// passes, more slowly, through 24 KiB that a connection always locks.
 	ReadBuffer, WriteBuffer int
 	// QueueDepth is the size of the send queue and of the receive queue, where each
 	// small Write takes an entry. It is from 16 to 32768, within the device's
@@ -72,6 +77,14 @@ func (c *Config) complete() error {
 	return c.check()
 }
 
+// sendDepth leaves a connection's completions one short of twice QueueDepth, which
+// halves the CQ on mlx5: its ring is a power of two, with one entry to spare.
+func (c *Config) sendDepth() int { return c.QueueDepth - 1 }
+
+func (c *Config) qp() uverbs.QPConfig {
+	return uverbs.QPConfig{SendDepth: c.sendDepth(), RecvDepth: c.QueueDepth, SendSGEs: 1, RecvSGEs: 1, MaxInline: maxInline}
+}
+
 func (c *Config) check() error {
 	if !reflect.ValueOf(c.CM.QP).IsZero() {
 		return invalid.Errorf("CM.QP is set, but the protocol decides the QP")
@@ -94,6 +107,11 @@ func (c *Config) check() error {
 	}
 	if c.HandshakeTimeout < 0 {
 		return invalid.Errorf("HandshakeTimeout is %v, below the minimum of 0s", c.HandshakeTimeout)
+	}
+	// The default sizes are nobody's demand, so under a lower limit they just stay unlocked.
+	if size := max(c.ReadBuffer, c.WriteBuffer); size > defaultBuffer && uint64(size) > sys.Pinnable() {
+		return fmt.Errorf("%w: a buffer of %d bytes exceeds the locked-memory limit of %d; lower ReadBuffer and WriteBuffer, "+
+			"or raise RLIMIT_MEMLOCK (ulimit -l, or LimitMEMLOCK in systemd)", syscall.ENOMEM, size, sys.Pinnable())
 	}
 	return nil
 }

@@ -39,9 +39,18 @@ type Conn struct {
 	allowance allowance
 	// peerSlot is the one of the peer's slots that our next offer is written to.
 	peerSlot uint32
+	// recalled says that we await messageReturn, and owesReturn that the peer does.
+	recalled, owesReturn bool
 	// span holds an encoded offer. A local array would escape to the heap.
 	span                        [spanSize]byte
 	readDeadline, writeDeadline deadline
+
+	readBuffer, writeBuffer buffer
+	// review ends a period in which the buffers' use is measured, if reviewing is set.
+	review    *time.Timer
+	reviewing bool
+	// background has the goroutines that lock and unlock the buffers.
+	background sync.WaitGroup
 
 	// ours is how far the program has closed the connection, and theirs how far the peer has.
 	ours, theirs closure
@@ -68,9 +77,11 @@ type Conn struct {
 	unanswered int
 	owesProbe  bool
 
-	// ended is closed when err is set, and released when releaseErr is.
-	ended, released chan struct{}
-	releaseErr      error
+	// lifetime ends when err is set, and released is closed when releaseErr is.
+	lifetime    context.Context
+	endLifetime context.CancelFunc
+	released    chan struct{}
+	releaseErr  error
 }
 
 // closure is how much of a connection one end has closed.
@@ -113,7 +124,7 @@ func (c *Conn) Read(b []byte) (int, error) {
 }
 
 func (c *Conn) readBuffered(b []byte) int {
-	ring, start := c.incoming.Bytes()[:c.in.size], c.in.start
+	ring, start := c.readBuffer.memory, c.in.start
 	c.mu.Unlock()
 	n := copy(b, ring[start:])
 	copy(b[n:], ring)
@@ -160,19 +171,23 @@ func (c *Conn) whyNotWrite() error {
 	return c.err
 }
 
-// sendData posts b, which has room. It returns len(b), or zero if writing has ended.
+// sendData posts b, which has room. It returns len(b), or zero if that has changed
+// while b was copied.
 func (c *Conn) sendData(b []byte, inline bool) int {
 	wr := uverbs.SendWR{Op: uverbs.OpWriteImm, Imm: uint32(kindData | message(len(b)))}
 	if inline {
 		wr.Inline = b
 	} else {
-		wr.Local = c.outgoing.Slice(int(c.out.next), int(c.out.next)+len(b))
+		ring, offset := c.sendRing(), c.out.next
+		wr.Local = ring.Slice(int(offset), int(offset)+len(b))
+		memory := wr.Local.Bytes()
 		c.mu.Unlock()
-		copy(wr.Local.Bytes(), b)
+		copy(memory, b)
 		c.mu.Lock()
-		if c.whyNotWrite() != nil {
+		if c.whyNotWrite() != nil || ring != c.sendRing() || offset != c.out.next || uint32(len(b)) > c.allowance.room() {
 			return 0
 		}
+		c.carry(&c.writeBuffer, len(b))
 	}
 	wr.Remote = c.allowance.take(uint32(len(b))).remote()
 	c.post(&wr, false)
@@ -182,6 +197,8 @@ func (c *Conn) sendData(b []byte, inline bool) int {
 	c.out.data = c.out.last()
 	return len(b)
 }
+
+func (c *Conn) sendRing() *uverbs.MR { return cmp.Or(c.writeBuffer.region, c.stage) }
 
 // CloseWrite ends the stream to the peer, which reads io.EOF after what was
 // written and can go on writing. Close must still be called.

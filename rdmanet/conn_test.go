@@ -130,19 +130,20 @@ func TestBothEndsCloseAtOnce(t *testing.T) {
 }
 
 func TestBackPressure(t *testing.T) {
-	a, b := pair(t, smallest)
-	data := pattern(make([]byte, 3*smallest.ReadBuffer), 0)
+	const writeAhead = 128 << 10
+	a, b := pair(t, rdmanet.Config{})
+	data := pattern(make([]byte, 2*writeAhead), 0)
 	// The peer's buffer fills although nobody reads, and then nothing more goes.
-	must(a.Write(data[:smallest.ReadBuffer]))(t)
+	must(a.Write(data[:writeAhead]))(t)
 	check(t, a.SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
-	n, err := a.Write(data[smallest.ReadBuffer:])
+	n, err := a.Write(data[writeAhead:])
 	wantTimeout(t, err, os.ErrDeadlineExceeded)
 	if n != 0 {
 		t.Fatalf("%d bytes went beyond the peer's buffer", n)
 	}
 
 	check(t, a.SetWriteDeadline(time.Time{}))
-	rest := background(t, func() error { return errorOf(a.Write(data[smallest.ReadBuffer:])) })
+	rest := background(t, func() error { return errorOf(a.Write(data[writeAhead:])) })
 	check(t, receive(b, len(data)))
 	check(t, rest())
 }
@@ -241,14 +242,22 @@ func TestKeepAlivesLeaveALiveConnectionAlone(t *testing.T) {
 	check(t, receive(b, 10))
 }
 
+func bothLocked(conn *rdmanet.Conn) bool {
+	read, write := conn.Locked()
+	return read && write
+}
+
 func TestNoAllocations(t *testing.T) {
 	if race.Enabled {
 		need.NoRace.Skip(t, "it makes sync.Pool allocate")
 	}
-	for name, size := range map[string]int{"inline": 32, "beyond the buffers": 10_000} {
+	for name, tt := range map[string]struct {
+		config rdmanet.Config
+		size   int
+	}{"inline": {smallest, 32}, "beyond the buffers": {smallest, 10_000}, "locked buffers": {rdmanet.Config{}, 10_000}} {
 		t.Run(name, func(t *testing.T) {
-			a, b := pair(t, smallest)
-			there, back := make([]byte, size), make([]byte, size)
+			a, b := pair(t, tt.config)
+			there, back := make([]byte, tt.size), make([]byte, tt.size)
 			echo := background(t, func() error {
 				for {
 					if _, err := io.ReadFull(b, back); err != nil {
@@ -267,6 +276,12 @@ func TestNoAllocations(t *testing.T) {
 					}
 				}
 			}
+			// Locking a buffer allocates, once for as long as it is busy.
+			for tt.config.ReadBuffer == 0 && (!bothLocked(a) || !bothLocked(b)) {
+				trips()
+			}
+			a.ExtendPeriod()
+			b.ExtendPeriod()
 			runtime.GC()
 			if allocations := testing.AllocsPerRun(6, trips); allocations != 0 {
 				t.Errorf("eight round trips make %v allocations", allocations)

@@ -16,8 +16,7 @@ type deadline struct {
 func (d *deadline) init(c *Conn) {
 	d.conn = c
 	// The timer may be late for a deadline that has been replaced, so it looks again.
-	d.timer = time.AfterFunc(time.Hour, c.locked(func() { d.set(d.at) }))
-	d.timer.Stop()
+	d.timer = c.newTimer(func() { d.set(d.at) })
 }
 
 func (d *deadline) set(at time.Time) {

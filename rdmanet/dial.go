@@ -42,10 +42,10 @@ func (c Config) dial(ctx context.Context, address string) (*Conn, error) {
 }
 
 func (c *Conn) connect(ctx context.Context, route *cm.Route) error {
-	if err := c.open(route, &c.config); err != nil {
+	if err := c.open(ctx, route, &c.config); err != nil {
 		return err
 	}
-	link, err := route.Connect(ctx, c.greeting().encode())
+	link, err := route.Connect(ctx, c.greet())
 	if err != nil {
 		return err
 	}

@@ -12,6 +12,18 @@ func ReverseByteOrder(t *testing.T) {
 // Probe acts as if a keepalive were due.
 func (c *Conn) Probe() { c.locked(c.probe)() }
 
+// EndPeriod acts as if the time in which the buffers' use is measured were over.
+func (c *Conn) EndPeriod() { c.locked(c.reviewBuffers)() }
+
+// ExtendPeriod keeps a period that has begun from ending.
+func (c *Conn) ExtendPeriod() { c.locked(func() { c.review.Stop() })() }
+
+// Locked reports which of the buffers are locked.
+func (c *Conn) Locked() (read, write bool) {
+	c.locked(func() { read, write = c.readBuffer.region != nil, c.writeBuffer.region != nil })()
+	return read, write
+}
+
 // Answered reports whether the peer has been heard since the last probe.
 func (c *Conn) Answered() (answered bool) {
 	c.locked(func() { answered = c.unanswered == 0 })()

@@ -83,22 +83,29 @@ func FuzzMessages(f *testing.F) {
 	}
 	slot := [spanSize]byte{0: 1, 12: 1, 15: 1}
 	seed, _ := binary.Append(nil, binary.BigEndian, []step{
-		{2048, 2048, 100, slot}, {kindGrant | 9, spanSize, 4000, slot}, {2000, 2000, 1, slot}, {messageShutdown, 0, 0, slot}, {1, 1, 0, slot},
+		{2048, 2048, 100, slot}, {kindGrant | 9, spanSize, 4000, slot}, {2000, 2000, 1, slot},
+		{messageRecall, 0, 2, slot}, {messageReturn, 0, 3, slot}, {messageShutdown, 0, 0, slot}, {1, 1, 0, slot},
 	})
 	f.Add(seed)
 	f.Fuzz(func(t *testing.T, script []byte) {
-		c := newConn(Config{ReadBuffer: minBuffer + 1, QueueDepth: minDepth})
-		c.allowance, c.slotBytes = newAllowance(greeting{Credits: 8, Buffer: span{Len: 100}}), make([]byte, slotCount*spanSize)
+		c := newConn(Config{ReadBuffer: 3*maxLanding + 1, QueueDepth: minDepth})
+		c.allowance, c.peer.Flags = newAllowance(greeting{Credits: 8, Buffer: span{Len: 100}}), flagNative
+		c.landingBytes, c.slotBytes = make([]byte, maxLanding), make([]byte, slotCount*spanSize)
+		// With no device, the buffer must not be found to have become busy.
+		c.readBuffer.carried = busyBytes
+		c.in.promise(false)
 		for s, steps := (step{}), bytes.NewReader(script); binary.Read(steps, binary.BigEndian, &s) == nil; {
 			copy(c.slotBytes, bytes.Repeat(s.Slot[:], slotCount))
+			c.recalled = s.Local%3 == 0
 			if err := c.receive(s.Message, int(s.Length)); err != nil {
 				wantViolation(t, err)
 				return
 			}
 			c.in.consume(min(int(s.Local), c.in.buffered))
-			if c.in.halfIsFree() {
-				if offset := c.in.promise(); offset != 0 && offset != c.in.half() {
-					t.Fatalf("offered the half at %d", offset)
+			if direct := s.Local%2 == 0; c.in.canPromise(direct) {
+				o := c.in.promise(direct)
+				if end := o.offset + o.left; o.left == 0 || end > c.in.size || !direct && end > maxLanding {
+					t.Fatalf("offered %+v", o)
 				}
 			}
 			if in := c.in; min(in.start, in.buffered, in.promised) < 0 || in.start >= in.size || in.buffered+in.promised > in.size {
@@ -117,17 +124,17 @@ func FuzzMessages(f *testing.F) {
 func TestCreditsNeverRunOutForGood(t *testing.T) {
 	for _, depth := range []int{minDepth, minDepth + 1, 25, defaultDepth, maxDepth} {
 		in := newInbox(maxBuffer, depth)
-		a := newAllowance(greeting{Credits: in.window, Buffer: span{Len: uint32(in.half())}})
+		a := newAllowance(greeting{Credits: in.window, Buffer: span{Len: uint32(in.promise(true).left)}})
 		for sent := 0; sent < 200_000; {
 			burst := 0
 			for ; a.room() > 0; burst++ {
 				a.take(1)
-				if err := in.arrive(kindData|1, 1); err != nil {
+				if err := in.arrive(kindData|1, 1, nil, nil); err != nil {
 					t.Fatal(err)
 				}
 			}
 			sent += burst
-			if burst > depth-controlReserve || in.arrived-in.granted < in.window/2 {
+			if burst > depth-controlReserve || !in.owesCredits() {
 				t.Fatalf("depth %d: stuck after %d messages, %d of them at once", depth, sent, burst)
 			}
 			if err := a.renew(in.grant()); err != nil {
@@ -174,7 +181,7 @@ func TestFullOutboxAwaitsACompletion(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
 	for range 100 {
 		start := mark{math.MaxUint32 - 100, math.MaxUint32 - 10_000}
-		o := outbox{depth: minDepth + random.Uint32N(9), size: minBuffer + random.Uint32N(9), posted: start, signaled: start, acked: start}
+		o := outbox{depth: minDepth - 1 + random.Uint32N(9), size: minBuffer + random.Uint32N(9), posted: start, signaled: start, acked: start}
 		var coming []mark
 		for longest := uint32(1) << random.IntN(14); o.posted.requests != 1000; {
 			n := min(1+random.Uint32N(longest), o.room(false))

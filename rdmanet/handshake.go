@@ -6,16 +6,21 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // newConn returns a connection that has yet to be opened and started.
 func newConn(config Config) *Conn {
 	c := &Conn{
 		config: config, flags: hostFlags(),
-		in:    newInbox(config.ReadBuffer, config.QueueDepth),
-		out:   outbox{depth: uint32(config.QueueDepth), size: uint32(config.WriteBuffer)},
-		ended: make(chan struct{}), released: make(chan struct{}),
+		in:       newInbox(config.ReadBuffer, config.QueueDepth),
+		out:      outbox{depth: uint32(config.sendDepth()), size: uint32(min(config.WriteBuffer, maxStage))},
+		released: make(chan struct{}),
 	}
+	c.readBuffer = buffer{size: c.in.size, access: uverbs.RemoteWrite}
+	c.writeBuffer = buffer{size: config.WriteBuffer, access: uverbs.NoAccess}
+	c.review = c.newTimer(c.reviewBuffers)
+	c.lifetime, c.endLifetime = context.WithCancel(context.Background())
 	c.changed.L, c.vacant.L = &c.mu, &c.mu
 	c.pollContext, c.cancelPoll = context.WithCancel(context.Background())
 	c.readDeadline.init(c)
@@ -23,13 +28,14 @@ func newConn(config Config) *Conn {
 	return c
 }
 
-func (c *Conn) greeting() greeting {
+// greet makes the first offer, and returns the greeting that carries it.
+func (c *Conn) greet() []byte {
 	slots := spanOf(c.slots())
 	slots.Len = slotCount
 	return greeting{
 		Version: protocolVersion, Flags: c.flags, Credits: c.in.window,
-		Slots: slots, Buffer: spanOf(c.incoming.Slice(0, c.in.half())),
-	}
+		Slots: slots, Buffer: c.promise(),
+	}.encode()
 }
 
 // start takes over an established link.
@@ -38,7 +44,7 @@ func (c *Conn) start(link *cm.Conn, peer greeting) {
 	defer c.mu.Unlock()
 	c.link, c.peer, c.allowance = link, peer, newAllowance(peer)
 	c.local, c.remote = net.TCPAddrFromAddrPort(link.LocalAddr()), net.TCPAddrFromAddrPort(link.RemoteAddr())
-	// The greeting stands for the first slot. This offers the buffer's second half.
+	// The greeting stands for the first slot. This makes an offer in the second.
 	c.peerSlot = 1
 	c.sendControl()
 	if c.config.KeepAlive > 0 {

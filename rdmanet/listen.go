@@ -111,7 +111,7 @@ func (l *listener) answer(conn *Conn, request *cm.Request) error {
 	if err != nil {
 		return err
 	}
-	if err := conn.open(request, &l.config); err != nil {
+	if err := conn.open(l.ctx, request, &l.config); err != nil {
 		if _, ours := errors.AsType[*uverbs.Error](err); ours {
 			select {
 			case l.shortage <- err:
@@ -122,7 +122,7 @@ func (l *listener) answer(conn *Conn, request *cm.Request) error {
 	}
 	ctx, cancel := context.WithTimeout(l.ctx, l.config.HandshakeTimeout)
 	defer cancel()
-	link, err := request.Accept(ctx, conn.greeting().encode())
+	link, err := request.Accept(ctx, conn.greet())
 	if err != nil {
 		return err
 	}

@@ -1,73 +1,5 @@
 package rdmanet
 
-// controlReserve is how many receives are kept for messages other than data, which
-// the protocol's credits do not count. A message that finds no receive holds up
-// everything behind it, keepalives too, until the peer's program looks at its queue.
-const controlReserve = 8
-
-// An inbox accounts for the ring that the peer writes. The ring is offered half by
-// half, and the peer fills it in order with no gaps.
-type inbox struct {
-	size int
-	// At the offset start are buffered bytes, which wait for Read. After them is the
-	// room that has been promised to the peer.
-	start, buffered, promised int
-	// window is how many data messages the peer may send beyond those that have
-	// arrived. arrived counts those, and granted is its value at the last grant.
-	window, arrived, granted uint16
-}
-
-func newInbox(size, receives int) inbox {
-	half := size / 2
-	return inbox{size: 2 * half, promised: half, window: uint16(receives - controlReserve)}
-}
-
-func (in *inbox) half() int { return in.size / 2 }
-
-func (in *inbox) wrap(offset int) int {
-	if offset >= in.size {
-		return offset - in.size
-	}
-	return offset
-}
-
-// arrive takes a data message whose write had the given length.
-func (in *inbox) arrive(m message, length int) error {
-	if length != m.number() {
-		return violationf("wrote %d bytes and announced %d", length, m.number())
-	}
-	if length > in.promised {
-		return violationf("wrote %d bytes with room for %d", length, in.promised)
-	}
-	in.promised -= length
-	in.buffered += length
-	in.arrived++
-	return nil
-}
-
-func (in *inbox) consume(n int) {
-	in.start = in.wrap(in.start + n)
-	in.buffered -= n
-}
-
-func (in *inbox) halfIsFree() bool { return in.buffered+in.promised <= in.half() }
-
-func (in *inbox) owesGrant() bool { return in.halfIsFree() || in.arrived-in.granted >= in.window/2 }
-
-// grant renews the peer's credits. Unlike librdmacm, which keeps a record of each
-// message until it is read, we can do so as soon as messages have arrived.
-func (in *inbox) grant() message {
-	in.granted = in.arrived
-	return kindGrant | message(in.arrived+in.window)
-}
-
-// promise returns the offset of the free half, which becomes the peer's.
-func (in *inbox) promise() int {
-	offset := in.wrap(in.start + in.buffered + in.promised)
-	in.promised += in.half()
-	return offset
-}
-
 // An allowance is what the peer has let us send.
 type allowance struct {
 	// spans are our own copies of the peer's slots. A used one has no Len.
@@ -126,6 +58,9 @@ func (a *allowance) extend(s span) error {
 	return nil
 }
 
+// giveBack forgets the spans that the peer has offered.
+func (a *allowance) giveBack() { a.spans, a.current = [slotCount]span{}, a.awaited }
+
 // A mark is a point in the send queue: the requests up to it, and the bytes of the
 // write buffer that they use. Both wrap around. It serves as a request's ID.
 type mark struct{ requests, bytes uint32 }
@@ -133,7 +68,8 @@ type mark struct{ requests, bytes uint32 }
 func (m mark) id() uint64   { return uint64(m.requests)<<32 | uint64(m.bytes) }
 func markOf(id uint64) mark { return mark{uint32(id >> 32), uint32(id)} }
 
-// An outbox accounts for the send queue and the write buffer, which is a ring.
+// An outbox accounts for the send queue, and for the ring that its requests send
+// from: the write buffer or the stage.
 type outbox struct {
 	depth, size uint32
 	// next is the offset of the first free byte.
@@ -173,6 +109,13 @@ func (o *outbox) room(inline bool) uint32 {
 func (o *outbox) hasControlRoom() bool { return o.outstanding() < o.depth-1 }
 
 func (o *outbox) outstanding() uint32 { return o.posted.requests - o.acked.requests }
+
+// holdsBytes reports whether a request may still be reading the ring.
+func (o *outbox) holdsBytes() bool { return o.posted.bytes != o.acked.bytes }
+
+// moveTo starts on another ring. Bytes held in the old one count against it until
+// they are acknowledged, so it must be larger if there are any.
+func (o *outbox) moveTo(size int) { o.size, o.next = uint32(size), 0 }
 
 // add counts a request that uses n bytes of the buffer, and reports whether it needs
 // a completion. Those cost wake-ups, so they come just often enough that a full

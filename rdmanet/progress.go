@@ -47,6 +47,9 @@ func (c *Conn) poll() {
 	if err != nil && !errors.Is(err, context.Canceled) {
 		c.end(err)
 	}
+	if c.err == nil {
+		c.unlockIdle()
+	}
 	c.sendControl()
 	c.changed.Broadcast()
 	c.vacant.Signal()
@@ -65,7 +68,7 @@ func (c *Conn) interrupt() {
 func (c *Conn) end(cause error) {
 	if c.err == nil {
 		c.err = cause
-		close(c.ended)
+		c.endLifetime()
 		c.interrupt()
 	}
 }
@@ -77,6 +80,13 @@ func (c *Conn) locked(f func()) func() {
 		defer c.mu.Unlock()
 		f()
 	}
+}
+
+// newTimer returns a timer that is not running, and calls f with c.mu held.
+func (c *Conn) newTimer(f func()) *time.Timer {
+	timer := time.AfterFunc(time.Hour, c.locked(f))
+	timer.Stop()
+	return timer
 }
 
 // attend keeps the connection going while the program does not, and releases it.
@@ -95,7 +105,7 @@ func (c *Conn) attend() {
 			pause.Reset(attendAfter)
 			select {
 			case <-pause.C:
-			case <-c.ended:
+			case <-c.lifetime.Done():
 			}
 			c.mu.Lock()
 		}
@@ -103,8 +113,10 @@ func (c *Conn) attend() {
 	if c.keepAlive != nil {
 		c.keepAlive.Stop()
 	}
+	c.review.Stop()
 	c.mu.Unlock()
-	c.releaseErr = errors.Join(c.link.Close(), c.queues.close())
+	c.background.Wait()
+	c.releaseErr = errors.Join(c.link.Close(), c.queues.close(), unlockShare(c.readBuffer.region), unlockShare(c.writeBuffer.region))
 	close(c.released)
 }
 
@@ -155,88 +167,4 @@ func (c *Conn) failure(wc *uverbs.Completion) error {
 		return syscall.ETIMEDOUT
 	}
 	return fmt.Errorf("%w: %w", syscall.ECONNRESET, wc.Err())
-}
-
-// receive takes a message whose write had the given length.
-func (c *Conn) receive(m message, length int) error {
-	switch {
-	case m.kind() == kindData && c.theirs >= closedWrite:
-		return violationf("wrote after the end of its stream")
-	case m.kind() == kindData:
-		return c.in.arrive(m, length)
-	case m.kind() == kindGrant && length == spanSize:
-		// The peer can write the slot at any time, so only a copy is worth checking.
-		copy(c.span[:], c.slotBytes[c.allowance.awaited*spanSize:])
-		offer, err := decodeSpan(&c.span, c.flags.order())
-		if err != nil {
-			return err
-		}
-		if err := c.allowance.extend(offer); err != nil {
-			return err
-		}
-		return c.allowance.renew(m)
-	case m.kind() == kindGrant && length == 0:
-		return c.allowance.renew(m)
-	case m == messageDisconnect:
-		c.theirs = closedBoth
-	case m == messageShutdown:
-		c.theirs = max(c.theirs, closedWrite)
-	case m.kind() != kindControl:
-		return violationf("sent the unknown message %#x with %d bytes", uint32(m), length)
-	}
-	return nil
-}
-
-// sendControl posts what the peer is owed. What finds the queue full goes after the
-// next completion.
-func (c *Conn) sendControl() {
-	for c.err == nil && c.told != closedBoth && c.out.hasControlRoom() {
-		switch {
-		case c.told != c.ours:
-			c.sendClosure()
-		case c.theirs < closedWrite && c.in.owesGrant():
-			c.sendGrant()
-		case c.owesProbe:
-			c.owesProbe = false
-			c.post(&uverbs.SendWR{Op: uverbs.OpWrite}, true)
-		default:
-			return
-		}
-	}
-}
-
-func (c *Conn) sendClosure() {
-	m := messageShutdown
-	if c.ours == closedBoth {
-		m = messageDisconnect
-	}
-	c.post(&uverbs.SendWR{Op: uverbs.OpWriteImm, Imm: uint32(m)}, true)
-	if c.told == notClosed {
-		c.out.end = c.out.last()
-	}
-	c.told = c.ours
-}
-
-func (c *Conn) sendGrant() {
-	wr := uverbs.SendWR{Op: uverbs.OpWriteImm, Imm: uint32(c.in.grant())}
-	if c.in.halfIsFree() {
-		offset := c.in.promise()
-		spanOf(c.incoming.Slice(offset, offset+c.in.half())).encode(&c.span, c.peer.Flags.order())
-		slots := c.peer.Slots
-		wr.Inline, wr.Remote = c.span[:], span{slots.Addr + uint64(c.peerSlot)*spanSize, slots.Key, spanSize}.remote()
-		c.peerSlot = (c.peerSlot + 1) % slots.Len
-	}
-	c.post(&wr, false)
-}
-
-// post sends a request that has room. One that is awaited is sure to have a completion.
-func (c *Conn) post(wr *uverbs.SendWR, awaited bool) {
-	signal := c.out.add(uint32(wr.Local.Len()), awaited)
-	if !signal {
-		wr.Flags = uverbs.Unsignaled
-	}
-	wr.ID = c.out.posted.id()
-	if _, err := c.qp.PostSend(*wr); err != nil {
-		c.end(err)
-	}
 }

@@ -10,13 +10,9 @@ import (
 	"runtime"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/netlink"
@@ -206,63 +202,5 @@ func TestThousandCyclesLeakNothing(t *testing.T) {
 		}
 		check(t, errors.Join(a.Close(), b.Close(), l.Close()))
 		wantCensus(t, before)
-	})
-}
-
-// The figures are those of docs/rdmanet.md.
-func TestLockedMemory(t *testing.T) {
-	const limitKiB, nobody = 8 << 10, 65534
-	profile := testenv.Guest(t)
-	figures := map[string][]struct {
-		config   rdmanet.Config
-		kib, fit int
-	}{
-		"rxe":  {{rdmanet.Config{}, 260, 31}, {smallest, 12, 682}},
-		"mlx5": {{rdmanet.Config{}, 312, 26}, {smallest, 20, 407}},
-	}[profile]
-	if figures == nil || os.Getpagesize() != 4096 {
-		need.Profile.Skip(t, "the figures are for rxe and mlx5, with pages of 4 KiB")
-	}
-	isolated(t, func() {
-		check(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limitKiB << 10, Max: limitKiB << 10}))
-		check(t, syscall.Setuid(nobody))
-		// mlx5 shares a page of doorbell records among connections, which this pair pays for.
-		const endsPerPage = 32
-		a, b := pair(t, smallest)
-		shared := processStatus(t, "VmPin") - 2*figures[1].kib
-		for _, figure := range figures {
-			before := processStatus(t, "VmPin")
-			c, d := pair(t, figure.config)
-			if kib := (processStatus(t, "VmPin") - before) / 2; kib != figure.kib {
-				t.Errorf("%+v locks %d KiB, want %d", figure.config, kib, figure.kib)
-			}
-			locks := func(ends int) int { return ends*figure.kib + (ends+endsPerPage-1)/endsPerPage*shared }
-			if locks(figure.fit) > limitKiB || locks(figure.fit+1) <= limitKiB {
-				t.Errorf("%d ends lock %d KiB, and one more %d", figure.fit, locks(figure.fit), locks(figure.fit+1))
-			}
-			check(t, errors.Join(c.Close(), d.Close()))
-		}
-		check(t, errors.Join(a.Close(), b.Close()))
-
-		// Both ends count, so the one that does not fit is a dialer's or a listener's.
-		l := listen(t, rdmanet.Config{})
-		var ends []net.Conn
-		for range figures[0].fit / 2 {
-			ends = append(ends, dial(t, rdmanet.Config{}, l.Addr().String()), accept(t, l))
-		}
-		_, err := rdmanet.Dial(rdmatest.Context(t), l.Addr().String())
-		if figures[0].fit%2 == 1 {
-			wantError(t, err, syscall.ECONNREFUSED)
-			err = errorOf(l.Accept())
-			if !err.(*net.OpError).Temporary() { //nolint:errorlint // As net/http does.
-				t.Errorf("%v is not temporary", err)
-			}
-		}
-		wantError(t, err, syscall.ENOMEM, "ulimit -l")
-
-		check(t, errors.Join(ends[0].Close(), ends[1].Close()))
-		c, d := dial(t, rdmanet.Config{}, l.Addr().String()), accept(t, l)
-		check(t, send(c, 10))
-		check(t, receive(d, 10))
 	})
 }

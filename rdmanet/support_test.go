@@ -118,6 +118,12 @@ func wantTimeout(t testing.TB, err, target error) {
 	}
 }
 
+// temporary is how net/http and gRPC tell whether to call Accept again.
+func temporary(err error) bool {
+	cause, ok := err.(interface{ Temporary() bool })
+	return ok && cause.Temporary()
+}
+
 func wantEOF(t testing.TB, r io.Reader) {
 	t.Helper()
 	if n, err := r.Read(make([]byte, 1)); n != 0 || err != io.EOF {

@@ -11,7 +11,8 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// The authority for everything in this file is rdma-core's librdmacm/rsocket.c.
+// The authority for everything in this file is rdma-core's librdmacm/rsocket.c,
+// apart from flagNative and its messages, which librdmacm ignores.
 
 // A message is the immediate value of an RDMA write: a kind and a number.
 type message uint32
@@ -31,6 +32,11 @@ const (
 	// messageDisconnect ends both directions, and messageShutdown the sender's.
 	messageDisconnect = kindControl + 0
 	messageShutdown   = kindControl + 2
+
+	// messageRecall asks for all offers back, so that their memory can be unlocked.
+	// No more are made until messageReturn answers it. Both need flagNative.
+	messageRecall = kindControl + 0x100
+	messageReturn = kindControl + 0x101
 )
 
 func (m message) kind() message { return m & kindMask }
@@ -45,8 +51,7 @@ type span struct {
 
 const (
 	spanSize = 16
-	// slotCount is how many spans an end can be offered at once: one for each half
-	// of its peer's buffer.
+	// slotCount is how many spans an end can be offered at once.
 	slotCount = 2
 )
 
@@ -98,18 +103,25 @@ const protocolVersion = 1
 
 type greetingFlags uint8
 
-// flagBigEndian gives the byte order in which the greeter reads its slots.
-const flagBigEndian greetingFlags = 1 << 0
+const (
+	// flagBigEndian gives the byte order in which the greeter reads its slots.
+	flagBigEndian greetingFlags = 1 << 0
+	// flagNative says that the greeter is this package. It answers messageRecall, and
+	// has a receive for every message that it can be sent.
+	flagNative greetingFlags = 1 << 7
+)
 
 // bigEndian is the order that we declare. Tests reverse it to pass for another machine.
 var bigEndian = cpu.IsBigEndian
 
 func hostFlags() greetingFlags {
 	if bigEndian {
-		return flagBigEndian
+		return flagNative | flagBigEndian
 	}
-	return 0
+	return flagNative
 }
+
+func (f greetingFlags) native() bool { return f&flagNative != 0 }
 
 func (f greetingFlags) order() binary.ByteOrder {
 	if f&flagBigEndian != 0 {
