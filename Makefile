@@ -16,35 +16,22 @@ demo:
 # Neither half keeps two cores busy all the time, so they run side by side.
 test:
 	@scripts/require guest foreign compiler peers
-	@$(MAKE) --no-print-directory -j2 test-guests test-host test-emulated
+	@$(MAKE) --no-print-directory -k -j2 test-guests test-host test-emulated
 
-# $(call compatible,device) runs net/http, TLS and gRPC over rdmanet in a guest.
-compatible = CGO_ENABLED=0 go -C test/netcompat test -vet=off -count=1 -exec 'go -C $(CURDIR) run ./internal/rig/cmd/guest -device $1'
-
-test-host:
-	@scripts/require guest foreign compiler peers
-	GORACE=atexit_sleep_ms=0 go test -race -vet=off ./...
-	CGO_ENABLED=0 GOVERBS_TEST_BOOT=1 go test -vet=off -count=1 -p=2 -timeout=30m ./...
-	CGO_ENABLED=1 go -C bench test ./...
-	go -C bench run ./rxe -trips 10 -kib 64 -runs 1 >/dev/null
-	go -C test/release test -count=1 ./...
-	$(call compatible,rxe)
-	$(call compatible,mlx5)
+MATRIX = go run ./internal/rig/cmd/guesttest
 
 test-guests:
 	@scripts/require guest foreign compiler peers
-	go run ./internal/rig/cmd/guesttest
+	$(MATRIX)
 
-# $(call emulate,GOARCH,emulator) runs mlx5's doorbells on simulated devices.
-emulate = CGO_ENABLED=0 GOARCH=$1 go test -vet=off -count=1 -ldflags=-w -exec '$2' ./mmio ./test/conformance
+test-host:
+	@scripts/require guest foreign compiler peers
+	go -C bench run ./rxe -trips 10 -kib 64 -runs 1 >/dev/null
+	$(MATRIX) -host -p 1 -rows ^host/
 
 test-emulated:
 	@scripts/require foreign
-	$(call emulate,arm64,qemu-aarch64)
-	$(call emulate,ppc64le,qemu-ppc64le -p 65536)
-	$(call emulate,riscv64,qemu-riscv64)
-	$(call emulate,s390x,qemu-s390x) ./internal/sim/plainmlx5 ./provider/...
-	$(call emulate,arm,qemu-arm) ./internal/sim/plainmlx5 ./provider/...
+	$(MATRIX) -host -p 1 -rows ^emulated/
 
 soak:
 	@scripts/require guest compiler

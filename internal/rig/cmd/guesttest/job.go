@@ -14,16 +14,7 @@ import (
 )
 
 // execute boots the job's guest and runs each of its packages there.
-func (j job) execute(ctx context.Context, dir string, opts options) *report {
-	r := &report{verbose: opts.verbose}
-	fmt.Fprintf(&r.text, "=== %s\n", j.name())
-	start := time.Now()
-	r.conclude(j.runAll(ctx, dir, opts, r))
-	fmt.Fprintf(&r.text, "=== %s: %v (%v, %v of CPU)\n\n", j.name(), r.tally, time.Since(start).Round(time.Second), r.cpu.Round(time.Second))
-	return r
-}
-
-func (j job) runAll(ctx context.Context, dir string, opts options, r *report) error {
+func (j job) execute(ctx context.Context, dir string, opts options, r *report) error {
 	cfg := guest.Config{Arch: j.arch, Kernel: j.kernel, Devices: strings.Split(j.device, ","), CPUs: j.cpus}
 	if j.arch == "" {
 		cfg.Programs = dir

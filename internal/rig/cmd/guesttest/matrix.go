@@ -2,7 +2,11 @@
 
 package main
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/goverbs/goverbs/internal/rig/guest"
+)
 
 const (
 	everything  = "./..."
@@ -28,6 +32,7 @@ const (
 // tests whose outcome their difference cannot change.
 var (
 	shortSafety  = except(safety, "Million", "CreateCloseCycles", "FaultAtEvery", "SpinningWait")
+	briefSafety  = except(safety, append([]string{"RandomWalk"}, shortSafety.except...)...)
 	shortInterop = except(interop, "Differential/sweep/RC", "Differential/sweep/UC")
 	shortTool    = except(tool, "Perf", "SelftestCatches", "PingPongPeerLeaves", "Cat")
 	shortNetlink = except(netlink, "TenThousand")
@@ -69,6 +74,17 @@ var matrix = []row{
 	}},
 	{kernel: "6.12", device: "mlx5-realtime,mlx5", cpus: 2, suites: []suite{all(conformance), all(model)}},
 
+	// The ends of the range of kernels.
+	{kernel: guest.Backports, device: "rxe", suites: []suite{
+		all(machine), all(conformance), except(cm, "OneRegion", "Fault"), shortNetlink, shortStreams, briefSafety, all(container), all(doctor),
+	}},
+	{kernel: guest.Backports, device: "mlx5", suites: []suite{
+		all(conformance), cmLayouts, shortNetlink, streamLayouts, briefSafety, all(container), modelProfile,
+	}},
+	{kernel: "5.10", device: "mlx5", suites: []suite{
+		all(conformance), cmLayouts, shortNetlink, streamLayouts, briefSafety, all(container), all(doctor), modelProfile,
+	}},
+
 	// The model's own tests want an adapter that other packages have not altered.
 	{kernel: "6.12", device: "mlx5-ib", suites: []suite{except(model, "Perftest")}},
 	{kernel: "6.1", device: "mlx5", suites: []suite{except(model, "Pyverbs", "Perftest")}},
@@ -107,4 +123,26 @@ var matrix = []row{
 	{kernel: "6.12", device: "mlx5", env: []string{"GOVERBS_CONSERVATIVE=1"}, suites: []suite{conforms(doorbells, polling)}},
 	{arch: "386", kernel: "6.12", device: "mlx5", suites: []suite{only(mmio, "AdapterIsRefused", "OffsetBeyond32Bits")}},
 	{kernel: "6.12", device: "none", suites: []suite{only(conformance, "NoDevice"), all(doctor)}},
+}
+
+// Under qemu-user, mlx5 rings its doorbells on simulated devices. Where it has no
+// barriers, the providers' own tests show what byte order and word size change.
+var (
+	doorbellPackages = []string{mmio, conformance}
+	layoutPackages   = []string{mmio, conformance, "./internal/sim/plainmlx5", "./provider/..."}
+)
+
+var hostRows = []hostRow{
+	{race: true},
+	{boot: true},
+	{module: "bench", cgo: true},
+	{module: "test/release"},
+	{module: "test/netcompat", device: "rxe"},
+	{module: "test/netcompat", device: "mlx5"},
+
+	{arch: "arm64", emulator: "qemu-aarch64", packages: doorbellPackages},
+	{arch: "ppc64le", emulator: "qemu-ppc64le -p 65536", packages: doorbellPackages},
+	{arch: "riscv64", emulator: "qemu-riscv64", packages: doorbellPackages},
+	{arch: "s390x", emulator: "qemu-s390x", packages: layoutPackages},
+	{arch: "arm", emulator: "qemu-arm", packages: layoutPackages},
 }

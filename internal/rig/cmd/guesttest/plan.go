@@ -22,6 +22,8 @@ import (
 // self imports testenv to make guests, not to be tested in them.
 const self = programs.Module + "/internal/rig/cmd/guesttest"
 
+var errNoRow = errors.New("no row matches; -list prints them")
+
 // A job is a row with the packages that it is to test.
 type job struct {
 	row
@@ -81,7 +83,7 @@ func plan(ctx context.Context, rows []row, opts options) ([]job, error) {
 		}
 	}
 	if len(jobs) == 0 {
-		return nil, errors.New("no row matches; -list prints them")
+		return nil, errNoRow
 	}
 	return jobs, nil
 }

@@ -18,21 +18,12 @@ import (
 	"github.com/goverbs/goverbs/internal/rig/need"
 )
 
-// A tally counts tests and subtests. A crash or a broken guest counts as a failure.
-type tally struct{ passed, failed, skipped int }
-
-func (t tally) String() string {
-	return fmt.Sprintf("%d passed, %d failed, %d skipped", t.passed, t.failed, t.skipped)
-}
-
-func (t *tally) add(u tally) {
-	t.passed += u.passed
-	t.failed += u.failed
-	t.skipped += u.skipped
-}
-
 // An event is a record of go tool test2json. Test is empty outside any test.
-type event struct{ Action, Test, Output string }
+type event struct {
+	Action, Package, Test, Output string
+	Key, Value                    string // of an attribute
+	Elapsed                       float64
+}
 
 func parse(ctx context.Context, output io.Reader) ([]event, error) {
 	cmd := exec.CommandContext(ctx, "go", "tool", "test2json")
@@ -41,11 +32,15 @@ func parse(ctx context.Context, output io.Reader) ([]event, error) {
 	if err != nil {
 		return nil, fmt.Errorf("go tool test2json: %w", err)
 	}
+	return decode(bytes.NewReader(out))
+}
+
+func decode(records io.Reader) ([]event, error) {
 	var events []event
-	for dec := json.NewDecoder(bytes.NewReader(out)); dec.More(); {
+	for dec := json.NewDecoder(records); dec.More(); {
 		var e event
 		if err := dec.Decode(&e); err != nil {
-			return nil, fmt.Errorf("go tool test2json: %w", err)
+			return events, fmt.Errorf("read the tests' results: %w", err)
 		}
 		events = append(events, e)
 	}
@@ -54,16 +49,28 @@ func parse(ctx context.Context, output io.Reader) ([]event, error) {
 
 // A report is the outcome of one row.
 type report struct {
-	tally   tally
+	lacks lacks
+	tally tally
+	skips skips
+	// faults sums up each failure in a line.
+	faults  []string
 	cpu     time.Duration
 	verbose bool
 	text    strings.Builder
+}
+
+// fault records a failure, which the caller counts.
+func (r *report) fault(format string, args ...any) {
+	line := fmt.Sprintf(format, args...)
+	r.faults = append(r.faults, line)
+	fmt.Fprintf(&r.text, "FAIL  %s\n", line)
 }
 
 // addPackage records a run of a test binary; ok says whether it exited with 0.
 func (r *report) addPackage(path string, events []event, stderr string, ok bool, took time.Duration) {
 	var count tally
 	running := map[string][]string{} // the output of each test that has not ended
+	needs := map[string]need.Need{}
 	for _, e := range events {
 		output := running[e.Test]
 		switch {
@@ -75,21 +82,26 @@ func (r *report) addPackage(path string, events []event, stderr string, ok bool,
 			continue
 		case e.Test == "":
 			continue
+		case e.Action == "attr" && e.Key == need.Attribute:
+			needs[e.Test] = need.Need(e.Value)
+			continue
 		case e.Action == "pass":
 			count.passed++
 		case e.Action == "fail":
 			count.failed++
 			r.show(output)
+			r.faults = append(r.faults, path+" "+e.Test)
+		case e.Action == "skip" && r.lacks[needs[e.Test]]:
+			count.skipped++
+			r.skips[needs[e.Test]]++
 		case e.Action == "skip":
-			// These tests are not left out: they run on the host.
-			if reason := skipReason(output); !strings.Contains(reason, string(need.Host)) {
-				count.skipped++
-				fmt.Fprintf(&r.text, "skip  %s %s: %s\n", path, e.Test, reason)
-			}
+			count.failed++
+			r.fault("%s %s skipped (%s), %s", path, e.Test, skipReason(output), unexpected(needs[e.Test]))
 		default:
 			continue
 		}
 		delete(running, e.Test)
+		delete(needs, e.Test)
 	}
 
 	if !ok {
@@ -97,9 +109,13 @@ func (r *report) addPackage(path string, events []event, stderr string, ok bool,
 			r.show(running[test])
 			if test != "" {
 				count.failed++
+				r.faults = append(r.faults, path+" "+test+" did not end")
 			}
 		}
-		count.failed = max(count.failed, 1)
+		if count.failed == 0 {
+			count.failed++
+			r.faults = append(r.faults, path+" failed outside its tests")
+		}
 	}
 	verdict := "ok  "
 	if count.failed > 0 {
@@ -120,7 +136,7 @@ func (r *report) require(path string, names []string, events []event) {
 	for _, name := range names {
 		if !slices.ContainsFunc(events, func(e event) bool { return strings.HasPrefix(e.Test, "Test"+name) }) {
 			r.tally.failed++
-			fmt.Fprintf(&r.text, "FAIL  %s: the row asks for Test%s, and there is none\n", path, name)
+			r.fault("%s: the row asks for Test%s, and there is none", path, name)
 		}
 	}
 }
@@ -130,6 +146,15 @@ func (r *report) show(output []string) {
 	if !r.verbose {
 		r.text.WriteString(strings.Join(output, ""))
 	}
+}
+
+// unexpected says what to do about a skip that a row does not expect.
+func unexpected(n need.Need) string {
+	if n == "" {
+		return "which names no need: in place of t.Skip, call Skip on a constant of internal/rig/need"
+	}
+	return fmt.Sprintf("yet the row should have %q: name the need that is truly missing, "+
+		"or correct the rule for this one in internal/rig/cmd/guesttest/expect.go", n)
 }
 
 // skipReason returns the last line that a test logged.
@@ -142,13 +167,13 @@ func skipReason(output []string) string {
 	return "no reason given"
 }
 
-// conclude records how the guest itself fared.
+// conclude records how the guest, or the go command, itself fared.
 func (r *report) conclude(err error) {
 	if err == nil && r.tally.passed+r.tally.failed == 0 {
 		err = errors.New("no test ran")
 	}
 	if err != nil {
 		r.tally.failed = max(r.tally.failed, 1)
-		fmt.Fprintf(&r.text, "FAIL  %v\n", err)
+		r.fault("%v", err)
 	}
 }
