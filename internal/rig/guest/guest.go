@@ -132,7 +132,7 @@ func Boot(ctx context.Context, cfg Config) (*Guest, error) {
 	return boot(ctx, cfg, nil)
 }
 
-func boot(ctx context.Context, cfg Config, cable *cableEnd) (*Guest, error) {
+func boot(ctx context.Context, cfg Config, cables *cableEnds) (*Guest, error) {
 	cfg, err := cfg.withDefaults()
 	if err != nil {
 		return nil, err
@@ -145,7 +145,7 @@ func boot(ctx context.Context, cfg Config, cable *cableEnd) (*Guest, error) {
 	m.cmd.Stdout, m.cmd.Stderr = &g.console, &g.console
 
 	defer context.AfterFunc(ctx, func() { m.Fail(fmt.Errorf("boot: %w", context.Cause(ctx))) })()
-	err = g.start(ctx, cfg, cable)
+	err = g.start(ctx, cfg, cables)
 	if err == nil {
 		_, err = g.receive(Command{})
 	}
@@ -155,16 +155,16 @@ func boot(ctx context.Context, cfg Config, cable *cableEnd) (*Guest, error) {
 	return g, nil
 }
 
-func (g *Guest) start(ctx context.Context, cfg Config, cable *cableEnd) error {
+func (g *Guest) start(ctx context.Context, cfg Config, cables *cableEnds) error {
 	m, p := g.machine, g.machine.platform
-	hw, err := planHardware(cfg.Devices, cable.firstHost())
+	hw, err := planHardware(cfg.Devices, cables.firstHost())
 	if err != nil {
 		return err
 	}
 	if cfg.KVM && cfg.CPUs > 1 && hw.singleThread() {
 		return errors.New("under KVM, this device allows only one CPU")
 	}
-	if p.foreign() && (cable != nil || hw.attaches()) {
+	if p.foreign() && (cables != nil || hw.attaches()) {
 		return fmt.Errorf("adapters and links between guests need an amd64 machine, not %s", p.goarch)
 	}
 	if m.cmd.Err != nil {
@@ -175,12 +175,12 @@ func (g *Guest) start(ctx context.Context, cfg Config, cable *cableEnd) error {
 	}
 	g.env = append(baseEnviron(cfg), hw.environ()...)
 	modules := hw.modules()
-	if cable != nil {
-		if err := cable.plug(m, hw); err != nil {
+	if cables != nil {
+		more, env, err := cables.plug(m, hw)
+		if err != nil {
 			return err
 		}
-		modules = append(modules, control.Module{Name: "virtio_net"})
-		g.env = append(g.env, testenv.PeerVar+"="+cable.peerAddr().String())
+		modules, g.env = append(modules, more...), append(g.env, env...)
 	}
 
 	k, err := p.fetchKernel(ctx, cfg.Kernel)

@@ -194,6 +194,20 @@ func TestPair(t *testing.T) {
 	wantContains(t, client.stdout, "6.12.", "::ffff:192.0.2.1", "20 iters")
 }
 
+func TestBadNetworks(t *testing.T) {
+	for want, c := range map[string]struct {
+		cfg      guest.Config
+		networks []guest.Network
+	}{
+		"from 1 to 16":   {},
+		"takes no bond":  {networks: []guest.Network{{Router: true, Bond: true}}},
+		"only rxe sends": {guest.Config{Devices: []string{"mlx5"}}, guest.Networks},
+	} {
+		_, err := guest.BootNetworks(t.Context(), c.cfg, c.cfg, c.networks...)
+		wantContains(t, fmt.Sprint(err), want)
+	}
+}
+
 func TestBadConfig(t *testing.T) {
 	if runtime.GOARCH != "amd64" {
 		need.Architecture.Skip(t, "guests need amd64")

@@ -6,65 +6,97 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 	"sync"
 
 	"github.com/goverbs/goverbs/internal/rig/guest/control"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 )
 
 // BootPair boots two guests that are joined by a private Ethernet link. The
 // first device of each must be rxe, and sits on that link. Commands find the
 // other guest's address in GOVERBS_TEST_PEER.
 func BootPair(ctx context.Context, first, second Config) (a, b *Guest, err error) {
-	endA, endB, err := socketPair()
-	if err != nil {
-		return nil, nil, err
-	}
-	defer endA.Close()
-	defer endB.Close()
+	guests, err := bootJoined(ctx, [2]Config{first, second}, 1, true)
+	return guests[0], guests[1], err
+}
 
-	const hostA, hostB = 1, 1 + maxAdapters
-	var wg sync.WaitGroup
-	var errA, errB error
-	wg.Go(func() { a, errA = boot(ctx, first, &cableEnd{endA, hostA, hostB}) })
-	wg.Go(func() { b, errB = boot(ctx, second, &cableEnd{endB, hostB, hostA}) })
-	wg.Wait()
-	if err = errors.Join(errA, errB); err == nil {
-		return a, b, nil
+// bootJoined boots two guests with cables between them, which each has as eth0,
+// eth1 and so on.
+func bootJoined(ctx context.Context, configs [2]Config, cables int, forDevice bool) (guests [2]*Guest, err error) {
+	ends := [2]cableEnds{{side: 0, forDevice: forDevice}, {side: 1, forDevice: forDevice}}
+	for range cables {
+		a, b, err := socketPair()
+		if err != nil {
+			return guests, err
+		}
+		defer a.Close()
+		defer b.Close()
+		ends[0].sockets, ends[1].sockets = append(ends[0].sockets, a), append(ends[1].sockets, b)
 	}
-	for _, g := range []*Guest{a, b} {
+	err = onBoth(func(side int) (err error) {
+		guests[side], err = boot(ctx, configs[side], &ends[side])
+		return err
+	})
+	if err != nil {
+		return [2]*Guest{}, errors.Join(err, closeAll(guests))
+	}
+	return guests, nil
+}
+
+// onBoth calls f for the two sides at once.
+func onBoth(f func(side int) error) error {
+	var wg sync.WaitGroup
+	var errs [2]error
+	for side := range errs {
+		wg.Go(func() { errs[side] = f(side) })
+	}
+	wg.Wait()
+	return errors.Join(errs[:]...)
+}
+
+func closeAll(guests [2]*Guest) (err error) {
+	for _, g := range guests {
 		if g != nil {
 			err = errors.Join(err, g.Close())
 		}
 	}
-	return nil, nil, err
+	return err
 }
 
-// A cableEnd is one guest's end of a link, with the host numbers of both.
-type cableEnd struct {
-	socket     *os.File
-	host, peer int
+// cableEnds are one guest's ends of the cables to another.
+type cableEnds struct {
+	sockets []*os.File
+	side    int // 0 or 1
+	// forDevice puts the guest's first device on the only cable. Otherwise the
+	// cables are left for a [Network].
+	forDevice bool
 }
 
 // firstHost returns the host number of a guest's first device; c may be nil.
-func (c *cableEnd) firstHost() int {
+func (c *cableEnds) firstHost() int {
 	if c == nil {
 		return 1
 	}
-	return c.host
+	return 1 + c.side*maxAdapters
 }
 
-func (c *cableEnd) peerAddr() netip.Addr { return addresses(c.peer)[0].Addr() }
-
-func (c *cableEnd) plug(m *Machine, hw hardware) error {
+// plug returns the modules that the cables need, and what commands are told of them.
+func (c *cableEnds) plug(m *Machine, hw hardware) (modules []control.Module, env []string, err error) {
+	for i, socket := range c.sockets {
+		m.AddArgs(
+			"-netdev", fmt.Sprintf("socket,id=cable%d,fd=%d", i, m.AddFile(socket)),
+			"-device", fmt.Sprintf("virtio-net-pci,netdev=cable%d,romfile=,mac=02:00:00:00:%02[1]x:%02x", i, c.firstHost()),
+		)
+	}
+	modules = []control.Module{{Name: "virtio_net"}}
+	if !c.forDevice {
+		return append(modules, networkModules...), nil, nil
+	}
 	if len(hw.adapters) == 0 || hw.adapters[0].Link != control.SoftDummy {
-		return errors.New("the first device of a joined guest must be rxe")
+		return nil, nil, errors.New("the first device of a joined guest must be rxe")
 	}
 	hw.adapters[0].Link = control.SoftCable
-	m.AddArgs(
-		"-netdev", fmt.Sprint("socket,id=cable,fd=", m.AddFile(c.socket)),
-		"-device", fmt.Sprintf("virtio-net-pci,netdev=cable,romfile=,mac=02:00:00:00:00:%02x", c.host),
-	)
-	return nil
+	peer := cableEnds{side: 1 - c.side}
+	return modules, []string{testenv.PeerVar + "=" + addresses(peer.firstHost())[0].Addr().String()}, nil
 }

@@ -4,6 +4,7 @@
 //
 //	go run ./internal/rig/cmd/guest -kernel 6.1 ibv_devinfo
 //	go build -o /tmp/guest ./internal/rig/cmd/guest && go test -exec /tmp/guest ./uverbs
+//	go run ./internal/rig/cmd/guest -network vlan -peer 'ip address' ip address
 //
 // It exits with the command's status, or with 125 if the guest itself failed.
 package main
@@ -52,6 +53,8 @@ func run() (int, error) {
 	timeout := flag.Duration("timeout", 10*time.Minute, "limit on the boot and the command together")
 	console := flag.Bool("console", false, "copy the console to standard error")
 	build := flag.Bool("build", false, "put the programs of cmd, examples and internal/rig/peers on the PATH, as is done for a Go test")
+	network := flag.String("network", "", "join the guest to a second by this `network`: "+strings.Join(networkNames(), ", "))
+	peer := flag.String("peer", "", "shell `command` for the second guest, which ends with the first")
 	flag.Func("env", "set `KEY=value` for the command; may be repeated", func(kv string) error {
 		if strings.Index(kv, "=") < 1 {
 			return errors.New("want KEY=value")
@@ -67,6 +70,9 @@ func run() (int, error) {
 	if cmd.Args = flag.Args(); len(cmd.Args) == 0 {
 		flag.Usage()
 		return 0, errors.New("no command")
+	}
+	if *peer != "" && *network == "" {
+		return 0, errors.New("-peer needs -network")
 	}
 	cfg.Devices = strings.Split(*devices, ",")
 	if *console {
@@ -89,5 +95,8 @@ func run() (int, error) {
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, *timeout, fmt.Errorf("timed out after %v", *timeout))
 	defer cancel()
+	if *network != "" {
+		return runOnNetwork(ctx, cfg, *network, cmd, *peer)
+	}
 	return guest.Run(ctx, cfg, cmd)
 }
