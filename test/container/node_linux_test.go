@@ -18,7 +18,7 @@ const spareAddress = "203.0.113.1"
 func addSpare(t *testing.T) uverbs.DeviceInfo {
 	t.Helper()
 	if !isSoftRoCE(t) {
-		shell(t, "modprobe -a crc32_generic rdma_rxe; modprobe dummy numdummies=0")
+		shell(t, "modprobe -q crc32_generic || true; modprobe rdma_rxe; modprobe dummy numdummies=0")
 	}
 	shell(t, "ip link add spare up type dummy; ip address add "+spareAddress+"/24 dev spare; rdma link add spare type rxe netdev spare")
 	t.Cleanup(func() { shell(t, "rdma link delete spare; ip link delete spare") })

@@ -50,7 +50,7 @@ func TestFromNothing(t *testing.T) {
 	fix := examine(t, "").want(t, checkModules, statusProblem, "no RDMA subsystem")
 	shell(t, fix)
 
-	shell(t, "modprobe crc32_generic; modprobe dummy numdummies=0; ip link add wire up type dummy; ip address add 198.51.100.1/24 dev wire")
+	shell(t, "modprobe -q crc32_generic || true; modprobe dummy numdummies=0; ip link add wire up type dummy; ip address add 198.51.100.1/24 dev wire")
 	t.Cleanup(func() { shell(t, "rdma link delete rxe0; ip link delete wire") })
 	shell(t, examine(t, "").want(t, checkDevices, statusProblem, "no RDMA device"))
 	until(t, "", func(r report) bool { return r.exit == cli.ExitOK })
