@@ -51,31 +51,3 @@ func TestHandlesStateTheirConcurrency(t *testing.T) {
 		}
 	}
 }
-
-func TestImportsPointOneWay(t *testing.T) {
-	allowed := map[string][]string{
-		"rdmanet":           {"cm", "uverbs"},
-		"cm":                {"uverbs", "netlink", "provider/all"},
-		"uverbs/uverbstest": {"uverbs", "provider/mlx5"},
-		"uverbs":            {"netlink"},
-		"provider/all":      {"provider/mlx5", "provider/rxe"},
-		"provider/mlx5":     {"mmio"},
-	}
-	var public []string
-	for _, p := range publicPackages(t) {
-		public = append(public, relative(p.PkgPath))
-	}
-	for _, p := range allPackages(t) {
-		name := relative(p.PkgPath)
-		isUser := strings.HasPrefix(name, "cmd/") || strings.HasPrefix(name, "examples/")
-		for path := range p.Imports {
-			imported := relative(path)
-			if slices.Contains(public, name) && slices.Contains(public, imported) && !slices.Contains(allowed[name], imported) {
-				t.Errorf("%s imports %s", name, imported)
-			}
-			if isUser && strings.HasPrefix(path, modulePath+"/internal/") {
-				t.Errorf("%s imports %s, which users cannot", name, imported)
-			}
-		}
-	}
-}

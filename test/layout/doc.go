@@ -1,0 +1,2 @@
+// Package layout holds every package of the repository to the direction of imports.
+package layout
