@@ -30,9 +30,10 @@ type Config struct {
 	QueueDepth int
 
 	// KeepAlive is the time between probes, which the peer's adapter answers without
-	// its program. After three go unanswered the connection fails with
-	// [syscall.ETIMEDOUT], so within four times KeepAlive of the peer's death. The
-	// default is 5 s. Negative means no probes.
+	// its program. If one goes unanswered for three times as long, the connection fails
+	// with [syscall.ETIMEDOUT], so within four times KeepAlive of the peer's death. A
+	// peer that has only run out of receives is alive. The default is 5 s. Negative
+	// means no probes.
 	KeepAlive time.Duration
 	// Linger is how long Close may wait for the peer's adapter to acknowledge what
 	// was written. The default is 10 s. A peer that has closed already gets at most
@@ -44,12 +45,13 @@ type Config struct {
 	// handshake. The default is 30 s. Dial is limited by its context instead.
 	HandshakeTimeout time.Duration
 	// MaxPending is how many connections a listener holds that are in their
-	// handshake or wait for Accept, each with its buffers. Further requests wait,
-	// up to CM.Backlog of them. The default is 64.
+	// handshake or wait for Accept. Further requests wait, up to CM.Backlog of them, and
+	// take the places of handshakes that have stalled for 2 s. The default is 64.
 	MaxPending int
 
-	// CM is passed to the connection manager. Its Retries is 7 by default, as with
-	// rsockets, and its QP must be zero.
+	// CM is passed to the connection manager. Its QP must be zero. By default Retries
+	// and RNRRetries are 7, as with rsockets, and AckTimeout is short enough for an
+	// adapter's retries to end within three times KeepAlive.
 	CM cm.Options
 }
 
@@ -74,6 +76,10 @@ func (c *Config) complete() error {
 	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, defaultHandshakeTimeout)
 	c.MaxPending = cmp.Or(c.MaxPending, defaultMaxPending)
 	c.CM.Retries = cmp.Or(c.CM.Retries, defaultRetries)
+	c.CM.RNRRetries = cmp.Or(c.CM.RNRRetries, defaultRetries)
+	if c.KeepAlive > 0 {
+		c.CM.AckTimeout = cmp.Or(c.CM.AckTimeout, ackTimeoutFor(c.KeepAlive))
+	}
 	return c.check()
 }
 

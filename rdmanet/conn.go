@@ -3,6 +3,7 @@ package rdmanet
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"io"
 	"net"
 	"os"
@@ -73,9 +74,8 @@ type Conn struct {
 	awaits uint64
 
 	keepAlive *time.Timer
-	// unanswered counts the probes that fell due since the peer was last heard.
-	unanswered int
-	owesProbe  bool
+	silence   silence
+	owesProbe bool
 
 	// lifetime ends when err is set, and released is closed when releaseErr is.
 	lifetime    context.Context
@@ -251,6 +251,8 @@ func (c *Conn) shut(how closure) {
 	c.interrupt()
 }
 
+var errLinger = timeoutError{fmt.Errorf("%w: the peer has not taken all that was written within Linger", syscall.ETIMEDOUT)}
+
 // farewell replaces Linger once the peer has finished, and so needs no more data.
 // It allows for one retry at the usual AckTimeout.
 const farewell = time.Second
@@ -260,7 +262,7 @@ const farewell = time.Second
 // acknowledgement of that peer's last message was lost, our QP must be there to repeat it.
 func (c *Conn) deliver(linger time.Duration) error {
 	giveUp := time.Now().Add(linger)
-	timer := time.AfterFunc(linger, c.locked(func() { c.end(syscall.ETIMEDOUT) }))
+	timer := time.AfterFunc(linger, c.locked(func() { c.end(errLinger) }))
 	defer timer.Stop()
 	for c.err == nil && (c.told != closedBoth || c.out.outstanding() > 0) {
 		if c.peerHasFinished() && time.Until(giveUp) > farewell {

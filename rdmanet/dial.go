@@ -4,33 +4,42 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/addresses"
 )
-
-// network is the Net of errors.
-const network = "rdma"
 
 // Dial is [Config.Dial] with the defaults.
 func Dial(ctx context.Context, address string) (net.Conn, error) { return Config{}.Dial(ctx, address) }
 
 // Dial connects to "host:port" and returns a [*Conn]. The host must be reached
 // through an RDMA device, so on one machine use that device's address, not
-// localhost. The context limits only the dialing. If nobody listens, the error
-// matches [syscall.ECONNREFUSED].
+// localhost. A name's addresses are tried until one connects. The context limits
+// only the dialing. If nobody listens, the error matches [syscall.ECONNREFUSED].
 func (c Config) Dial(ctx context.Context, address string) (net.Conn, error) {
-	conn, err := c.dial(ctx, address)
+	var conn *Conn
+	err := c.complete()
+	if err == nil {
+		conn, err = addresses.Try(ctx, address, c.dial)
+	}
 	if err != nil {
-		return nil, &net.OpError{Op: "dial", Net: network, Err: dialError{err}}
+		return nil, &net.OpError{Op: "dial", Net: network, Addr: literal(address), Err: timeoutError{err}}
 	}
 	return conn, nil
 }
 
-func (c Config) dial(ctx context.Context, address string) (*Conn, error) {
-	if err := c.complete(); err != nil {
-		return nil, err
+// literal returns address for an error's Addr, or nil if it has a name in it.
+func literal(address string) net.Addr {
+	parsed, err := netip.ParseAddrPort(address)
+	if err != nil {
+		return nil
 	}
-	route, err := cm.Resolve(ctx, address, c.CM)
+	return net.TCPAddrFromAddrPort(parsed)
+}
+
+func (c Config) dial(ctx context.Context, address netip.AddrPort) (*Conn, error) {
+	route, err := cm.Resolve(ctx, address.String(), c.CM)
 	if err != nil {
 		return nil, err
 	}
@@ -55,14 +64,4 @@ func (c *Conn) connect(ctx context.Context, route *cm.Route) error {
 	}
 	c.start(link, peer)
 	return nil
-}
-
-// dialError shows a timeout to [net.OpError], which does not look through wrapping.
-type dialError struct{ error }
-
-func (e dialError) Unwrap() error { return e.error }
-
-func (e dialError) Timeout() bool {
-	cause, ok := errors.AsType[net.Error](e.error)
-	return ok && cause.Timeout()
 }

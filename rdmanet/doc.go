@@ -14,6 +14,6 @@
 //
 // RDMA is neither authenticated nor encrypted: use crypto/tls on top, as with TCP.
 // Each connection has a protection domain of its own, in which the peer can write
-// the connection's read buffer and nothing else. A peer that breaks the protocol
+// the connection's incoming data and nothing else. A peer that breaks the protocol
 // ends its connection with an error that matches [syscall.EPROTO].
 package rdmanet

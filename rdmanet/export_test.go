@@ -10,7 +10,7 @@ func ReverseByteOrder(t *testing.T) {
 }
 
 // Probe acts as if a keepalive were due.
-func (c *Conn) Probe() { c.locked(c.probe)() }
+func (c *Conn) Probe() { c.tick() }
 
 // EndPeriod acts as if the time in which the buffers' use is measured were over.
 func (c *Conn) EndPeriod() { c.locked(c.reviewBuffers)() }
@@ -24,9 +24,18 @@ func (c *Conn) Locked() (read, write bool) {
 	return read, write
 }
 
+// UseReceives sends n messages that the peer ignores. Each takes one of its receives.
+func (c *Conn) UseReceives(n int) {
+	c.locked(func() {
+		for range n {
+			c.sendMessage(kindControl+1, true)
+		}
+	})()
+}
+
 // Answered reports whether the peer has been heard since the last probe.
 func (c *Conn) Answered() (answered bool) {
-	c.locked(func() { answered = c.unanswered == 0 })()
+	c.locked(func() { answered = c.silence.ticks == 0 })()
 	return answered
 }
 

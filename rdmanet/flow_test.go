@@ -171,7 +171,7 @@ func TestDefaults(t *testing.T) {
 	if err := c.complete(); err != nil {
 		t.Fatal(err)
 	}
-	if got := fmt.Sprint(c.KeepAlive, c.Linger, c.HandshakeTimeout, c.MaxPending, c.CM.Retries); got != "5s 10s 30s 64 7" {
+	if got := fmt.Sprint(c.KeepAlive, c.Linger, c.HandshakeTimeout, c.MaxPending, c.CM.Retries, c.CM.RNRRetries, c.CM.AckTimeout); got != "5s 10s 30s 64 7 7 468.75ms" {
 		t.Errorf("got %s", got)
 	}
 }

@@ -48,7 +48,7 @@ func (c *Conn) start(link *cm.Conn, peer greeting) {
 	c.peerSlot = 1
 	c.sendControl()
 	if c.config.KeepAlive > 0 {
-		c.keepAlive = time.AfterFunc(c.config.KeepAlive, c.locked(c.probe))
+		c.keepAlive = time.AfterFunc(c.config.KeepAlive, c.tick)
 	}
 	go c.attend()
 }

@@ -3,8 +3,12 @@ package rdmanet
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
+	"slices"
 	"sync"
+	"syscall"
+	"time"
 
 	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -17,26 +21,33 @@ func Listen(address string) (net.Listener, error) { return Config{}.Listen(addre
 // port 0 on a free one. The listener is safe for concurrent use, and its Accept
 // returns a [*Conn]. Closing it resets the connections that have not been accepted.
 //
-// Handshakes go on in the background, and those that fail through the peer's fault
-// are dropped. If a peer is refused for want of our own resources, such as locked
-// memory, Accept says so with an error whose Temporary method returns true, as it
-// would for TCP with no descriptors left. The listener goes on working.
+// Handshakes go on in the background, and those that the peer spoils or gives up are
+// dropped. If one fails for another reason, such as a lack of locked memory or an MTU
+// that the peer does not share, Accept says so with an error whose Temporary method
+// returns true, as it would for TCP with no descriptors left. The listener goes on
+// working. Settings that the device can never grant make Listen fail.
 func (c Config) Listen(address string) (net.Listener, error) {
-	var requests *cm.Listener
-	err := c.complete()
-	if err == nil {
-		requests, err = cm.Listen(address, c.CM)
-	}
+	requests, err := c.listen(address)
 	if err != nil {
-		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
+		return nil, &net.OpError{Op: "listen", Net: network, Addr: literal(address), Err: err}
 	}
 	l := &listener{
 		config: c, requests: requests, addr: net.TCPAddrFromAddrPort(requests.Addr()),
-		pending: make(chan struct{}, c.MaxPending), ready: make(chan *Conn), shortage: make(chan error, 1),
+		pending: make(chan struct{}, c.MaxPending), ready: make(chan *Conn), failure: make(chan error, 1),
 	}
 	l.ctx, l.stop = context.WithCancelCause(context.Background())
 	l.running.Go(l.serve)
 	return l, nil
+}
+
+func (c *Config) listen(address string) (*cm.Listener, error) {
+	if err := c.complete(); err != nil {
+		return nil, err
+	}
+	// Given the QP's sizes, the connection manager checks them against the device.
+	options := c.CM
+	options.QP = c.qp()
+	return cm.Listen(address, options)
 }
 
 type listener struct {
@@ -44,11 +55,12 @@ type listener struct {
 	requests *cm.Listener
 	addr     net.Addr
 
-	// pending has a token for each request from its arrival until it is accepted.
-	pending chan struct{}
-	ready   chan *Conn
-	// shortage holds one error; a crowd of refused peers must not delay Accept.
-	shortage chan error
+	// pending has a token for each request from the start of its handshake until Accept.
+	pending     chan struct{}
+	unconfirmed unconfirmed
+	ready       chan *Conn
+	// failure holds one error; a crowd of refused peers must not delay Accept.
+	failure chan error
 
 	// ctx ends, with the error for Accept, when the listener is closed or fails.
 	ctx     context.Context
@@ -57,22 +69,40 @@ type listener struct {
 	closing sync.Once
 }
 
+// roomInterval is how often a request that waits for room looks for a stalled handshake.
+const roomInterval = 50 * time.Millisecond
+
 func (l *listener) serve() {
 	for {
-		select {
-		case l.pending <- struct{}{}:
-		case <-l.ctx.Done():
-			return
-		}
 		request, err := l.next()
 		if err != nil {
 			l.stop(err)
+			return
+		}
+		if err := l.takePlace(); err != nil {
+			_ = request.Close()
 			return
 		}
 		l.running.Go(func() {
 			l.admit(request)
 			<-l.pending
 		})
+	}
+}
+
+// takePlace waits until fewer than MaxPending requests are pending.
+func (l *listener) takePlace() error {
+	for {
+		if len(l.pending) == cap(l.pending) {
+			l.unconfirmed.dropStalled()
+		}
+		select {
+		case l.pending <- struct{}{}:
+			return nil
+		case <-time.After(roomInterval):
+		case <-l.ctx.Done():
+			return l.ctx.Err()
+		}
 	}
 }
 
@@ -84,7 +114,7 @@ func (l *listener) next() (*cm.Request, error) {
 			return request, err
 		}
 		select {
-		case l.shortage <- err:
+		case l.failure <- err:
 		case <-l.ctx.Done():
 		}
 	}
@@ -94,7 +124,9 @@ func (l *listener) next() (*cm.Request, error) {
 func (l *listener) admit(request *cm.Request) {
 	conn := newConn(l.config)
 	if err := l.answer(conn, request); err != nil {
-		// The peer hears of it, or is gone. There is nobody else to tell.
+		if !isPeersDoing(err) {
+			l.report(fmt.Errorf("a request from %v: %w", request.RemoteAddr(), err))
+		}
 		_, _ = request.Close(), conn.queues.close()
 		return
 	}
@@ -106,28 +138,63 @@ func (l *listener) admit(request *cm.Request) {
 	}
 }
 
+// isPeersDoing reports whether a handshake failed because the peer spoiled it, gave up
+// or stalled. TCP's listeners do not mention such things either.
+func isPeersDoing(err error) bool {
+	if _, verb := errors.AsType[*uverbs.Error](err); verb {
+		return false
+	}
+	return slices.ContainsFunc([]error{
+		syscall.EPROTO, syscall.ECONNABORTED, syscall.ECONNREFUSED, syscall.ETIMEDOUT,
+		cm.ErrDisconnected, context.Canceled, context.DeadlineExceeded,
+	}, func(cause error) bool { return errors.Is(err, cause) })
+}
+
+func (l *listener) report(err error) {
+	select {
+	case l.failure <- err:
+	default:
+	}
+}
+
 func (l *listener) answer(conn *Conn, request *cm.Request) error {
 	peer, err := decodeGreeting(request.PrivateData())
 	if err != nil {
 		return err
 	}
-	if err := conn.open(l.ctx, request, &l.config); err != nil {
-		if _, ours := errors.AsType[*uverbs.Error](err); ours {
-			select {
-			case l.shortage <- err:
-			default:
-			}
-		}
-		return err
-	}
 	ctx, cancel := context.WithTimeout(l.ctx, l.config.HandshakeTimeout)
 	defer cancel()
-	link, err := request.Accept(ctx, conn.greet())
-	if err != nil {
+	if err := l.open(ctx, conn, request); err != nil {
 		return err
 	}
+	end := l.unconfirmed.add(request.RemoteAddr().Addr(), cancel)
+	link, err := request.Accept(ctx, conn.greet())
+	if err != nil {
+		// Others wait for this memory only as long as the handshake is listed.
+		_ = conn.queues.close()
+		end(false)
+		return err
+	}
+	end(true)
 	conn.start(link, peer)
 	return nil
+}
+
+// open gives up for want of memory only when no handshake is left that might stall and yield some.
+func (l *listener) open(ctx context.Context, conn *Conn, request *cm.Request) error {
+	for {
+		hadOthers := l.unconfirmed.any()
+		err := conn.open(ctx, request, &l.config)
+		if !errors.Is(err, syscall.ENOMEM) || !hadOthers && !l.unconfirmed.any() {
+			return err
+		}
+		l.unconfirmed.dropStalled()
+		select {
+		case <-time.After(roomInterval):
+		case <-ctx.Done():
+			return err
+		}
+	}
 }
 
 func (l *listener) Accept() (net.Conn, error) {
@@ -135,7 +202,7 @@ func (l *listener) Accept() (net.Conn, error) {
 		select {
 		case conn := <-l.ready:
 			return conn, nil
-		case err := <-l.shortage:
+		case err := <-l.failure:
 			return nil, l.opError("accept", temporaryError{err})
 		case <-l.ctx.Done():
 		}
@@ -161,9 +228,3 @@ func (l *listener) Addr() net.Addr { return l.addr }
 func (l *listener) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: network, Addr: l.addr, Err: err}
 }
-
-// temporaryError is what makes net/http and gRPC call Accept again.
-type temporaryError struct{ error }
-
-func (e temporaryError) Unwrap() error { return e.error }
-func (temporaryError) Temporary() bool { return true }

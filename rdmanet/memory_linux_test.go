@@ -6,9 +6,11 @@ import (
 	"os"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
@@ -109,6 +111,22 @@ func TestBusyConnectionsLeaveRoomForNewOnes(t *testing.T) {
 				t.Fatalf("%d pairs lock %d KiB", len(pairs), kib)
 			}
 		}
+	})
+}
+
+func TestStalledHandshakesYieldMemory(t *testing.T) {
+	want := deviceFigures(t)
+	isolated(t, func() {
+		const stalled = 4
+		// The newcomer's dialing end fits, and so does mlx5's page of doorbell records.
+		limitLockedMemory(t, stalled*want.idleKiB+want.leastKiB+4)
+		l := listen(t, rdmanet.Config{HandshakeTimeout: time.Hour})
+		oldest := stall(t, l)
+		for range stalled - 1 {
+			stall(t, l)
+		}
+		wantServed(t, l)
+		oldest(cmid.Rejected)
 	})
 }
 

@@ -111,6 +111,9 @@ func (c *Conn) post(wr *uverbs.SendWR, awaited bool) {
 		wr.Flags = uverbs.Unsignaled
 	}
 	wr.ID = c.out.posted.id()
+	if wr.Op == uverbs.OpWriteImm {
+		c.out.message = c.out.last()
+	}
 	if _, err := c.qp.PostSend(*wr); err != nil {
 		c.end(err)
 	}

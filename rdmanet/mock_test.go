@@ -1,12 +1,10 @@
 package rdmanet_test
 
 import (
-	"context"
 	"encoding/binary"
 	"errors"
 	"math"
 	"net"
-	"net/netip"
 	"os"
 	"slices"
 	"syscall"
@@ -16,9 +14,7 @@ import (
 	"golang.org/x/sys/cpu"
 
 	"github.com/goverbs/goverbs/cm"
-	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
-	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/rdmanet"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -256,34 +252,6 @@ func TestDialRefusesBadGreetings(t *testing.T) {
 	}
 }
 
-// A dead host's QP answers nothing, as does one that has been reset.
-func TestSilentPeer(t *testing.T) {
-	t.Run("keepalive", func(t *testing.T) {
-		config := smallest
-		config.KeepAlive, config.CM.AckTimeout = time.Hour, uverbs.Forever
-		conn, m := withMock(t, config)
-		check(t, m.QP.Reset())
-		read := background(t, func() error { return readError(conn) })
-		for range 3 {
-			conn.Probe()
-		}
-		check(t, errorOf(conn.Write(nil)))
-		conn.Probe()
-		wantTimeout(t, read(), syscall.ETIMEDOUT)
-		wantTimeout(t, writeError(conn), syscall.ETIMEDOUT)
-		m.wantDisconnected(t)
-	})
-	t.Run("retries", func(t *testing.T) {
-		config := smallest
-		config.KeepAlive, config.CM = -1, cm.Options{Retries: 1, AckTimeout: 100 * time.Millisecond}
-		conn, m := withMock(t, config)
-		check(t, m.QP.Reset())
-		check(t, writeError(conn))
-		wantTimeout(t, readError(conn), syscall.ETIMEDOUT)
-		wantTimeout(t, conn.Close(), syscall.ETIMEDOUT)
-	})
-}
-
 // A peer whose disconnection is lost has just fallen silent.
 func TestCloseAfterAPeerThatIsGone(t *testing.T) {
 	config := smallest
@@ -319,23 +287,6 @@ func TestCloseAfterAPeerThatIsGone(t *testing.T) {
 	})
 }
 
-// Adapters retry for ever while the peer has no receive.
-func TestPeerWithoutReceives(t *testing.T) {
-	stuck := func(t *testing.T, config rdmanet.Config) *rdmanet.Conn {
-		l := listen(t, config)
-		m, route := mockFor(t, l, 0)
-		return m.connect(t, route, l)
-	}
-	t.Run("keepalive", func(t *testing.T) {
-		wantTimeout(t, readError(stuck(t, rdmanet.Config{KeepAlive: 10 * time.Millisecond})), syscall.ETIMEDOUT)
-	})
-	t.Run("linger", func(t *testing.T) {
-		conn := stuck(t, rdmanet.Config{KeepAlive: -1, Linger: 10 * time.Millisecond})
-		check(t, writeError(conn))
-		wantTimeout(t, background(t, conn.Close)(), syscall.ETIMEDOUT)
-	})
-}
-
 func TestWritesKeepWithinCredits(t *testing.T) {
 	conn, m := withMock(t, rdmanet.Config{})
 	const usable = mockCredits - 8
@@ -350,50 +301,4 @@ func TestWritesKeepWithinCredits(t *testing.T) {
 	if got := rdmatest.Await(t, m.CQ, usable+1); slices.ContainsFunc(got, func(wc uverbs.Completion) bool { return wc.Imm != 1 }) {
 		t.Errorf("the mock got %+v", got)
 	}
-}
-
-// stall asks for a connection, and never confirms the answer. Package cm cannot.
-func stall(t *testing.T, l net.Listener) (await func(cmid.EventType)) {
-	t.Helper()
-	id := must(ucma.New(cmid.Connected))(t)
-	t.Cleanup(func() { check(t, id.Close()) })
-	await = func(want cmid.EventType) {
-		t.Helper()
-		if event := must(id.Next(rdmatest.Context(t)))(t); event.Type != want {
-			t.Fatalf("got %+v, want event %d", event, want)
-		}
-	}
-	check(t, id.ResolveAddr(cmid.Addr{}, cmid.Addr{AddrPort: netip.MustParseAddrPort(l.Addr().String())}, time.Minute))
-	await(cmid.AddrResolved)
-	check(t, id.ResolveRoute(time.Minute))
-	await(cmid.RouteResolved)
-	m, _ := mockFor(t, l, mockCredits)
-	check(t, id.Connect(cmid.Params{QP: uint32(m.QP.Number()), PrivateData: encode(binary.BigEndian, m.ours)}))
-	await(cmid.ConnectResponse)
-	return await
-}
-
-func TestStalledHandshake(t *testing.T) {
-	t.Run("blocks neither Accept nor Close", func(t *testing.T) {
-		l := listen(t, rdmanet.Config{HandshakeTimeout: time.Hour})
-		await := stall(t, l)
-		a, b := dial(t, smallest, l.Addr().String()), accept(t, l)
-		check(t, send(a, 10))
-		check(t, receive(b, 10))
-		check(t, background(t, l.Close)())
-		await(cmid.Rejected)
-	})
-	t.Run("gives up its place", func(t *testing.T) {
-		l := listen(t, rdmanet.Config{HandshakeTimeout: time.Second, MaxPending: 1})
-		stall(t, l)(cmid.Rejected)
-		stall(t, l)
-	})
-}
-
-func TestDialTimesOutOnAListenerThatStalls(t *testing.T) {
-	l := must(cm.Listen(anyPort(t), cm.Options{}))(t)
-	defer l.Close()
-	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
-	defer cancel()
-	wantTimeout(t, errorOf(smallest.Dial(ctx, l.Addr().String())), context.DeadlineExceeded)
 }

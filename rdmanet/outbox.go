@@ -76,9 +76,9 @@ type outbox struct {
 	next uint32
 	// signaled is the last request that asked for a completion, and acked the last that had one.
 	posted, signaled, acked mark
-	// data is for the last request that carried part of the stream, and end for the
-	// one that ended it.
-	data, end receipt
+	// data is for the last request that carried part of the stream, end for the one
+	// that ended it, and message for the last that needs one of the peer's receives.
+	data, end, message receipt
 }
 
 // A receipt follows one request until the peer's adapter has acknowledged it.
@@ -140,4 +140,5 @@ func (o *outbox) ack(m mark) {
 	o.acked = m
 	o.data.ack(m.requests)
 	o.end.ack(m.requests)
+	o.message.ack(m.requests)
 }

@@ -1,10 +1,9 @@
 package rdmanet
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/uverbs"
@@ -14,15 +13,10 @@ import (
 // a busy connection hands nothing from one goroutine to another. When nobody has
 // polled for a while, the connection's own goroutine, its attendant, takes over.
 //
-// Except for attend, the methods in this file need c.mu.
+// Except for attend and wait, the methods in this file need c.mu.
 
-const (
-	// attendAfter is how long a connection goes unpolled before the attendant steps in.
-	attendAfter = 10 * time.Millisecond
-	// maxUnanswered probes are tolerated. More than one, so that a process that
-	// was suspended has time to find the answer.
-	maxUnanswered = 3
-)
+// attendAfter is how long a connection goes unpolled before the attendant steps in.
+const attendAfter = 10 * time.Millisecond
 
 // await returns when something may have changed.
 func (c *Conn) await() {
@@ -38,11 +32,15 @@ func (c *Conn) poll() {
 	c.polling = true
 	ctx := c.pollContext
 	c.mu.Unlock()
-	n, err := c.cq.Wait(ctx, c.completions[:])
+	succeeded, err := c.wait(ctx)
 	c.mu.Lock()
 	c.polling = false
-	if err == nil && c.err == nil {
-		err = c.handle(c.completions[:n])
+	if len(succeeded) > 0 && c.err == nil {
+		received, violation := c.handle(succeeded)
+		err = cmp.Or(violation, err)
+		if err == nil {
+			err = c.postReceives(received)
+		}
 	}
 	if err != nil && !errors.Is(err, context.Canceled) {
 		c.end(err)
@@ -53,6 +51,17 @@ func (c *Conn) poll() {
 	c.sendControl()
 	c.changed.Broadcast()
 	c.vacant.Signal()
+}
+
+// wait returns a batch of completions up to its first failure, and the reason for that.
+func (c *Conn) wait(ctx context.Context) ([]uverbs.Completion, error) {
+	n, err := c.cq.Wait(ctx, c.completions[:])
+	for i := range n {
+		if wc := &c.completions[i]; wc.Status != uverbs.StatusSuccess {
+			return c.completions[:i], c.explain(wc)
+		}
+	}
+	return c.completions[:n], err
 }
 
 // interrupt makes every waiter look again, by way of the one that polls. The next
@@ -120,51 +129,21 @@ func (c *Conn) attend() {
 	close(c.released)
 }
 
-// probe does not leave a dead peer to the adapter's retries, which may never run
-// out: the dialer chooses their number, and rxe takes 7 to mean for ever.
-func (c *Conn) probe() {
-	if c.unanswered == maxUnanswered {
-		c.end(syscall.ETIMEDOUT)
-	}
-	if c.err == nil {
-		c.unanswered++
-		c.owesProbe = true
-		c.sendControl()
-		c.keepAlive.Reset(c.config.KeepAlive)
-	}
-}
-
-func (c *Conn) handle(completions []uverbs.Completion) error {
-	c.unanswered = 0
-	received := 0
+// handle takes successful completions, and returns how many were of receives.
+func (c *Conn) handle(completions []uverbs.Completion) (received int, err error) {
+	c.silence.ticks = 0
 	for i := range completions {
-		switch wc := &completions[i]; {
-		case wc.Status != uverbs.StatusSuccess:
-			return c.failure(wc)
-		case wc.Op == uverbs.OpRecvWrite:
+		switch wc := &completions[i]; wc.Op {
+		case uverbs.OpRecvWrite:
 			if err := c.receive(message(wc.Imm), wc.Len); err != nil {
-				return err
+				return 0, err
 			}
 			received++
-		case wc.Op == uverbs.OpRecv:
-			return violationf("used a send, not an RDMA write")
+		case uverbs.OpRecv:
+			return 0, violationf("used a send, not an RDMA write")
 		default:
 			c.out.ack(markOf(wc.ID))
 		}
 	}
-	return c.postReceives(received)
-}
-
-// failure explains a failed completion. A disconnection arrives as one too, and so
-// after everything that the peer sent before it.
-func (c *Conn) failure(wc *uverbs.Completion) error {
-	switch err := c.link.Err(); {
-	case errors.Is(err, uverbs.ErrDeviceRemoved):
-		return err
-	case wc.Status == uverbs.StatusFlushed:
-		return syscall.ECONNRESET
-	case wc.Status == uverbs.StatusRetryExceeded:
-		return syscall.ETIMEDOUT
-	}
-	return fmt.Errorf("%w: %w", syscall.ECONNRESET, wc.Err())
+	return received, nil
 }

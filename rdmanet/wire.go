@@ -2,9 +2,7 @@ package rdmanet
 
 import (
 	"encoding/binary"
-	"fmt"
 	"math"
-	"syscall"
 
 	"golang.org/x/sys/cpu"
 
@@ -152,8 +150,4 @@ func decodeGreeting(b []byte) (g greeting, err error) {
 		return g, err
 	}
 	return g, g.Buffer.check(1)
-}
-
-func violationf(format string, args ...any) error {
-	return fmt.Errorf("%w: the peer %s", syscall.EPROTO, fmt.Sprintf(format, args...))
 }

@@ -1,0 +1,45 @@
+package rdmanet
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+// The times are those of docs/rdmanet.md.
+func TestWhichHandshakeHasStalled(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var u unconfirmed
+		var ends []func(bool)
+		var dropped []int
+		add := func(host string) {
+			index := len(ends)
+			ends = append(ends, u.add(netip.MustParseAddr(host), func() { dropped = append(dropped, index) }))
+		}
+		wantDropAfter := func(wait time.Duration, index int) {
+			t.Helper()
+			time.Sleep(wait - 1)
+			u.dropStalled()
+			early := len(dropped)
+			time.Sleep(1)
+			u.dropStalled()
+			if early > 0 || !slices.Equal(dropped, []int{index}) {
+				t.Fatalf("dropped %v, %d of them early; want %d after %v", dropped, early, index, wait)
+			}
+			ends[index](false)
+			dropped = nil
+		}
+		add("192.0.2.1")
+		add("192.0.2.2")
+		time.Sleep(time.Second)
+		// While handshakes are being confirmed, none has stalled.
+		ends[1](true)
+		wantDropAfter(2*time.Second, 0)
+		add("192.0.2.1")
+		wantDropAfter(250*time.Millisecond, 2)
+		add("192.0.2.2")
+		wantDropAfter(2*time.Second, 3)
+	})
+}

@@ -1,0 +1,89 @@
+package rdmanet_test
+
+import (
+	"context"
+	"encoding/binary"
+	"net"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/cmid"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/rdmanet"
+)
+
+// ask asks for a connection and never confirms the answer, like a dialer that is
+// suspended. Package cm cannot.
+func ask(t *testing.T, l net.Listener) (await func(cmid.EventType)) {
+	t.Helper()
+	id := must(ucma.New(cmid.Connected))(t)
+	t.Cleanup(func() { check(t, id.Close()) })
+	await = func(want cmid.EventType) {
+		t.Helper()
+		if event := must(id.Next(rdmatest.Context(t)))(t); event.Type != want {
+			t.Fatalf("got %+v, want event %d", event, want)
+		}
+	}
+	check(t, id.ResolveAddr(cmid.Addr{}, cmid.Addr{AddrPort: netip.MustParseAddrPort(l.Addr().String())}, time.Minute))
+	await(cmid.AddrResolved)
+	check(t, id.ResolveRoute(time.Minute))
+	await(cmid.RouteResolved)
+	// The QP is never used, so a number that no other connection has will do.
+	lastQP++
+	greeting := connData{Version: 1, Credits: mockCredits, SGL: sge{Len: 2}, Buffer: sge{Len: mockBuffer}}
+	check(t, id.Connect(cmid.Params{QP: lastQP, PrivateData: encode(binary.BigEndian, greeting)}))
+	return await
+}
+
+var lastQP uint32 = 1 << 22
+
+// stall is ask, once the listener has answered.
+func stall(t *testing.T, l net.Listener) (await func(cmid.EventType)) {
+	t.Helper()
+	await = ask(t, l)
+	await(cmid.ConnectResponse)
+	return await
+}
+
+func wantServed(t *testing.T, l net.Listener) {
+	t.Helper()
+	a, b := dial(t, smallest, l.Addr().String()), accept(t, l)
+	check(t, send(a, 10))
+	check(t, receive(b, 10))
+}
+
+func TestStalledHandshake(t *testing.T) {
+	t.Run("blocks neither Accept nor Close", func(t *testing.T) {
+		l := listen(t, rdmanet.Config{HandshakeTimeout: time.Hour})
+		await := stall(t, l)
+		wantServed(t, l)
+		check(t, background(t, l.Close)())
+		await(cmid.Rejected)
+	})
+	t.Run("yields to a newcomer", func(t *testing.T) {
+		l := listen(t, rdmanet.Config{HandshakeTimeout: time.Hour, MaxPending: 2})
+		oldest := stall(t, l)
+		stall(t, l)
+		// The newcomer is not the first in the queue.
+		ask(t, l)
+		ask(t, l)
+		wantServed(t, l)
+		oldest(cmid.Rejected)
+	})
+	t.Run("gives up its place", func(t *testing.T) {
+		l := listen(t, rdmanet.Config{HandshakeTimeout: time.Second, MaxPending: 1})
+		stall(t, l)(cmid.Rejected)
+		stall(t, l)
+	})
+}
+
+func TestDialTimesOutOnAListenerThatStalls(t *testing.T) {
+	l := must(cm.Listen(anyPort(t), cm.Options{}))(t)
+	defer l.Close()
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	wantTimeout(t, errorOf(smallest.Dial(ctx, l.Addr().String())), context.DeadlineExceeded)
+}
