@@ -60,7 +60,7 @@ var mayImport = map[part][]part{
 
 // amongPublic has the public packages that each may import besides.
 var amongPublic = map[string][]string{
-	"rdmanet":       {"cm", "uverbs"},
+	"rdmanet":       {"cm", "uverbs", "netlink"},
 	"cm":            {"uverbs", "netlink", "provider/all"},
 	"uverbs":        {"netlink"},
 	"provider/all":  {"provider/mlx5", "provider/rxe"},
