@@ -599,14 +599,17 @@ const (
 	RDMA_PS_IB                                         = 0x13f
 	RDMA_PS_TCP                                        = 0x106
 	RDMA_PS_UDP                                        = 0x111
+	RDMA_USER_CM_QUERY_PATH                            = 0x1
 	RDMA_MC_JOIN_FLAG_FULLMEMBER                       = 0x0
 	RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER              = 0x1
 	RDMA_MC_JOIN_FLAG_RESERVED                         = 0x2
 	RDMA_OPTION_ID                                     = 0x0
+	RDMA_OPTION_IB                                     = 0x1
 	RDMA_OPTION_ID_TOS                                 = 0x0
 	RDMA_OPTION_ID_REUSEADDR                           = 0x1
 	RDMA_OPTION_ID_AFONLY                              = 0x2
 	RDMA_OPTION_ID_ACK_TIMEOUT                         = 0x3
+	RDMA_OPTION_IB_PATH                                = 0x1
 	MLX5_IB_UAPI_UAR_ALLOC_TYPE_BF                     = 0x0
 	MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC                     = 0x1
 	MLX5_QP_FLAG_SIGNATURE                             = 0x1
