@@ -2,14 +2,14 @@ package cm
 
 import (
 	"cmp"
+	"fmt"
 	"net"
 	"net/netip"
-	"slices"
-	"strconv"
-	"strings"
+	"sync"
 
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/invalid"
+	"github.com/goverbs/goverbs/internal/netif"
 )
 
 // withHost gives a source that is only a port the wildcard of its destination's family.
@@ -23,59 +23,47 @@ func withHost(source netip.AddrPort, destination netip.Addr) netip.AddrPort {
 	return netip.AddrPortFrom(netip.IPv6Unspecified(), source.Port())
 }
 
+// inProcessNamespace asks about interfaces in the network namespace that the IDs are
+// in. The caller's thread may be in another, but then no new goroutine runs on it.
+func inProcessNamespace(ask func() (net.Interface, error)) (ifi net.Interface, err error) {
+	var asking sync.WaitGroup
+	asking.Go(func() { ifi, err = ask() })
+	asking.Wait()
+	return ifi, err
+}
+
+func lacksZone(ip netip.Addr) bool { return ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "" }
+
+// withZone gives an address the zone if it needs one.
+func withZone(addr netip.AddrPort, zone string) netip.AddrPort {
+	if !lacksZone(addr.Addr()) {
+		return addr
+	}
+	return netip.AddrPortFrom(addr.Addr().WithZone(zone), addr.Port())
+}
+
 // toKernel turns a zone, by name or number, into an interface index.
 func toKernel(addr netip.AddrPort) (cmid.Addr, error) {
 	ip := addr.Addr().Unmap()
 	converted := cmid.Addr{AddrPort: netip.AddrPortFrom(ip.WithZone(""), addr.Port())}
-	if ip.Zone() == "" {
-		if ip.Is6() && ip.IsLinkLocalUnicast() {
-			return converted, invalid.Errorf("a link-local address needs its interface, as in %v%%eth0", ip)
-		}
+	switch {
+	case lacksZone(ip):
+		return converted, invalid.Errorf("a link-local address needs its interface, as in %v%%eth0", ip)
+	case ip.Zone() == "":
 		return converted, nil
 	}
-	if index, err := strconv.ParseUint(ip.Zone(), 10, 32); err == nil {
-		converted.Scope = uint32(index)
-		return converted, nil
-	}
-	named, err := net.InterfaceByName(ip.Zone())
+	ifi, err := inProcessNamespace(func() (net.Interface, error) { return netif.ByZone(ip.Zone()) })
 	if err != nil {
-		return converted, err
+		return converted, fmt.Errorf("zone %q: %w", ip.Zone(), err)
 	}
-	converted.Scope = uint32(named.Index)
+	converted.Scope = uint32(ifi.Index)
 	return converted, nil
 }
 
-// ends returns an ID's two ends. The kernel gives a request's no zone.
-func ends(bound cmid.Binding) (local, remote netip.AddrPort) {
-	if ip := bound.Local.Addr(); bound.Local.Scope == 0 && ip.Is6() && ip.IsLinkLocalUnicast() {
-		bound.Local.Scope = interfaceWith(ip)
-	}
-	bound.Remote.Scope = cmp.Or(bound.Remote.Scope, bound.Local.Scope)
-	return fromKernel(bound.Local), fromKernel(bound.Remote)
-}
-
-// interfaceWith returns the index of the one interface that has ip, or else zero.
-func interfaceWith(ip netip.Addr) (index uint32) {
-	interfaces, _ := net.Interfaces()
-	for _, candidate := range interfaces {
-		prefixes, _ := candidate.Addrs()
-		if slices.ContainsFunc(prefixes, func(a net.Addr) bool { return strings.HasPrefix(a.String(), ip.String()+"/") }) {
-			if index != 0 {
-				return 0
-			}
-			index = uint32(candidate.Index)
-		}
-	}
-	return index
-}
-
 func fromKernel(addr cmid.Addr) netip.AddrPort {
-	if addr.Scope == 0 || !addr.Addr().IsLinkLocalUnicast() {
+	if addr.Scope == 0 {
 		return addr.AddrPort
 	}
-	zone := strconv.FormatUint(uint64(addr.Scope), 10)
-	if named, err := net.InterfaceByIndex(int(addr.Scope)); err == nil {
-		zone = named.Name
-	}
-	return netip.AddrPortFrom(addr.Addr().WithZone(zone), addr.Port())
+	ifi, _ := inProcessNamespace(func() (net.Interface, error) { return netif.ByIndex(int(addr.Scope)) })
+	return withZone(addr.AddrPort, cmp.Or(ifi.Name, fmt.Sprint(addr.Scope)))
 }

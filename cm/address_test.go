@@ -15,7 +15,7 @@ func TestSpellingsOfAnAddress(t *testing.T) {
 		"192.0.2.1:7471":          {AddrPort: netip.MustParseAddrPort("192.0.2.1:7471")},
 		"[::ffff:192.0.2.1]:7471": {AddrPort: netip.MustParseAddrPort("192.0.2.1:7471")},
 		"[2001:DB8:0::1]:":        {AddrPort: netip.MustParseAddrPort("[2001:db8::1]:0")},
-		"[fe80::1%7]:1":           {AddrPort: netip.MustParseAddrPort("[fe80::1]:1"), Scope: 7},
+		"[fe80::1%1]:1":           {AddrPort: netip.MustParseAddrPort("[fe80::1]:1"), Scope: 1},
 		":65535":                  {AddrPort: netip.MustParseAddrPort("[::]:65535")},
 		"0.0.0.0:1":               {AddrPort: netip.MustParseAddrPort("0.0.0.0:1")},
 	} {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"net/netip"
 
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/driver"
@@ -15,43 +14,11 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// place is an ID whose device is known.
-type place struct {
-	id            cmid.ID
-	local, remote netip.AddrPort
-	device        cmid.Device
-	// required has the fields of the QP's configuration that the ID decides.
-	required uverbs.QPConfig
-}
-
-func (p place) Close() error { return p.id.Close() }
-
-func locate(id cmid.ID) (place, error) {
-	transport := uverbs.RC
-	if id.Space() == cmid.Datagram {
-		transport = uverbs.UD
-	}
-	bound, err := id.Binding()
-	if err != nil {
-		return place{}, err
-	}
-	if bound.Port == 0 {
-		return place{}, invalid.Errorf("the address must be one of an RDMA device, not a wildcard")
-	}
-	attr, err := id.QPAttr(cmid.Init)
-	p := place{
-		id: id, device: bound.Device,
-		required: uverbs.QPConfig{Type: transport, Port: bound.Port, PKeyIndex: int(attr.PkeyIndex), QKey: uverbs.QKey(attr.Qkey)},
-	}
-	p.local, p.remote = ends(bound)
-	return p, err
-}
-
 // binding is a place with the objects that were made for it.
 type binding struct {
 	place
 	closing ending
-	// turn is a lock that a context can stop waiting for. It guards the objects.
+	// turn is a lock that a context can stop waiting for. It guards the objects, and changes of ID.
 	turn chan struct{}
 	// pd is on the shared device, and keeps it open. It and cq are ours, or nil.
 	pd *uverbs.PD
@@ -130,7 +97,7 @@ func (b *binding) undo(call func() error) error {
 
 func (b *binding) needPD() (err error) {
 	if b.pd == nil {
-		b.pd, err = newSharedPD(b.device)
+		b.pd, err = b.newSharedPD()
 	}
 	if err != nil {
 		// The kernel sends a request no event when its device goes.
@@ -144,7 +111,7 @@ func (b *binding) needPD() (err error) {
 func (b *binding) createQP(pd *uverbs.PD, config uverbs.QPConfig) (err error) {
 	r := b.required
 	switch {
-	case pd != nil && !isDevice(pd.Device(), b.device):
+	case pd != nil && !b.isOn(pd.Device().Info()):
 		return invalid.Errorf("the PD is on %q, but the address uses the device with index %d", pd.Device().Name(), b.device.Index)
 	case cmp.Or(config.Type, r.Type) != r.Type:
 		return invalid.Errorf("Type is %v, not %v", config.Type, r.Type)
@@ -191,8 +158,20 @@ func safeDepth(config uverbs.QPConfig) int {
 // rely on it. It may be called again.
 func (b *binding) close() error {
 	b.closing.end(net.ErrClosed)
-	err := b.undo(func() error { return errors.Join(release(b.qp), release(b.cq), release(b.pd)) })
-	return errors.Join(err, b.id.Close())
+	return b.undo(func() error { return errors.Join(release(b.qp), release(b.cq), release(b.pd), b.id.Close()) })
+}
+
+// renew replaces the ID with a new one, and keeps the objects.
+func (b *binding) renew(ctx context.Context) error {
+	return b.control(ctx, func() error {
+		id, err := newID(b.id.Space())
+		if err != nil {
+			return err
+		}
+		old := b.id
+		b.id = id
+		return old.Close()
+	})
 }
 
 // release closes an object if there is one. One that is in use goes with its last user.

@@ -1,13 +1,16 @@
 package cm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -22,13 +25,16 @@ import (
 type Conn struct {
 	ending      ending
 	b           *binding
+	local       netip.AddrPort
 	privateData []byte
+	// suspicion is the last change in the network that could explain a failure.
+	suspicion atomic.Value
 	// quiet is closed once the ID has reported its last event.
 	quiet chan struct{}
 }
 
 func newConn(b *binding, shaken outcome) *Conn {
-	c := &Conn{ending: newEnding(), b: b, privateData: shaken.privateData, quiet: make(chan struct{})}
+	c := &Conn{ending: newEnding(), b: b, local: shaken.local, privateData: shaken.privateData, quiet: make(chan struct{})}
 	go c.watch(shaken.disconnected)
 	return c
 }
@@ -37,7 +43,7 @@ func (c *Conn) watch(disconnected bool) {
 	defer close(c.quiet)
 	cause := ErrDisconnected
 	if !disconnected {
-		cause = awaitFailure(c.b.id)
+		cause = c.awaitEnd()
 	}
 	// A listener that gives up before our confirmation arrives says so by refusing.
 	if errors.Is(cause, syscall.ECONNREFUSED) {
@@ -45,6 +51,25 @@ func (c *Conn) watch(disconnected bool) {
 	}
 	// This fails if the ID is closed or its device gone, and then nothing is left to do.
 	_ = c.shutDown(cause)
+}
+
+// awaitEnd waits for an event that ends the connection. Like librdmacm's users, it
+// lets the QP find out whether a change of address matters: after a failover, or on
+// Soft-RoCE, which follows the neighbour table, it does not.
+func (c *Conn) awaitEnd() error {
+	for {
+		event, err := c.b.id.Next(context.Background())
+		switch event.Type {
+		case cmid.Unreachable:
+			c.suspicion.Store("the peer's link-layer address has changed since connecting")
+		case cmid.AddrChange:
+			c.suspicion.Store("the bond has failed over since connecting")
+		default:
+			if err := cmp.Or(err, failure(event)); err != nil {
+				return err
+			}
+		}
+	}
 }
 
 // shutDown fails the QP, and asks the peer to disconnect or answers its request.
@@ -58,8 +83,7 @@ func (c *Conn) shutDown(cause error) error {
 func (c *Conn) Done() <-chan struct{} { return c.ending.done() }
 
 // Err returns nil until the connection ends, and then the first cause:
-// [ErrDisconnected], [net.ErrClosed] after Close, [uverbs.ErrDeviceRemoved], or
-// [syscall.ETIMEDOUT] if the peer's address has passed to another interface.
+// [ErrDisconnected], [net.ErrClosed] after Close, or [uverbs.ErrDeviceRemoved].
 // Close is needed whatever the cause; rxe cannot be removed until then.
 func (c *Conn) Err() error { return c.ending.cause() }
 
@@ -72,7 +96,7 @@ func (c *Conn) QP() *uverbs.QP { return c.b.qp }
 func (c *Conn) PrivateData() []byte { return slices.Clone(c.privateData) }
 
 // LocalAddr returns this end's address.
-func (c *Conn) LocalAddr() netip.AddrPort { return c.b.local }
+func (c *Conn) LocalAddr() netip.AddrPort { return c.local }
 
 // RemoteAddr returns the peer's address.
 func (c *Conn) RemoteAddr() netip.AddrPort { return c.b.remote }

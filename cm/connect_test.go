@@ -137,14 +137,20 @@ func TestReadDepths(t *testing.T) {
 	}
 }
 
-func TestDepthAboveTheDevicesLimit(t *testing.T) {
-	l, ctx := setUp(t).listen(t, cm.Options{ResponderDepth: 255}), patient(t)
-	limits := rdmatest.Open(t).Attr()
+func TestOptionsAboveTheDevicesLimits(t *testing.T) {
+	h, ctx := setUp(t), patient(t)
+	l, limits := h.listen(t, cm.Options{}), rdmatest.Open(t).Attr()
 	_, err := cm.Dial(ctx, l.Addr().String(), nil, cm.Options{ReadDepth: limits.MaxReadDepth + 1})
 	wantError(t, err, "connect", syscall.EINVAL, "ReadDepth", fmt.Sprint("limit of ", limits.MaxReadDepth))
-	dialled := dial(ctx, l.Addr().String(), nil, cm.Options{})
-	wantError(t, errorOf(accept(ctx, l)), "accept", syscall.EINVAL, "ResponderDepth", fmt.Sprint("limit of ", limits.MaxResponderDepth))
-	wantError(t, errorOf(dialled()), "connect", syscall.ECONNREFUSED)
+	for _, address := range []string{at(h.addr, 0), ":0"} {
+		for field, options := range map[string]cm.Options{
+			"ReadDepth": {ReadDepth: 255}, "ResponderDepth": {ResponderDepth: 255},
+			"SendSGEs": {QP: uverbs.QPConfig{SendSGEs: 1000}}, "Type": {QP: uverbs.QPConfig{Type: uverbs.UC}},
+			"Depth": {QP: uverbs.QPConfig{RecvDepth: 1 << 24}},
+		} {
+			wantError(t, errorOf(cm.Listen(address, options)), "listen", syscall.EINVAL, field)
+		}
+	}
 }
 
 func TestRetries(t *testing.T) {

@@ -116,7 +116,10 @@ func (c *UDConn) watch() {
 
 func (c *UDConn) enqueue(event cmid.Event) {
 	if bound, err := event.Request.Binding(); err == nil {
-		_, remote := ends(bound)
+		remote := fromKernel(bound.Remote)
+		if lacksZone(remote.Addr()) {
+			remote = withZone(remote, c.b.netInterface().Name)
+		}
 		select {
 		case c.lookups <- &Lookup{conn: c, id: event.Request, remote: remote, privateData: event.PrivateData}:
 			return

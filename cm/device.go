@@ -7,7 +7,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -23,8 +22,8 @@ type sharedDevice struct {
 var sharedDevices sync.Map
 
 // newSharedPD creates a PD on the shared device, which it opens if need be.
-func newSharedPD(device cmid.Device) (*uverbs.PD, error) {
-	entry, _ := sharedDevices.LoadOrStore(device.Index, &sharedDevice{})
+func (p place) newSharedPD() (*uverbs.PD, error) {
+	entry, _ := sharedDevices.LoadOrStore(p.device.Index, &sharedDevice{})
 	s := entry.(*sharedDevice)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -35,7 +34,7 @@ func newSharedPD(device cmid.Device) (*uverbs.PD, error) {
 			return pd, err
 		}
 	}
-	dev, err := openDevice(device)
+	dev, err := p.openDevice()
 	if err != nil {
 		return nil, err
 	}
@@ -44,33 +43,45 @@ func newSharedPD(device cmid.Device) (*uverbs.PD, error) {
 	return dev.NewPD()
 }
 
-func findDevice(device cmid.Device) (name string, err error) {
-	if device.Name != "" {
-		return device.Name, nil
+// isOn reports whether a device may be p's. Without netlink, only GUIDs tell.
+func (p place) isOn(d uverbs.DeviceInfo) bool {
+	if d.Index == uverbs.UnknownIndex {
+		return d.NodeGUID == p.device.GUID
+	}
+	return uint32(d.Index) == p.device.Index
+}
+
+func (p place) deviceName() (string, error) {
+	if p.device.Name != "" {
+		return p.device.Name, nil
 	}
 	devices, err := uverbs.Devices()
 	if err != nil {
 		return "", err
 	}
-	i := slices.IndexFunc(devices, func(d uverbs.DeviceInfo) bool { return uint32(d.Index) == device.Index })
-	if i < 0 {
-		return "", fmt.Errorf("%w has index %d in this network namespace", uverbs.ErrNoDevice, device.Index)
+	devices = slices.DeleteFunc(devices, func(d uverbs.DeviceInfo) bool { return !p.isOn(d) })
+	switch len(devices) {
+	case 0:
+		return "", fmt.Errorf("%w has index %d in this network namespace", uverbs.ErrNoDevice, p.device.Index)
+	case 1:
+		return devices[0].Name, nil
 	}
-	return devices[i].Name, nil
+	// They have the same GUID.
+	dev, err := uverbs.Open(p.local.Addr().String())
+	if err != nil {
+		return "", err
+	}
+	return dev.Name(), dev.Close()
 }
 
-func openDevice(device cmid.Device) (*uverbs.Device, error) {
-	name, err := findDevice(device)
+func (p place) openDevice() (*uverbs.Device, error) {
+	name, err := p.deviceName()
 	if err != nil {
 		return nil, err
 	}
 	dev, err := uverbs.Open(name)
-	if err == nil && !isDevice(dev, device) {
-		return nil, errors.Join(fmt.Errorf("%w: device %d was renamed while it was being opened", uverbs.ErrNoDevice, device.Index), dev.Close())
+	if err == nil && !p.isOn(dev.Info()) {
+		return nil, errors.Join(fmt.Errorf("%w: device %d was renamed while it was being opened", uverbs.ErrNoDevice, p.device.Index), dev.Close())
 	}
 	return dev, err
-}
-
-func isDevice(dev *uverbs.Device, device cmid.Device) bool {
-	return uint32(dev.Info().Index) == device.Index
 }

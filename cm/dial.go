@@ -76,6 +76,16 @@ func resolve(ctx context.Context, space cmid.PortSpace, address string, options 
 }
 
 func resolveOne(ctx context.Context, space cmid.PortSpace, destination netip.AddrPort, options Options) (place, error) {
+	// The kernel ignores the destination's zone if the source is a wildcard with a port.
+	source := withHost(options.Source, destination.Addr())
+	if destination.Addr().Zone() != "" && source.Addr().IsUnspecified() {
+		probe, err := resolveOne(ctx, space, destination, Options{})
+		if err != nil {
+			return place{}, err
+		}
+		defer probe.Close()
+		options.Source = netip.AddrPortFrom(probe.local.Addr(), source.Port())
+	}
 	id, err := newID(space)
 	if err != nil {
 		return place{}, fail("resolve address", destination.String(), err)

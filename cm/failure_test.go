@@ -168,14 +168,16 @@ func TestPeerGivesUpBeforeAccept(t *testing.T) {
 }
 
 // halfConnect asks for a connection, and will not confirm it.
-func halfConnect(t *testing.T, l *cm.Listener) cmid.ID {
-	const anyQP, patienceOfKernel = 0x4791, 1 << 36
+func halfConnect(t *testing.T, l *cm.Listener) cmid.ID { return halfConnectQP(t, l, 0x4791) }
+
+func halfConnectQP(t *testing.T, l *cm.Listener, qp uint32) cmid.ID {
+	const patienceOfKernel = 1 << 36
 	id := keep(ucma.New(cmid.Connected))(t)
 	check(t, id.ResolveAddr(cmid.Addr{}, cmid.Addr{AddrPort: l.Addr()}, patienceOfKernel))
 	wantEvent(t, id, cmid.AddrResolved)
 	check(t, id.ResolveRoute(patienceOfKernel))
 	wantEvent(t, id, cmid.RouteResolved)
-	check(t, id.Connect(cmid.Params{QP: anyQP}))
+	check(t, id.Connect(cmid.Params{QP: qp}))
 	return id
 }
 

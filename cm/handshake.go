@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/cmid"
@@ -20,6 +21,8 @@ type handshake interface {
 
 // outcome is what a successful handshake leaves for the connection.
 type outcome struct {
+	// local is this end's address, whose port a second request may have changed.
+	local netip.AddrPort
 	// privateData is the peer's.
 	privateData []byte
 	// disconnected says that the peer has used the connection and ended it already.

@@ -3,7 +3,9 @@ package cm
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"net/netip"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -22,6 +24,8 @@ type ibHandshake struct {
 	*binding
 	options Options
 	offer   cmid.Params
+	// from is the present ID's local address.
+	from netip.AddrPort
 	// heard is the peer's private data.
 	heard []byte
 }
@@ -37,17 +41,80 @@ const (
 	establishedAndEnded
 )
 
+// request asks again for as long as the listener wants a smaller MTU.
 func (h *ibHandshake) request(ctx context.Context, offer cmid.Params) (outcome, error) {
 	h.offer = offer
-	if err := h.id.Connect(offer); err != nil {
+	route, err := h.id.Route()
+	if err != nil {
+		return outcome{}, err
+	}
+	limit, err := portLimit(h.qp.PD().Device(), h.required.Port)
+	if err != nil {
+		return outcome{}, err
+	}
+	first := min(decodeMTU(route.MTU), limit.mtu, optionLimit(h.options).mtu)
+	for mtu := first; ; {
+		result, err := h.requestWith(ctx, route, mtu)
+		if smaller := counterOffer(mtu, err); smaller != 0 {
+			mtu = smaller
+			continue
+		}
+		if err != nil && mtu != first {
+			err = fmt.Errorf("the peer refused a path MTU of %d, and with %d: %w", first, mtu, err)
+		}
+		return result, err
+	}
+}
+
+func (h *ibHandshake) requestWith(ctx context.Context, route cmid.Route, mtu uverbs.MTU) (outcome, error) {
+	if route.MTU != encodeMTU(mtu) {
+		route.MTU = encodeMTU(mtu)
+		if err := h.reroute(ctx, route); err != nil {
+			return outcome{}, err
+		}
+	}
+	if err := h.id.Connect(h.offer); err != nil {
 		return outcome{}, err
 	}
 	return h.run(ctx, awaitingReply)
 }
 
+// reroute starts again with a new ID, since an ID has one route for life.
+func (h *ibHandshake) reroute(ctx context.Context, route cmid.Route) error {
+	resolveFrom := func(port uint16) error {
+		options := h.options
+		options.Source = netip.AddrPortFrom(h.local.Addr(), port)
+		if err := h.renew(ctx); err != nil {
+			return err
+		}
+		return explainAddress(resolveAddress(ctx, h.id, h.remote, options))
+	}
+	err := resolveFrom(h.local.Port())
+	// The kernel shares the ports that it chooses among IDs with different peers.
+	if errors.Is(err, syscall.EADDRINUSE) {
+		err = resolveFrom(h.options.Source.Port())
+	}
+	if err != nil {
+		return err
+	}
+	bound, err := h.id.Binding()
+	if err != nil {
+		return err
+	}
+	h.from = netip.AddrPortFrom(h.local.Addr(), bound.Local.Port())
+	if err := h.id.SetRoute(route); err != nil {
+		return err
+	}
+	_, err = await(ctx, h.id, cmid.RouteResolved)
+	return err
+}
+
 func (h *ibHandshake) accept(ctx context.Context, offer, asked cmid.Params) (outcome, error) {
 	offer.ReadDepth, offer.ResponderDepth = min(offer.ReadDepth, asked.ReadDepth), min(offer.ResponderDepth, asked.ResponderDepth)
 	h.offer, h.heard = offer, asked.PrivateData
+	if err := h.checkMTU(); err != nil {
+		return outcome{}, err
+	}
 	var ece *uverbs.ECE
 	if asked.ECEVendor != 0 {
 		ece = &uverbs.ECE{Vendor: asked.ECEVendor, Options: asked.ECEOptions}
@@ -63,6 +130,20 @@ func (h *ibHandshake) accept(ctx context.Context, offer, asked cmid.Params) (out
 	return h.run(ctx, awaitingConfirmation)
 }
 
+// checkMTU refuses more than the port carries. The listener has seen to the other
+// limits, which need no open device.
+func (h *ibHandshake) checkMTU() error {
+	asked, err := h.id.QPAttr(cmid.RTR)
+	if err != nil {
+		return explainAbandoned(err)
+	}
+	limit, err := portLimit(h.qp.PD().Device(), h.required.Port)
+	if err != nil {
+		return err
+	}
+	return limit.enforce(h.id, decodeMTU(asked.PathMTU))
+}
+
 func (h *ibHandshake) run(ctx context.Context, state ibState) (outcome, error) {
 	for state == awaitingReply || state == awaitingConfirmation {
 		event, err := h.id.Next(ctx)
@@ -73,7 +154,7 @@ func (h *ibHandshake) run(ctx context.Context, state ibState) (outcome, error) {
 			return outcome{}, err
 		}
 	}
-	return outcome{privateData: h.heard, disconnected: state == establishedAndEnded}, nil
+	return outcome{local: h.from, privateData: h.heard, disconnected: state == establishedAndEnded}, nil
 }
 
 // step returns the state that an event leads to.
@@ -91,6 +172,9 @@ func (h *ibHandshake) step(ctx context.Context, state ibState, event cmid.Event)
 		return establishedAndEnded, nil
 	case on{awaitingReply, cmid.Disconnected}, on{awaitingConfirmation, cmid.Rejected}:
 		return state, errAbandoned
+	case on{awaitingReply, cmid.Unreachable}:
+		return state, fmt.Errorf("%w: the peer's host has no RDMA device at this address, its listener's backlog is full, "+
+			"the network drops RDMA's packets, or the address has just moved", failure(event))
 	}
 	return state, failure(event)
 }

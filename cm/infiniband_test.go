@@ -26,6 +26,7 @@ func TestInfiniBandHandshake(t *testing.T) {
 		confirmed    = cmid.Event{Type: cmid.Established}
 		refused      = cmid.Event{Type: cmid.Rejected, Status: int32(RejectByPeer)}
 		silence      = cmid.Event{Type: cmid.Unreachable, Status: -int32(syscall.ETIMEDOUT)}
+		failover     = cmid.Event{Type: cmid.AddrChange}
 		ended        = cmid.Event{Type: cmid.Disconnected}
 		removed      = cmid.Event{Type: cmid.DeviceRemoval}
 		unknown      = cmid.Event{Type: 99}
@@ -39,19 +40,20 @@ func TestInfiniBandHandshake(t *testing.T) {
 		// fails is the handshake's error, and ends the connection's.
 		fails, ends error
 	}{
-		"dial":                     {events: events{unknown, reply}, sent: []string{req, rtu}},
-		"dial, then an end":        {events: events{reply, ended}, sent: []string{req, rtu, drep}, ends: ErrDisconnected},
-		"dial refused":             {events: events{refused}, sent: []string{req}, fails: syscall.ECONNREFUSED},
-		"dial unanswered":          {events: events{silence}, sent: []string{req}, fails: syscall.ETIMEDOUT},
-		"dial ended early":         {events: events{ended}, sent: []string{req}, fails: syscall.ECONNABORTED},
-		"dial loses its device":    {events: events{removed}, sent: []string{req}, fails: uverbs.ErrDeviceRemoved},
-		"reply of another vendor":  {events: events{foreignReply}, sent: []string{req}, fails: syscall.EPROTO},
-		"reply withdrawn":          {events: events{reply}, refuse: "RTU", sent: []string{req}, fails: syscall.ECONNABORTED},
-		"accept":                   {listening: true, events: events{unknown, confirmed}, sent: []string{rep}},
-		"confirmation lost":        {listening: true, events: events{ended}, sent: []string{rep, drep}, ends: ErrDisconnected},
-		"request withdrawn":        {listening: true, refuse: "REP", fails: syscall.ECONNABORTED},
-		"request withdrawn late":   {listening: true, events: events{refused}, sent: []string{rep}, fails: syscall.ECONNABORTED},
-		"confirmation never comes": {listening: true, events: events{silence}, sent: []string{rep}, fails: syscall.ETIMEDOUT},
+		"dial":                           {events: events{unknown, reply}, sent: []string{req, rtu}},
+		"dial, then an end":              {events: events{reply, ended}, sent: []string{req, rtu, drep}, ends: ErrDisconnected},
+		"dial, then the network changes": {events: events{reply, silence, failover, ended}, sent: []string{req, rtu, drep}, ends: ErrDisconnected},
+		"dial refused":                   {events: events{refused}, sent: []string{req}, fails: syscall.ECONNREFUSED},
+		"dial unanswered":                {events: events{silence}, sent: []string{req}, fails: syscall.ETIMEDOUT},
+		"dial ended early":               {events: events{ended}, sent: []string{req}, fails: syscall.ECONNABORTED},
+		"dial loses its device":          {events: events{removed}, sent: []string{req}, fails: uverbs.ErrDeviceRemoved},
+		"reply of another vendor":        {events: events{foreignReply}, sent: []string{req}, fails: syscall.EPROTO},
+		"reply withdrawn":                {events: events{reply}, refuse: "RTU", sent: []string{req}, fails: syscall.ECONNABORTED},
+		"accept":                         {listening: true, events: events{unknown, confirmed}, sent: []string{rep}},
+		"confirmation lost":              {listening: true, events: events{ended}, sent: []string{rep, drep}, ends: ErrDisconnected},
+		"request withdrawn":              {listening: true, refuse: "REP", fails: syscall.ECONNABORTED},
+		"request withdrawn late":         {listening: true, events: events{refused}, sent: []string{rep}, fails: syscall.ECONNABORTED},
+		"confirmation never comes":       {listening: true, events: events{silence}, sent: []string{rep}, fails: syscall.ETIMEDOUT},
 	} {
 		t.Run(name, func(t *testing.T) {
 			id := newScriptedID(t, test.events...)

@@ -19,7 +19,7 @@ func newID(space cmid.PortSpace) (cmid.ID, error) {
 		return id, err
 	}
 	if err := loadModule(); err != nil {
-		return nil, fmt.Errorf("%s is missing, and the kernel needs its rdma_ucm module: %w", ucma.NodePath, err)
+		return nil, fmt.Errorf("%s is missing, and the kernel needs its rdma_ucm module; run `modprobe rdma_ucm`: %w", ucma.NodePath, err)
 	}
 	id, err = ucma.New(space)
 	if errors.Is(err, fs.ErrNotExist) {

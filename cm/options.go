@@ -39,6 +39,9 @@ type Options struct {
 	// TOS is the IP type of service, or InfiniBand's QoS class, of a connection that
 	// is dialled; write new(uint8(106)). Nil leaves the administrator's default.
 	TOS *uint8
+	// MTU limits a connection's packets, for a network that carries less than its two
+	// ends do. By default the ends settle on what both carry.
+	MTU uverbs.MTU
 	// Backlog is how many requests can wait for [Listener.Next]. The senders of
 	// others try again after some seconds. The default and limit is the kernel's,
 	// net.rdma_ucm.max_backlog.
@@ -76,7 +79,11 @@ const (
 
 // check refuses what no device could do.
 func (o Options) check() error {
-	return errors.Join(
+	var badMTU error
+	if o.MTU != 0 && !isMTU(o.MTU) {
+		badMTU = invalid.Errorf("MTU is %d, not 256, 512, 1024, 2048 or 4096", o.MTU)
+	}
+	return errors.Join(badMTU,
 		invalid.Range("Backlog", o.Backlog, math.MaxInt32),
 		invalid.Range("ReadDepth", max(o.ReadDepth, 0), math.MaxUint8),
 		invalid.Range("ResponderDepth", max(o.ResponderDepth, 0), math.MaxUint8),

@@ -25,6 +25,7 @@ func openings(t *testing.T, address string, options cm.Options) []error {
 func TestBadOptions(t *testing.T) {
 	for want, options := range map[string]cm.Options{
 		"Backlog is negative: -1":                           {Backlog: -1},
+		"MTU is 1500, not 256":                              {MTU: 1500},
 		"ReadDepth is 256, above the limit of 255":          {ReadDepth: 256},
 		"ResponderDepth is 256, above the limit of 255":     {ResponderDepth: 256},
 		"Retries is 8, above the limit of 7":                {Retries: 8},

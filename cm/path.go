@@ -9,9 +9,6 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// decodeMTU converts from enum ib_mtu, in which 1 means 256 bytes.
-func decodeMTU(code uint32) uverbs.MTU { return 128 << code }
-
 func decodeAckTimeout(code uint8) time.Duration {
 	if code == 0 {
 		return uverbs.Forever

@@ -70,7 +70,7 @@ func (r *pending) start() error {
 }
 
 func (r *pending) newHandshake() handshake {
-	return &ibHandshake{binding: r.binding, options: r.options}
+	return &ibHandshake{binding: r.binding, options: r.options, from: r.local}
 }
 
 // conclude runs a handshake. The binding passes to the connection, or is closed.
@@ -92,7 +92,7 @@ func (r *pending) conclude(op string, shake func() (outcome, error)) (*Conn, err
 // removal and the moment that it has destroyed the ID.
 func (r *pending) blameRemoval(err error) error {
 	if errors.Is(err, syscall.EINVAL) || errors.Is(err, errAbandoned) {
-		if _, missing := findDevice(r.device); errors.Is(missing, uverbs.ErrNoDevice) {
+		if _, missing := r.deviceName(); errors.Is(missing, uverbs.ErrNoDevice) {
 			return uverbs.ErrDeviceRemoved
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -73,18 +72,9 @@ func testRemoval(t *testing.T, h, doomed *host, wildcard *cm.Listener, holds boo
 }
 
 func TestRxeAddedAndRemoved(t *testing.T) {
-	const name = "spare"
 	h, ctx := setUp(t), patient(t)
-	if !h.isRxe() {
-		need.SoftRoCE.Skip(t)
-	}
 	wildcard := keep(cm.Listen(":0", cm.Options{}))(t)
-	run(t, "ip link add "+name+" up type dummy")
-	t.Cleanup(func() { run(t, "ip link delete "+name) })
-	run(t, "ip address add 198.51.100.1/24 dev "+name)
-	check(t, h.kernel.AddLink(ctx, name, "rxe", name))
-	spare := &host{must(h.kernel.DeviceByName(ctx, name))(t), netip.MustParseAddr("198.51.100.1"), h.kernel}
-	awaitGID(t, name, spare.addr)
+	spare := h.addLink(t, "spare", "198.51.100.1/24")
 	testRemoval(t, h, spare, wildcard, true, func() error { return h.kernel.DeleteLink(ctx, spare.Index) })
 }
 

@@ -39,7 +39,7 @@ func (r *Request) Reject(privateData []byte) error {
 	if err := r.start(); err != nil {
 		return r.fail("reject", err)
 	}
-	return r.fail("reject", cmp.Or(reject(r.id, privateData, MaxRejectData), r.Close()))
+	return r.fail("reject", cmp.Or(r.closing.cause(), reject(r.id, privateData, MaxRejectData), r.Close()))
 }
 
 func reject(id cmid.ID, privateData []byte, limit int) error {

@@ -32,6 +32,7 @@ type scriptedID struct {
 const (
 	scriptedPeerQP  = 0x4791
 	scriptedTimeout = 14
+	mtu1024 = 3
 )
 
 func newScriptedID(t *testing.T, events ...cmid.Event) *scriptedID {
@@ -54,8 +55,9 @@ func (id *scriptedID) Binding() (cmid.Binding, error) {
 	return cmid.Binding{Local: addr, Remote: addr, Device: device, Port: 1}, nil
 }
 
+func (id *scriptedID) Route() (cmid.Route, error) { return cmid.Route{MTU: mtu1024}, nil }
+
 func (id *scriptedID) QPAttr(cmid.State) (*abi.QPAttr, error) {
-	const mtu1024 = 3
 	return &abi.QPAttr{
 		AHAttr: abi.AHAttr{PortNum: 1, DLID: 9}, PathMTU: mtu1024, DestQPNum: scriptedPeerQP,
 		MaxRdAtomic: 4, MaxDestRdAtomic: 2, Timeout: scriptedTimeout, RetryCnt: 3,

@@ -37,6 +37,11 @@ type ID interface {
 	ResolveAddr(source, destination Addr, timeout time.Duration) error
 	// ResolveRoute leads to [RouteResolved] or [RouteError].
 	ResolveRoute(timeout time.Duration) error
+	// Route returns the route that has been resolved.
+	Route() (Route, error)
+	// SetRoute takes the place of ResolveRoute. The route is another ID's, between the
+	// same addresses.
+	SetRoute(route Route) error
 	// Binding returns the ID's addresses and device.
 	Binding() (Binding, error)
 	// QPAttr returns the attributes for moving the ID's QP to a state.
@@ -91,8 +96,18 @@ type Binding struct {
 // Device identifies a device.
 type Device struct {
 	Index uint32
+	// GUID is for a process that may not ask for indexes. Several devices may have it.
+	GUID [8]byte
 	// Name opens the device. If it is empty, the machine's list of devices has it.
 	Name string
+}
+
+// Route is a path to a peer.
+type Route struct {
+	// MTU is an enum ib_mtu.
+	MTU uint32
+	// Rest means something only to the connection manager.
+	Rest []byte
 }
 
 // State is enum ib_qp_state, which the UAPI headers lack.

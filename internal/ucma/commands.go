@@ -8,18 +8,20 @@ import (
 )
 
 // setOption lends the kernel the room for a response to read the value from.
-func (id *kernelID) setOption(name uint32, value []byte) error {
+func (id *kernelID) setOption(level, name uint32, value []byte) error {
 	c := newCommand(abi.RDMA_USER_CM_CMD_SET_OPTION, len(value), func(room uint64) abi.RDMAUCMSetOption {
-		return abi.RDMAUCMSetOption{Optval: room, ID: id.handle, Level: abi.RDMA_OPTION_ID, Optname: name, Optlen: uint32(len(value))}
+		return abi.RDMAUCMSetOption{Optval: room, ID: id.handle, Level: level, Optname: name, Optlen: uint32(len(value))}
 	})
 	copy(c.response, value)
 	return id.do(c)
 }
 
-func (id *kernelID) SetTOS(tos uint8) error { return id.setOption(abi.RDMA_OPTION_ID_TOS, []byte{tos}) }
+func (id *kernelID) SetTOS(tos uint8) error {
+	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_TOS, []byte{tos})
+}
 
 func (id *kernelID) AllowIPv4() error {
-	return id.setOption(abi.RDMA_OPTION_ID_AFONLY, abi.Bytes(new(int32)))
+	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_AFONLY, abi.Bytes(new(int32)))
 }
 
 func (id *kernelID) Bind(local cmid.Addr) error {
@@ -54,7 +56,8 @@ func (id *kernelID) Binding() (cmid.Binding, error) {
 	err := id.do(c)
 	r := abi.View[abi.RDMAUCMQueryRouteResp](c.response)
 	return cmid.Binding{
-		Local: decodeAddr(r.SrcAddr), Remote: decodeAddr(r.DstAddr), Device: cmid.Device{Index: r.IbdevIndex}, Port: int(r.PortNum),
+		Local: decodeAddr(r.SrcAddr), Remote: decodeAddr(r.DstAddr), Port: int(r.PortNum),
+		Device: cmid.Device{Index: r.IbdevIndex, GUID: [8]byte(abi.Bytes(&r.NodeGUID))},
 	}, err
 }
 
