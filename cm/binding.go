@@ -17,7 +17,7 @@ import (
 // binding is a place with the objects that were made for it.
 type binding struct {
 	place
-	closing ending
+	closing *ending
 	// turn is a lock that a context can stop waiting for. It guards the objects, and changes of ID.
 	turn chan struct{}
 	// pd is on the shared device, and keeps it open. It and cq are ours, or nil.

@@ -23,7 +23,7 @@ import (
 // [uverbs.CQ.Next] and [uverbs.QP.Err] match it too. A wait on the CQ with nothing
 // posted is not woken. A host that dies says nothing: only a send can find that out.
 type Conn struct {
-	ending      ending
+	ending      *ending
 	b           *binding
 	local       netip.AddrPort
 	privateData []byte

@@ -23,7 +23,7 @@ const defaultLookups = 128
 // first, which returns the QP ready to send. It is safe for concurrent use.
 type UDConn struct {
 	b       *binding
-	ending  ending
+	ending  *ending
 	options Options
 	lookups chan *Lookup
 

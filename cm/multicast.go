@@ -26,7 +26,7 @@ type JoinOptions struct {
 
 // Group is a membership of a multicast group. It is safe for concurrent use.
 type Group struct {
-	ending ending
+	ending *ending
 	conn   *UDConn
 	addr   netip.Addr
 	id     cmid.ID

@@ -21,7 +21,7 @@ type scriptedID struct {
 	cmid.ID
 	adapter *uverbs.Device
 	events  chan cmid.Event
-	closed  ending
+	closed  *ending
 	// refuse is the message whose command fails, as if the peer had withdrawn.
 	refuse string
 
@@ -32,7 +32,7 @@ type scriptedID struct {
 const (
 	scriptedPeerQP  = 0x4791
 	scriptedTimeout = 14
-	mtu1024 = 3
+	mtu1024         = 3
 )
 
 func newScriptedID(t *testing.T, events ...cmid.Event) *scriptedID {
