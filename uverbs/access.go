@@ -61,18 +61,24 @@ func (d *Device) checkAccess(a, allowed Access) error {
 	if a&NoAccess != 0 && a&remoteAccess != 0 {
 		return invalidf("access %v contradicts itself", a)
 	}
-	if missing := a & remoteAccess &^ d.remoteAccess(); missing != 0 {
-		return unsupported("the device cannot grant " + missing.String())
+	var needs Features
+	for access, feature := range optionalAccess {
+		if a&access != 0 {
+			needs |= feature
+		}
 	}
-	return nil
+	return d.require(needs)
+}
+
+// optionalAccess has the rights that only a device with some feature can grant.
+var optionalAccess = map[Access]Features{
+	RemoteAtomic: FeatureAtomics, RemoteFlush: FeatureFlush, RemoteFlushPersistent: FeatureFlushPersistent,
 }
 
 // remoteAccess is all that the device can let a peer do.
 func (d *Device) remoteAccess() Access {
 	a := RemoteWrite | RemoteRead
-	for feature, access := range map[Features]Access{
-		FeatureAtomics: RemoteAtomic, FeatureFlush: RemoteFlush, FeatureFlushPersistent: RemoteFlushPersistent,
-	} {
+	for access, feature := range optionalAccess {
 		if d.Supports(feature) {
 			a |= access
 		}

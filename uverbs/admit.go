@@ -1,6 +1,9 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/internal/driver"
+import (
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/kernel"
+)
 
 // shape is what an operation does with a request's local fields.
 type shape uint8
@@ -20,81 +23,84 @@ const (
 type operation struct {
 	shape shape
 	// remote is the access that the Remote must grant, if there is one.
-	remote Access
-	// weakest is the last of RC, UC and UD that has the operation.
-	weakest QPType
+	remote  Access
 	feature Features
 	// answered says that the operation counts against the read depth.
 	answered bool
+	// fast says that admitFast knows all there is to check, given a connected QP.
+	fast bool
 }
 
 var operations = [driver.Opcodes]operation{
-	OpSend:            {shape: shapeSource, weakest: UD},
-	OpSendImm:         {shape: shapeSource, weakest: UD},
-	OpSendInvalidate:  {shape: shapeSource, weakest: RC},
-	OpWrite:           {shape: shapeSource, weakest: UC, remote: RemoteWrite},
-	OpWriteImm:        {shape: shapeSource, weakest: UC, remote: RemoteWrite},
-	OpRead:            {shape: shapeSink, weakest: RC, remote: RemoteRead, answered: true},
-	OpCompareSwap:     {shape: shapeResult, weakest: RC, remote: RemoteAtomic, answered: true, feature: FeatureAtomics},
-	OpFetchAdd:        {shape: shapeResult, weakest: RC, remote: RemoteAtomic, answered: true, feature: FeatureAtomics},
-	OpAtomicWrite:     {shape: shapeBare, weakest: RC, remote: RemoteWrite, answered: true, feature: FeatureAtomicWrite},
-	OpFlush:           {shape: shapeBare, weakest: RC, remote: RemoteFlush, answered: true, feature: FeatureFlush},
-	OpLocalInvalidate: {shape: shapeBare, weakest: UC, feature: FeatureWindowType2},
+	OpSend:            {shape: shapeSource, fast: true},
+	OpSendImm:         {shape: shapeSource, fast: true},
+	OpSendInvalidate:  {shape: shapeSource},
+	OpWrite:           {shape: shapeSource, remote: RemoteWrite, fast: true},
+	OpWriteImm:        {shape: shapeSource, remote: RemoteWrite, fast: true},
+	OpRead:            {shape: shapeSink, remote: RemoteRead, answered: true, fast: true},
+	OpCompareSwap:     {shape: shapeResult, remote: RemoteAtomic, answered: true, feature: FeatureAtomics},
+	OpFetchAdd:        {shape: shapeResult, remote: RemoteAtomic, answered: true, feature: FeatureAtomics},
+	OpAtomicWrite:     {shape: shapeBare, remote: RemoteWrite, answered: true, feature: FeatureAtomicWrite},
+	OpFlush:           {shape: shapeBare, remote: RemoteFlush, answered: true, feature: FeatureFlush},
+	OpLocalInvalidate: {shape: shapeBare, feature: FeatureWindowType2},
 }
 
 const wordSize = 8
 
 // allowOperations works out which operations the QP can post with a read depth.
 func (qp *QP) allowOperations(readDepth int) {
-	s := &qp.send
+	s, d := &qp.send, qp.res.dev
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for op, rule := range operations {
-		why := accepted
+	for op := range driver.Opcodes {
+		rule, why := operations[op], accepted
 		switch {
 		case rule.shape == 0:
 			why = refusedOpcode
-		case qp.config.Type > rule.weakest:
+		case !qp.transport.Operations.Has(op):
 			why = refusedTransport
-		case !qp.res.dev.Supports(rule.feature),
-			Opcode(op) == OpLocalInvalidate && qp.config.Type == UC && !qp.res.dev.caps.InvalidateOnUC:
-			why = refusedFeature
-		case Opcode(op) == OpLocalInvalidate && !qp.config.Windows:
+		case !d.Supports(rule.feature), !qp.encodes(op):
+			why = refusedLacking + reason(op)
+		case op == driver.OpLocalInvalidate && !qp.config.Windows:
 			why = refusedNoWindows
-		case rule.answered && readDepth == 0:
+		case rule.answered && readDepth == 0 && qp.transport.Takes(kernel.AttrReadDepth):
 			why = refusedNoReads
 		}
-		s.refused[op], s.shortcuts[op] = why, shortcut{}
-		switch quick := (shortcut{maxLength: s.maxLength.Load(), remote: rule.remote}); {
-		case why != accepted, s.datagram, Opcode(op) == OpSendInvalidate:
-		case rule.shape == shapeSink:
-			s.shortcuts[op] = quick
-		case rule.shape == shapeSource:
-			quick.maxInline, quick.excused = s.maxInline, uint32(permitWrite)
-			s.shortcuts[op] = quick
+		s.refused[op], s.fastRules[op] = why, fastRule{}
+		if why != accepted || !rule.fast || !s.providerFast.Has(op) || s.datagram || !s.ordered {
+			continue
+		}
+		s.fastRules[op] = fastRule{maxLength: s.maxLength.Load(), remote: rule.remote}
+		if rule.shape == shapeSource {
+			s.fastRules[op].maxInline, s.fastRules[op].excused = s.maxInline, uint32(permitWrite)
 		}
 	}
 }
 
-// shortcut is the rule for an operation whose local side is one slice or inline
-// bytes. The zero shortcut admits nothing.
-type shortcut struct {
+// encodes reports whether the provider has op on this type of QP.
+func (qp *QP) encodes(op driver.Opcode) bool {
+	return qp.res.dev.caps.Transports[driver.QPType(qp.config.Type)].Has(op)
+}
+
+// fastRule is the rule for an operation whose local side is one slice or inline
+// bytes. The zero rule admits nothing.
+type fastRule struct {
 	maxLength, maxInline uint32
 	// excused is permitWrite if the slice is only read.
 	excused uint32
 	remote  Access
 }
 
-// admitOrdinary is admit for the batches that most programs post all day, in a
+// admitFast is admit for the batches that most programs post all day, in a
 // loop that makes no calls. It reports false if a request is unusual or wrong; a
 // test holds the two to the same verdicts.
-func (s *sendQueue) admitOrdinary(wrs []SendWR) bool {
+func (s *sendQueue) admitFast(wrs []SendWR) bool {
 	for i := range wrs {
 		wr := &wrs[i]
 		if wr.Op >= Opcode(driver.Opcodes) || len(wr.SGL) != 0 {
 			return false
 		}
-		rule, length, first := &s.shortcuts[wr.Op], wr.Local.length, tag(0)
+		rule, length, first := &s.fastRules[wr.Op], wr.Local.length, tag(0)
 		switch {
 		case len(wr.Inline) == 0:
 			mr := wr.Local.mr
@@ -111,14 +117,14 @@ func (s *sendQueue) admitOrdinary(wrs []SendWR) bool {
 			return false
 		}
 		request := s.head + uint32(i)
-		rec := &s.records[s.slot(request)]
+		rec := &s.receipts[request&s.mask]
 		rec.id, rec.length, rec.next, rec.first = wr.ID, uint32(length), request+1, first
-		rec.op, rec.flags, rec.more = wr.Op, wr.Flags, 0
+		rec.op, rec.flags, rec.more = wr.Op, uint8(wr.Flags), 0
 	}
 	return true
 }
 
-// admit checks a request and writes its record.
+// admit checks a request and writes its receipt.
 func (s *sendQueue) admit(request uint32, wr *SendWR) reason {
 	if wr.Op >= Opcode(driver.Opcodes) {
 		return refusedOpcode
@@ -126,9 +132,17 @@ func (s *sendQueue) admit(request uint32, wr *SendWR) reason {
 	if why := s.refused[wr.Op]; why != accepted {
 		return why
 	}
-	rule, slot := &operations[wr.Op], s.slot(request)
-	s.records[slot] = record{id: wr.ID, next: request + 1, op: wr.Op, flags: wr.Flags}
+	slot := s.slot(request)
+	s.receipts[slot] = receipt{id: wr.ID, next: request + 1, flags: uint8(wr.Flags)}
+	why := s.admitOperands(slot, wr)
+	if why == accepted {
+		s.receipts[slot].op = wr.Op
+	}
+	return why
+}
 
+func (s *sendQueue) admitOperands(slot uint32, wr *SendWR) reason {
+	rule := &operations[wr.Op]
 	length, why := s.admitLocal(slot, wr, rule.shape)
 	if why != accepted {
 		return why
@@ -136,20 +150,23 @@ func (s *sendQueue) admit(request uint32, wr *SendWR) reason {
 	rights := rule.remote
 	switch wr.Op {
 	case OpCompareSwap, OpFetchAdd, OpAtomicWrite:
-		if length = wordSize; wr.Remote.Addr%wordSize != 0 {
+		length = wordSize
+		if wr.Remote.Addr%wordSize != 0 {
 			return refusedAtomic
 		}
 	case OpFlush:
-		if length = wr.Remote.Len; length > uint64(s.maxLength.Load()) {
+		length = wr.Remote.Len
+		if length > uint64(s.maxLength.Load()) {
 			return refusedTooLong
 		}
 		if wr.Flags&FlushPersistent != 0 {
-			if rights = RemoteFlushPersistent; !s.owner.dev.Supports(FeatureFlushPersistent) {
-				return refusedFeature
+			if !s.owner.dev.Supports(FeatureFlushPersistent) {
+				return refusedNoPersistence
 			}
+			rights = RemoteFlushPersistent
 		}
 	case OpLocalInvalidate:
-		s.watchWindow(request, s.owner.dev.invalidation(wr.Invalidate))
+		s.watchWindow(slot, s.owner.dev.invalidation(wr.Invalidate))
 	default:
 	}
 	if rights != 0 && length != 0 {
@@ -157,7 +174,7 @@ func (s *sendQueue) admit(request uint32, wr *SendWR) reason {
 			return why
 		}
 	}
-	s.records[slot].length = uint32(length)
+	s.receipts[slot].length = uint32(length)
 	if s.datagram {
 		return s.admitDestination(slot, &wr.To)
 	}
@@ -194,7 +211,7 @@ func (s *sendQueue) admitDestination(slot uint32, to *Destination) reason {
 	if to.AH == nil || to.QP > max24 {
 		return refusedNoAH
 	}
-	s.use(slot, to.AH.res.tag())
+	s.use(slot, to.AH.tag)
 	return s.allows(to.AH.permit.Load(), 0)
 }
 

@@ -1,22 +1,28 @@
 package uverbs
 
 import (
+	"math"
 	"math/rand/v2"
 	"testing"
+
+	"github.com/goverbs/goverbs/internal/driver"
 )
 
 // bareQP is a connected QP with no device behind it, and regions of every kind:
 // writable, read-only, closed and of another PD.
 func bareQP(transport QPType, readDepth int) (*QP, []*MR) {
 	d := &Device{attr: DeviceAttr{Features: FeatureAtomics, MaxReadSGEs: 2}}
+	d.caps.Transports = map[driver.QPType]driver.Operations{driver.QPType(transport): math.MaxUint32}
+	d.ledger.init()
 	pd, other := &PD{}, &PD{}
 	pd.res.init(d, pd, "PD")
 	other.res.init(d, other, "PD")
-	qp := &QP{config: QPConfig{Type: transport}}
+	qp := &QP{config: QPConfig{Type: transport}, transport: transport.transport(), pd: pd}
 	qp.res.init(d, qp, "QP")
-	qp.send.init("send", &qp.res, pd, 4, 4, 2)
-	qp.recv.init("receive", &qp.res, pd, 4, 4, 2)
+	qp.send.init("send", &qp.res, pd, 4, 2, nil)
+	qp.recv.init("receive", &qp.res, pd, 4, 2, nil)
 	qp.send.maxInline, qp.send.maxReadSGEs, qp.send.datagram = 8, 2, transport == UD
+	qp.send.providerFast = math.MaxUint32
 	qp.send.maxLength.Store(64)
 	qp.allowOperations(readDepth)
 	var regions []*MR
@@ -30,7 +36,7 @@ func bareQP(transport QPType, readDepth int) (*QP, []*MR) {
 
 func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
 
-func TestShortcutsAgreeWithTheFullChecks(t *testing.T) {
+func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	sends, receives := 0, 0
 	for range 200 {
@@ -42,29 +48,30 @@ func TestShortcutsAgreeWithTheFullChecks(t *testing.T) {
 		for range 500 {
 			s.head, r.head = random.Uint32(), random.Uint32()
 			wr := SendWR{
-				ID: random.Uint64(), Op: pick(random, Opcode(random.IntN(8)), Opcode(random.Uint32())), Flags: SendFlags(random.IntN(8)),
+				ID: random.Uint64(), Op: pick(random, Opcode(random.IntN(8)), Opcode(random.IntN(2*int(driver.Opcodes)))), Flags: SendFlags(random.IntN(8)),
 				Local: slice(), SGL: pick(random, nil, nil, []Slice{slice()}), Inline: make([]byte, pick(random, 0, 0, 1, 8, 9)),
 				Remote: Remote{Len: pick[uint64](random, 0, 7, 8, 64), Access: pick(random, 0, NoAccess, RemoteRead, RemoteWrite)},
 			}
-			if s.admitOrdinary([]SendWR{wr}) {
+			if s.admitFast([]SendWR{wr}) {
 				sends++
-				quick := s.records[s.slot(s.head)]
-				if why := s.admit(s.head, &wr); why != accepted || s.records[s.slot(s.head)] != quick {
-					t.Fatalf("%+v took the shortcut as %+v, but is %+v, %v", wr, quick, s.records[s.slot(s.head)], s.refuse(why))
+				fast := s.receipts[s.slot(s.head)]
+				if why := s.admit(s.head, &wr); why != accepted || s.receipts[s.slot(s.head)] != fast {
+					t.Fatalf("%+v took the fast path as %+v, but is %+v, %v", wr, fast, s.receipts[s.slot(s.head)], s.refuse(why))
 				}
 			}
 			recv, minLength := RecvWR{ID: wr.ID, Local: wr.Local, SGL: wr.SGL}, pick[uint64](random, 0, GRHLen)
-			if r.admitOrdinaryRecvs([]RecvWR{recv}, minLength) {
+			if r.admitFastRecvs([]RecvWR{recv}, minLength) {
 				receives++
-				quick := r.records[r.slot(r.head)]
-				if why := r.admitRecv(r.slot(r.head), &recv, minLength); why != accepted || r.records[r.slot(r.head)] != quick {
-					t.Fatalf("%+v took the shortcut as %+v, but is %+v, %v", recv, quick, r.records[r.slot(r.head)], r.refuse(why))
+				fast := r.receipts[r.slot(r.head)]
+				fast.op = OpRecv // Only slotted queues look at a receive's.
+				if why := r.admitRecv(r.slot(r.head), &recv, minLength); why != accepted || r.receipts[r.slot(r.head)] != fast {
+					t.Fatalf("%+v took the fast path as %+v, but is %+v, %v", recv, fast, r.receipts[r.slot(r.head)], r.refuse(why))
 				}
 			}
 		}
 	}
 	if sends < 1000 || receives < 1000 {
-		t.Fatalf("only %d sends and %d receives took a shortcut", sends, receives)
+		t.Fatalf("only %d sends and %d receives took the fast path", sends, receives)
 	}
 }
 
@@ -74,7 +81,7 @@ func TestRequestsDoNotEscape(t *testing.T) {
 	qp, regions := bareQP(RC, 1)
 	if allocations := testing.AllocsPerRun(10, func() {
 		batch := []SendWR{{SGL: []Slice{{mr: regions[0]}}, Inline: []byte{1}}}
-		qp.send.admitOrdinary(batch)
+		qp.send.admitFast(batch)
 		if n, _ := qp.postAnySend(batch); n != 0 {
 			t.Fatal("a request with no Op was posted")
 		}

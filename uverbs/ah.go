@@ -14,8 +14,7 @@ type AH struct {
 	address driver.Address
 	permit  atomicPermit
 	pd      *PD
-	// created says that the kernel has an object for the handle.
-	created bool
+	tag     tag
 	res     resource
 }
 
@@ -35,14 +34,13 @@ func (pd *PD) NewAH(path Path) (*AH, error) {
 		if err != nil {
 			return err
 		}
-		config := driver.AHConfig{Attr: route.attr, Ethernet: route.ethernet, RoCEv2: route.source.Type == GIDTypeRoCEv2}
-		ah.address, err = d.provider.NewAH(config, func(data kernel.DriverData) (err error) {
-			ah.res.handle, err = d.kernel.CreateAH(pd.res.handle, route.attr, data)
-			ah.created = err == nil
-			return route.explain(err)
-		})
-		if err != nil {
-			_ = ah.destroy()
+		config := driver.AHConfig{PD: pd.provider, Attr: route.attr, Ethernet: route.ethernet, RoCEv2: route.source.Type == GIDTypeRoCEv2}
+		ah.address, err = d.provider.NewAH(config, ah.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
+			handle, err := d.kernel.CreateAH(pd.res.handle, route.attr, data)
+			return driver.Reply{Handle: handle}, route.explain(err)
+		}))
+		if err == nil {
+			ah.tag = pd.uses.newTag()
 		}
 		return err
 	})
@@ -63,17 +61,12 @@ func (ah *AH) Close() error {
 
 func (ah *AH) shut() {
 	ah.permit.Store(0)
-	ah.pd.holdWhileQueued(&ah.res)
+	ah.pd.uses.holdWhileQueued(&ah.res, ah.tag)
 }
 
-func (ah *AH) destroy() error {
-	if !ah.created {
-		return nil
-	}
-	return ah.res.dev.kernel.DestroyAH(ah.res.handle)
-}
+func (ah *AH) destroy() error { return ah.res.dev.kernel.DestroyAH(ah.res.handle) }
 
-func (ah *AH) free() {}
+func (ah *AH) free() { ah.pd.uses.freeTag(ah.tag) }
 
 // Destination is where a datagram goes. Whoever made the AH closes it.
 type Destination struct {

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 
@@ -9,40 +10,41 @@ import (
 )
 
 // Features are the optional abilities of a device. Using one that it lacks gives
-// [errors.ErrUnsupported].
+// [errors.ErrUnsupported], in words that say whether the device, the provider or the
+// kernel is the cause.
 type Features uint64
 
 // The optional features.
 const (
 	// FeatureAtomics is [OpCompareSwap] and [OpFetchAdd].
-	FeatureAtomics Features = 1 << iota
+	FeatureAtomics Features = Features(driver.FeatureAtomics)
 	// FeatureGlobalAtomics says that they are also atomic with respect to CPUs
 	// and other devices.
-	FeatureGlobalAtomics
+	FeatureGlobalAtomics Features = Features(driver.FeatureGlobalAtomics)
 	// FeatureAtomicWrite is [OpAtomicWrite].
-	FeatureAtomicWrite
+	FeatureAtomicWrite Features = Features(driver.FeatureAtomicWrite)
 	// FeatureFlush is [OpFlush].
-	FeatureFlush
+	FeatureFlush Features = Features(driver.FeatureFlush)
 	// FeatureFlushPersistent is OpFlush with [FlushPersistent].
-	FeatureFlushPersistent
+	FeatureFlushPersistent Features = Features(driver.FeatureFlushPersistent)
 	// FeatureSRQ is [PD.NewSRQ].
-	FeatureSRQ
+	FeatureSRQ Features = Features(driver.FeatureSRQ)
 	// FeatureWindowType1 is [PD.NewMW] with [WindowType1].
-	FeatureWindowType1
+	FeatureWindowType1 Features = Features(driver.FeatureWindowType1)
 	// FeatureWindowType2 is PD.NewMW with [WindowType2], and invalidation.
-	FeatureWindowType2
+	FeatureWindowType2 Features = Features(driver.FeatureWindowType2)
 	// FeatureMulticast is [QP.AttachMulticast].
-	FeatureMulticast
+	FeatureMulticast Features = Features(driver.FeatureMulticast)
 	// FeatureDMABuf is [PD.RegisterDMABuf].
-	FeatureDMABuf
+	FeatureDMABuf Features = Features(driver.FeatureDMABuf)
 	// FeatureWideEntries is [CQConfig.WideEntries].
-	FeatureWideEntries
+	FeatureWideEntries Features = Features(driver.FeatureWideEntries)
 	// FeatureFreeRunningClock is [FreeRunningClock].
-	FeatureFreeRunningClock
+	FeatureFreeRunningClock Features = Features(driver.FeatureFreeRunningClock)
 	// FeatureRealTimeClock is [RealTimeClock].
-	FeatureRealTimeClock
+	FeatureRealTimeClock Features = Features(driver.FeatureRealTimeClock)
 	// FeatureStateSQD is the move to [StateSQD].
-	FeatureStateSQD
+	FeatureStateSQD Features = Features(driver.FeatureStateSQD)
 )
 
 var featureNames = []flagName[Features]{
@@ -94,10 +96,16 @@ func (d *Device) Attr() DeviceAttr { return d.attr }
 func (d *Device) Supports(features Features) bool { return d.attr.Features&features == features }
 
 func (d *Device) require(features Features) error {
-	if missing := features &^ d.attr.Features; missing != 0 {
-		return unsupported("the device lacks " + missing.String())
+	missing := features &^ d.attr.Features
+	if missing == 0 {
+		return nil
 	}
-	return nil
+	first := missing & -missing
+	lacker := driver.TheDevice
+	if d.reported&first != 0 {
+		lacker = driver.TheProvider
+	}
+	return cmp.Or(d.caps.Lackers[driver.Features(first)], lacker).Lacks(first.String())
 }
 
 // count converts a limit that the kernel keeps in a C int.
@@ -109,12 +117,12 @@ func newDeviceAttr(reported *abi.ExQueryDeviceResp, caps driver.Capabilities, ve
 		Firmware: fmt.Sprintf("%d.%d.%d", uint16(base.FwVer>>32), uint16(base.FwVer>>16), uint16(base.FwVer)),
 		NodeGUID: base.NodeGUID, SystemImageGUID: base.SysImageGUID,
 		VendorID: base.VendorID, PartID: base.VendorPartID, HardwareVersion: base.HwVer,
-		Features:  features(reported, caps),
+		Features:  Features(caps.Features),
 		MaxMRSize: base.MaxMRSize, PageSizes: base.PageSizeCap,
 		MaxPDs: count(base.MaxPD), MaxMRs: count(base.MaxMR), MaxMWs: count(base.MaxMW), MaxAHs: count(base.MaxAH),
 		MaxCQs: count(base.MaxCQ), MaxQPs: count(base.MaxQP), MaxSRQs: count(base.MaxSRQ),
 		MaxCQDepth: count(base.MaxCQE), MaxQPDepth: count(base.MaxQPWR), MaxSRQDepth: count(base.MaxSRQWR),
-		MaxSGEs: min(count(base.MaxSGE), maxRecordedSGEs), MaxReadSGEs: count(base.MaxSGERd), MaxSRQSGEs: min(count(base.MaxSRQSGE), maxRecordedSGEs),
+		MaxSGEs: min(count(base.MaxSGE), maxReceiptSGEs), MaxReadSGEs: count(base.MaxSGERd), MaxSRQSGEs: min(count(base.MaxSRQSGE), maxReceiptSGEs),
 		MaxInline:    caps.MaxInline,
 		MaxReadDepth: count(base.MaxQPInitRdAtom), MaxResponderDepth: count(base.MaxQPRdAtom),
 		MaxMulticastGroups: count(base.MaxMcastGrp), MaxQPsPerGroup: count(base.MaxMcastQPAttach),
@@ -123,26 +131,25 @@ func newDeviceAttr(reported *abi.ExQueryDeviceResp, caps driver.Capabilities, ve
 	}
 }
 
-func features(reported *abi.ExQueryDeviceResp, caps driver.Capabilities) Features {
+// features returns those that the kernel's general query tells of.
+func features(reported *abi.ExQueryDeviceResp) Features {
 	const atomicHCA, atomicGlobal = 1, 2 // enum ib_atomic_cap
 	base := &reported.Base
 	has := func(flags uint64) bool { return reported.DeviceCapFlagsEx&flags != 0 }
 	var set Features
 	for feature, present := range map[Features]bool{
-		FeatureAtomics:          base.AtomicCap >= atomicHCA,
-		FeatureGlobalAtomics:    base.AtomicCap == atomicGlobal,
-		FeatureAtomicWrite:      has(abi.IB_UVERBS_DEVICE_ATOMIC_WRITE),
-		FeatureFlush:            has(abi.IB_UVERBS_DEVICE_FLUSH_GLOBAL),
-		FeatureFlushPersistent:  has(abi.IB_UVERBS_DEVICE_FLUSH_PERSISTENT),
-		FeatureSRQ:              base.MaxSRQ > 0,
-		FeatureWindowType1:      has(abi.IB_UVERBS_DEVICE_MEM_WINDOW),
-		FeatureWindowType2:      has(abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2A | abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B),
-		FeatureMulticast:        base.MaxMcastGrp > 0 && base.MaxMcastQPAttach > 0,
-		FeatureDMABuf:           caps.DMABuf && reported.ODPCaps.GeneralCaps != 0,
-		FeatureWideEntries:      caps.WideCQEs,
-		FeatureFreeRunningClock: caps.FreeRunningClock && reported.TimestampMask != 0,
-		FeatureRealTimeClock:    caps.RealTimeClock,
-		FeatureStateSQD:         caps.DrainState,
+		FeatureAtomics:         base.AtomicCap >= atomicHCA,
+		FeatureGlobalAtomics:   base.AtomicCap == atomicGlobal,
+		FeatureAtomicWrite:     has(abi.IB_UVERBS_DEVICE_ATOMIC_WRITE),
+		FeatureFlush:           has(abi.IB_UVERBS_DEVICE_FLUSH_GLOBAL),
+		FeatureFlushPersistent: has(abi.IB_UVERBS_DEVICE_FLUSH_PERSISTENT),
+		FeatureSRQ:             base.MaxSRQ > 0,
+		FeatureWindowType1:     has(abi.IB_UVERBS_DEVICE_MEM_WINDOW),
+		FeatureWindowType2:     has(abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2A | abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B),
+		FeatureMulticast:       base.MaxMcastGrp > 0 && base.MaxMcastQPAttach > 0,
+		// The kernel maps dma-bufs with the machinery of on-demand paging.
+		FeatureDMABuf:           reported.ODPCaps.GeneralCaps != 0,
+		FeatureFreeRunningClock: reported.TimestampMask != 0,
 	} {
 		if present {
 			set |= feature

@@ -39,8 +39,11 @@ func (qp *QP) Bind(wr BindWR) (Remote, error) {
 	mw := wr.Window
 	mw.mu.Lock()
 	mw.key, mw.binds = stepKey(mw.key, 1), mw.binds+1
-	change := windowChange{window: mw, through: qp, key: mw.key, number: mw.binds}
+	change := windowChange{window: mw, key: mw.key, number: mw.binds}
 	mw.mu.Unlock()
+	if mw.kind == WindowType2 {
+		change.through = qp
+	}
 	bind := driver.Bind{
 		Type2: mw.kind == WindowType2, Flags: driver.SendFlags(wr.Flags), OldKey: uint32(stepKey(change.key, -1)), NewKey: uint32(change.key),
 		Addr: wr.Slice.addr, Len: wr.Slice.length, Access: uint32(wr.Access & windowAccess),
@@ -51,16 +54,13 @@ func (qp *QP) Bind(wr BindWR) (Remote, error) {
 		change.region.res.hold(mw.res.name)
 	}
 
-	s.records[s.slot(s.head)] = record{id: wr.ID, next: s.head + 1, op: OpBind, flags: wr.Flags, first: mw.res.tag()}
-	s.watchWindow(s.head, change)
+	s.receipts[s.slot(s.head)] = receipt{id: wr.ID, next: s.head + 1, op: OpBind, flags: uint8(wr.Flags), first: mw.tag}
+	s.watchWindow(s.slot(s.head), change)
 	if s.advance([]SendWR{{Flags: wr.Flags}}) {
 		bind.Flags &^= driver.Unsignaled
 	}
 	race.ToDevice()
-	if qp.provider.PostBind(bind) != nil {
-		why = s.whyNoDoorbell()
-	}
-	return remote, s.refuse(why)
+	return remote, s.refuse(s.rang(qp.provider.PostBind(bind)))
 }
 
 func (qp *QP) admitBind(wr BindWR) reason {
@@ -73,7 +73,7 @@ func (qp *QP) admitBind(wr BindWR) reason {
 		length == 0 && wr.Window.kind == WindowType2, length != 0 && wr.Slice.mr.access&WindowBind == 0:
 		return refusedBind
 	case wr.Access&RemoteAtomic != 0 && !qp.res.dev.Supports(FeatureAtomics):
-		return refusedFeature
+		return refusedLacking + reason(OpFetchAdd)
 	}
 	if why := s.allows(wr.Window.permit.Load(), 0); why != accepted || length == 0 {
 		return why
@@ -85,10 +85,10 @@ func (qp *QP) admitBind(wr BindWR) reason {
 	return s.allows(wr.Slice.mr.permit.Load(), need)
 }
 
-// watchWindow has change applied when a request retires. It does not allocate:
-// a QP with Windows has room for a watch on each request.
-func (s *sendQueue) watchWindow(request uint32, change windowChange) {
+// watchWindow has change applied when the request in slot retires.
+func (s *sendQueue) watchWindow(slot uint32, change windowChange) {
 	s.cq.lock()
-	s.watches = append(s.watches, watch{request: request, change: change})
-	s.cq.unlock()
+	defer s.cq.unlock()
+	s.changes[slot] = change
+	s.watch(slot)
 }

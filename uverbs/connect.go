@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"fmt"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/kernel"
 )
 
 // NoRetries asks for none in an option for retries, where zero means the default.
@@ -68,14 +71,13 @@ func (qp *QP) Endpoint() (endpoint Endpoint, err error) {
 			QP: qp.number, PSN: qp.psn, Type: c.Type, MTU: port.MTU, LID: port.LID,
 			GID: qp.presented.GID, GIDType: qp.presented.Type, GRHRequired: port.GRHRequired,
 		}
-		switch c.Type {
-		case RC:
+		if qp.transport.Takes(kernel.AttrResponderDepth) {
 			endpoint.ReadDepth = d.responderDepth()
-		case UD:
+		}
+		if qp.transport.Takes(kernel.AttrQKey) {
 			reported, err := qp.query()
 			endpoint.QKey = QKey(reported.Qkey)
 			return err
-		case UC:
 		}
 		return nil
 	})
@@ -97,8 +99,8 @@ func (qp *QP) Connect(peer Endpoint) error { return qp.ConnectWithOptions(peer, 
 // ConnectWithOptions is [QP.Connect] with options.
 func (qp *QP) ConnectWithOptions(peer Endpoint, options ConnectOptions) error {
 	return qp.control("connect "+qp.res.name, func() error {
-		if qp.config.Type == UD {
-			return invalidf("a UD QP has no connection; call Activate")
+		if qp.transport.Addressing != driver.Connected {
+			return invalidf("a %v QP has no connection; call Activate", qp.config.Type)
 		}
 		rtr, rts, err := qp.planConnection(peer, options)
 		if err != nil {
@@ -111,7 +113,7 @@ func (qp *QP) ConnectWithOptions(peer Endpoint, options ConnectOptions) error {
 // Activate makes a UD QP send and receive, in [StateRTS].
 func (qp *QP) Activate() error {
 	return qp.control("activate "+qp.res.name, func() error {
-		if qp.config.Type != UD {
+		if qp.transport.Addressing == driver.Connected {
 			return invalidf("this %v QP needs a peer; call Connect", qp.config.Type)
 		}
 		return qp.bringUp(QPChange{State: StateRTR}, QPChange{State: StateRTS, SendPSN: &qp.psn})
@@ -162,7 +164,7 @@ func (qp *QP) planConnection(peer Endpoint, o ConnectOptions) (rtr, rts QPChange
 	if o.Access != 0 {
 		rtr.Access = &o.Access
 	}
-	if qp.config.Type != RC {
+	if !qp.transport.Takes(kernel.AttrReadDepth) {
 		return rtr, rts, nil
 	}
 

@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/driver"
-	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/uverbstest"
 )
@@ -32,14 +31,23 @@ func simulatedQP(t *testing.T) *QP {
 	return qp
 }
 
+// negotiator takes those of the options offered that it has.
+type negotiator struct {
+	driver.QP
+	options uint32
+}
+
+func (n negotiator) Modify(change driver.Change, modify driver.Command) (uint32, error) {
+	_, err := n.QP.Modify(change, modify)
+	return change.Offer.Options & n.options, err
+}
+
 // The next peer may have the options that the last one lacked.
 func TestResetRestoresECEOffer(t *testing.T) {
 	const ours, theirs = 0b11, 0b01
 	qp := simulatedQP(t)
 	qp.ece.Options, qp.offered.Options = ours, ours
-	qp.negotiate = func(options uint32, modify driver.Command) (uint32, error) {
-		return options & ours, modify(kernel.DriverData{})
-	}
+	qp.provider = negotiator{qp.provider, ours}
 	for range 2 {
 		if err := qp.Modify(QPChange{ECE: &ECE{Vendor: qp.ECE().Vendor, Options: theirs}}); err != nil || qp.ECE().Options != theirs {
 			t.Fatalf("negotiated %+v with error %v, want options %#b", qp.ECE(), err, theirs)

@@ -2,7 +2,6 @@ package uverbs
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -18,8 +17,8 @@ type CQConfig struct {
 	_ [0]func()
 	// Depth is how many completions can wait to be polled. The default is 256.
 	// The sum of the depths of the queues that complete here is always enough.
-	// Less is allowed, but a CQ that overflows fails for good with [ErrOverrun];
-	// remember that an error flushes every request, unsignalled ones too.
+	// Less is allowed, but a CQ that overflows fails for good with [ErrOverrun],
+	// and so do its QPs. An error flushes every request, unsignalled ones too.
 	Depth int
 	// SingleOwner leaves out all locking from the CQ and from the QPs and SRQs
 	// that use it, which must set it too. One goroutine at a time may then use
@@ -55,10 +54,9 @@ type CQ struct {
 	locked    bool
 	attention atomic.Uint32
 	provider  driver.CQ
-	qps       *qpTable
-	// backlog has completions that left the ring but have not been delivered.
-	backlog []Completion
-	armed   arming
+	qps       *indexTable[QP]
+	backlog   backlog
+	armed     arming
 
 	waiters waiters
 	// events counts the completion events read for this CQ.
@@ -66,9 +64,15 @@ type CQ struct {
 	// flushing counts the failed QPs whose receives complete here.
 	flushing atomic.Int32
 
-	// ringMu keeps the ring in place for control calls that must read it.
-	ringMu sync.Mutex
+	// demand is the sum of the depths of the queues that complete here.
+	demand atomic.Int64
 	depth  atomic.Int32
+
+	// ringMu keeps the ring in place for control calls that must read it. It guards
+	// the ring's capacity, of which reserved entries are the library's.
+	ringMu             sync.Mutex
+	capacity, reserved int
+
 	config CQConfig
 	// The errors of Poll are made in advance, so that it never allocates.
 	errClosed, errRemoved, errOverrun Error
@@ -79,7 +83,7 @@ var errOverrunAdvice = fmt.Errorf("%w: completions were lost; create a deeper CQ
 
 // NewCQ creates a completion queue.
 func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
-	config.Depth = cmp.Or(config.Depth, 2*defaultDepth)
+	config.Depth = cmp.Or(config.Depth, min(2*defaultDepth, d.attr.MaxCQDepth))
 	pollError := func(cause error) Error { return Error{Op: "poll CQ", Device: d.info.Name, Err: cause} }
 	cq := &CQ{
 		locked: !config.SingleOwner, qps: &d.qps, config: config,
@@ -117,20 +121,14 @@ func (cq *CQ) create() error {
 	if config.Clock != NoClock {
 		request.Flags = abi.IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION
 	}
-	created := false
 	ring := driver.CQConfig{
 		Depth: config.Depth, Wide: config.WideEntries, Clock: driver.Clock(config.Clock), Ethernet: d.ports[0].LinkLayer == Ethernet,
 	}
-	cq.provider, err = d.provider.NewCQ(ring,
-		func(data kernel.DriverData) (kernel.Handle, error) {
-			handle, depth, err := d.kernel.CreateCQ(request, data)
-			cq.res.handle, created = handle, err == nil
-			cq.depth.Store(int32(depth))
-			return handle, err
-		})
-	if err != nil && created {
-		_ = cq.destroy()
-	}
+	cq.provider, cq.capacity, err = d.provider.NewCQ(ring, cq.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
+		handle, depth, err := d.kernel.CreateCQ(request, data)
+		return driver.Reply{Handle: handle, Depth: count(depth)}, err
+	}))
+	cq.depth.Store(int32(cq.capacity))
 	return err
 }
 
@@ -141,44 +139,6 @@ func (cq *CQ) Config() CQConfig { return cq.config }
 // Depth returns how many completions the queue holds, which may be more than was asked for.
 func (cq *CQ) Depth() int { return int(cq.depth.Load()) }
 
-// Resize changes the queue's depth, without losing or reordering completions.
-func (cq *CQ) Resize(depth int) error {
-	return cq.res.control("resize CQ", func() error {
-		d := cq.res.dev
-		if depth < 1 {
-			return invalidf("the depth is %d; a CQ needs at least 1", depth)
-		}
-		if err := checkRange("depth", depth, d.attr.MaxCQDepth); err != nil {
-			return err
-		}
-		cq.ringMu.Lock()
-		defer cq.ringMu.Unlock()
-		// Emptying the ring first lets it shrink below what was waiting in it.
-		cq.mu.Lock()
-		cq.collect()
-		cq.attention.Or(cqResizing)
-		cq.mu.Unlock()
-
-		left, err := cq.provider.Resize(depth, func(data kernel.DriverData) error {
-			actual, err := d.kernel.ResizeCQ(cq.res.handle, uint32(depth), data)
-			if err == nil {
-				cq.depth.Store(int32(actual))
-			}
-			return err
-		})
-
-		cq.mu.Lock()
-		cq.keep(lend[Completion](left))
-		if errors.Is(err, driver.ErrRingLost) {
-			cq.attention.Or(cqOverrun)
-		}
-		cq.attention.And(^cqResizing)
-		cq.mu.Unlock()
-		cq.waiters.wake()
-		return err
-	})
-}
-
 // Close closes the queue, drops its completions and wakes its waiters. It returns
 // [ErrInUse] while a QP uses it.
 func (cq *CQ) Close() error { return cq.res.close() }
@@ -186,7 +146,7 @@ func (cq *CQ) Close() error { return cq.res.close() }
 func (cq *CQ) shut() {
 	cq.mu.Lock()
 	cq.attention.Or(cqClosed)
-	cq.backlog = nil
+	cq.backlog = backlog{}
 	cq.mu.Unlock()
 	cq.waiters.wake()
 }
@@ -194,10 +154,28 @@ func (cq *CQ) shut() {
 func (cq *CQ) destroy() error { return cq.res.dev.kernel.DestroyCQ(cq.res.handle) }
 func (cq *CQ) free()          { cq.provider.Close() }
 
-// raise marks the queue as failed.
-func (cq *CQ) raise(bit uint32) {
-	cq.attention.Or(bit)
+func (cq *CQ) overrun() bool { return cq.attention.Load()&cqOverrun != 0 }
+
+// markOverrun also stops the queues that complete here, which could never retire a request.
+func (cq *CQ) markOverrun() {
+	if cq.attention.Or(cqOverrun)&cqOverrun != 0 {
+		return
+	}
+	for _, user := range cq.res.dev.ledger.snapshot(&cq.res.users) {
+		if qp, ok := user.object.(*QP); ok {
+			qp.checkOverrun()
+		}
+	}
 	cq.waiters.wake()
+}
+
+func (qp *QP) checkOverrun() {
+	for _, q := range []*workQueue{&qp.send.workQueue, &qp.recv} {
+		if q.cq.overrun() {
+			q.gate.Or(gateOverrun)
+			qp.failure.announce()
+		}
+	}
 }
 
 func (cq *CQ) lock() {

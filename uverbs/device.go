@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/ioctl"
 	"github.com/goverbs/goverbs/internal/kernel"
@@ -43,6 +44,8 @@ type Device struct {
 	provider driver.Device
 	caps     driver.Capabilities
 	attr     DeviceAttr
+	// reported has the features that the kernel reports, whatever the provider makes of them.
+	reported Features
 	// ports is as at Open, and serves for what never changes.
 	ports []Port
 
@@ -50,7 +53,8 @@ type Device struct {
 	home      home
 	localGIDs localGIDs
 
-	qps     qpTable
+	qps     indexTable[QP]
+	srqs    indexTable[SRQ]
 	removed atomic.Bool
 	events  eventQueue
 	ledger  ledger
@@ -76,6 +80,7 @@ func open(f found, options OpenOptions) (*Device, error) {
 	d.ledger.init()
 	d.events.init()
 	d.qps.init()
+	d.srqs.init()
 	if err := d.start(f, options); err != nil {
 		err = d.fail("open", err)
 		_ = d.Close()
@@ -83,11 +88,11 @@ func open(f found, options OpenOptions) (*Device, error) {
 	}
 	openDevices.Store(d, nil)
 	d.background.Go(func() {
-		// A simulated adapter's removal waits for this, as the sign that it was noticed.
+		// Closing the file tells the other end that a removal has been noticed.
 		defer d.asyncFile.Close()
 		readEvents(d, d.asyncFile, d.asyncEvent)
 	})
-	d.background.Go(d.releaseInBackground)
+	d.background.Go(d.doChores)
 	return d, nil
 }
 
@@ -103,9 +108,9 @@ func (d *Device) start(f found, options OpenOptions) error {
 	d.kernel = kernel.NewContext(node, ioctl.Driver(f.Driver))
 	var vectors uint32
 	config := driver.Config{Context: d.kernel, ABI: f.abi, Conservative: options.Conservative}
-	d.provider, err = provider(config, func(data kernel.DriverData) (err error) {
+	d.provider, err = provider(config, func(data kernel.DriverData) (_ driver.Reply, err error) {
 		vectors, err = d.kernel.Start(data)
-		return err
+		return driver.Reply{}, err
 	})
 	if err != nil {
 		return err
@@ -113,11 +118,15 @@ func (d *Device) start(f found, options OpenOptions) error {
 	if d.asyncFile, err = d.kernel.OpenAsyncEvents(); err != nil {
 		return err
 	}
-	reported, err := d.kernel.QueryDevice()
+	var reported abi.ExQueryDeviceResp
+	d.caps, err = d.provider.Query(func(data kernel.DriverData) (_ driver.Reply, err error) {
+		reported, err = d.kernel.QueryDevice(data)
+		d.reported = features(&reported)
+		return driver.Reply{Features: driver.Features(d.reported)}, err
+	})
 	if err != nil {
 		return err
 	}
-	d.caps = d.provider.Capabilities()
 	d.attr = newDeviceAttr(&reported, d.caps, vectors)
 	d.ports = make([]Port, d.info.Ports)
 	for i := range d.ports {
@@ -187,7 +196,7 @@ func (d *Device) markRemoved() {
 	if d.removed.Swap(true) {
 		return
 	}
-	for _, r := range d.ledger.snapshot() {
+	for _, r := range d.ledger.snapshot(&d.ledger.all) {
 		r.markRemoved()
 	}
 	d.events.push(Event{Type: EventDeviceFatal}, nil)
@@ -196,11 +205,13 @@ func (d *Device) markRemoved() {
 func (r *resource) markRemoved() {
 	switch object := r.object.(type) {
 	case *CQ:
-		object.raise(cqRemoved)
+		object.attention.Or(cqRemoved)
+		object.waiters.wake()
 	case *QP:
 		object.send.gate.Or(gateRemoved)
 		object.recv.gate.Or(gateRemoved)
 		object.lastReceive.wake()
+		object.failure.announce()
 	case *SRQ:
 		object.queue.gate.Or(gateRemoved)
 	}

@@ -23,18 +23,15 @@ func (qp *QP) WaitRoom(ctx context.Context) error {
 	return qp.drain(ctx, "wait for room on", qp.send.depth-1)
 }
 
-// drain waits until all but the newest spare of the sends posted so far have retired.
+// drain waits until no more than spare of the sends posted so far are outstanding.
 func (qp *QP) drain(ctx context.Context, op string, spare uint32) error {
 	s, cq := &qp.send, qp.send.cq
 	s.lock()
-	goal := drainGoal{s.head - spare, s.resets}
+	goal := drainGoal{request: s.head - spare, resets: s.resets, anyOrder: spare != 0}
 	s.unlock()
 
-	pool := &qp.res.dev.waiterPool
-	w := pool.get()
-	cq.waiters.add(w)
-	defer pool.put(w)
-	defer cq.waiters.remove(w)
+	w := qp.res.dev.waiterPool.join([]*CQ{cq}, qp)
+	defer w.leave()
 
 	const firstDelay, longestDelay = 50 * time.Microsecond, 10 * time.Millisecond
 	for delay := firstDelay; ; delay = min(2*delay, longestDelay) {
@@ -54,7 +51,7 @@ func (qp *QP) drain(ctx context.Context, op string, spare uint32) error {
 		case awaitingCompletion:
 		}
 		select {
-		case <-w:
+		case <-w.woken:
 		case <-lookAgain:
 		case <-ctx.Done():
 			return ctx.Err()
@@ -62,8 +59,19 @@ func (qp *QP) drain(ctx context.Context, op string, spare uint32) error {
 	}
 }
 
-// drainGoal is the number of the first request that a Drain does not wait for.
-type drainGoal struct{ request, resets uint32 }
+// drainGoal is met when the sends before request have retired, or the QP has been
+// reset since.
+type drainGoal struct {
+	request, resets uint32
+	// anyOrder says that as many later ones will do.
+	anyOrder bool
+}
+
+func (g drainGoal) within(count uint32) bool { return int32(count-g.request) >= 0 }
+
+func (g drainGoal) met(s *sendQueue) bool {
+	return s.resets != g.resets || g.within(s.tail) && (g.anyOrder || s.retiredBefore(g.request))
+}
 
 type drainProgress uint8
 
@@ -80,35 +88,34 @@ func (qp *QP) drainStep(goal drainGoal) (drainProgress, error) {
 	defer s.unlock()
 	cq.lock()
 	defer cq.unlock()
-	reached := func(request uint32) bool { return int32(request-goal.request) >= 0 }
 	switch failure := cq.failure(); {
 	case s.gate.Load()&gateClosed != 0:
 		return 0, errClosed
 	case failure != nil:
 		return 0, failure.Err
-	case s.resets != goal.resets, reached(s.tail):
+	case goal.met(s):
 		return drained, nil
 	case s.gate.Load() != 0, cq.attention.Load()&cqResizing != 0:
 		return awaitingCompletion, nil // The reset or resize will wake us.
 	}
 
 	// Asking before collecting means that completions of finished sends are found.
-	finished := s.tail
-	if !qp.res.dev.caps.Nop {
+	finished, hasNop := s.tail, qp.encodes(driver.OpNop)
+	if s.silent != 0 && !hasNop {
 		finished = s.head - qp.provider.Unfinished()
 	}
 	cq.collect()
 	switch {
-	case reached(s.tail):
+	case goal.met(s):
 		return drained, nil
-	case reached(s.head - s.silent):
+	case goal.within(s.head - s.silent):
 		return awaitingCompletion, nil
-	case qp.res.dev.caps.Nop:
+	case hasNop:
 		return awaitingCompletion, qp.postNop()
-	case reached(finished):
+	case goal.within(finished):
 		race.FromDevice()
-		s.tail, s.silent = goal.request, s.head-goal.request
-		s.settleRetired(StatusSuccess)
+		s.retireUpTo(goal.request, true)
+		s.silent = s.head - goal.request
 		return drained, nil
 	}
 	return awaitingSilence, nil
@@ -118,10 +125,11 @@ func (qp *QP) drainStep(goal drainGoal) (drainProgress, error) {
 // queue awaits a completion already, after which there is room.
 func (qp *QP) postNop() error {
 	s := &qp.send
-	if s.limit = s.tail + s.depth; s.head == s.limit {
+	s.raiseLimit()
+	if s.head == s.limit {
 		return nil
 	}
-	s.records[s.slot(s.head)] = record{next: s.head + 1, op: opNop, flags: Unsignaled}
+	s.receipts[s.slot(s.head)] = receipt{next: s.head + 1, op: opNop, flags: uint8(Unsignaled)}
 	s.head, s.silent = s.head+1, 0
 	race.ToDevice()
 	return qp.provider.PostSend(nopRequest, true)

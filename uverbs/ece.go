@@ -1,10 +1,5 @@
 package uverbs
 
-import (
-	"github.com/goverbs/goverbs/internal/driver"
-	"github.com/goverbs/goverbs/internal/kernel"
-)
-
 // ECE is an offer in enhanced connection establishment, by which two adapters of
 // one vendor agree on features of their own, such as selective repeat. Package cm
 // negotiates it. By hand, one end gives the other's offer to [QP.Modify] and
@@ -21,18 +16,4 @@ func (qp *QP) ECE() ECE {
 	qp.controlMu.Lock()
 	defer qp.controlMu.Unlock()
 	return qp.ece
-}
-
-// proposing makes a move between states that carries the peer's offer, if any.
-func (qp *QP) proposing(offer *ECE, modify driver.Command) (err error) {
-	var taken uint32
-	if offer != nil && qp.negotiate != nil && offer.Vendor == qp.ece.Vendor && offer.Options != 0 {
-		taken, err = qp.negotiate(offer.Options, modify)
-	} else {
-		err = modify(kernel.DriverData{})
-	}
-	if offer != nil && err == nil {
-		qp.ece.Options = taken
-	}
-	return err
 }

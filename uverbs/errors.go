@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -83,19 +84,8 @@ func invalidf(format string, args ...any) error {
 	return newCause(fmt.Sprintf(format, args...), syscall.EINVAL)
 }
 
-// unsupported reports a feature that the device lacks.
-func unsupported(what string) error { return fmt.Errorf("%s: %w", what, errors.ErrUnsupported) }
-
 // checkRange refuses a value outside [0, limit].
-func checkRange(field string, value, limit int) error {
-	if value < 0 {
-		return invalidf("%s is negative: %d", field, value)
-	}
-	if value > limit {
-		return driver.LimitError(field, value, limit)
-	}
-	return nil
-}
+func checkRange(field string, value, limit int) error { return invalid.Range(field, value, limit) }
 
 // firstError returns the first of errs that is not nil.
 func firstError(errs ...error) error {
@@ -118,7 +108,7 @@ func (d *Device) fail(op string, err error) error {
 		err = ErrDeviceRemoved
 	case errors.Is(err, syscall.EPROTONOSUPPORT):
 		// The newest command that every program needs is the query of the GID table.
-		err = fmt.Errorf("the kernel or its driver lacks this command; goverbs needs at least Linux 5.10: %w (%w)", errors.ErrUnsupported, err)
+		err = fmt.Errorf("%w (%w)", driver.Lacker("the kernel or its driver").Lacks("this command; goverbs needs at least Linux 5.10"), err)
 	case errors.As(err, &pin):
 		err = explainPinning(pin)
 	}

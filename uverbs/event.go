@@ -2,8 +2,8 @@ package uverbs
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"sync"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/kernel"
@@ -63,7 +63,7 @@ var eventNames = []string{
 func (t EventType) String() string { return nameOf(eventNames, "EventType", t) }
 
 // Event is something that happened to a device or to one of its objects. It needs
-// no acknowledgement.
+// no acknowledgement. One of a type that this package does not know sets only Type.
 type Event struct {
 	_    struct{}
 	Type EventType
@@ -112,89 +112,56 @@ func (d *Device) NextEvent(ctx context.Context) (Event, error) {
 	}
 }
 
-func (d *Device) asyncEvent(record *abi.AsyncEventDesc) {
-	event := Event{Type: EventType(record.EventType)}
+// These two concern alternate paths, which the library never sets.
+const eventMigrated, eventMigrationError EventType = 6, 7
+
+// fatalEvents has the words for each event that fails its QP.
+var fatalEvents = map[EventType]error{
+	EventQPFatal:        errors.New("the device failed the QP"),
+	EventQPRequestError: errors.New("the peer sent an invalid request, or one that this QP does not allow"),
+	EventQPAccessError:  errors.New("the peer used a wrong key, range or rights"),
+}
+
+func (d *Device) asyncEvent(raw *abi.AsyncEventDesc) {
+	event := Event{Type: EventType(raw.EventType)}
 	switch event.Type {
 	case EventDeviceFatal:
 		d.markRemoved()
-		return
 	case EventPortActive, EventPortError, EventLIDChange, EventPKeyChange, EventManagerChange, EventReregister, EventGIDChange:
-		event.Port = int(uint8(record.Element))
 		d.localGIDs.forget()
+		event.Port = int(uint8(raw.Element))
 		d.events.push(event, nil)
-		return
+	case EventCQError, EventSRQError, EventSRQLimit, EventQPFatal, EventQPRequestError, EventQPAccessError,
+		EventEstablished, EventSendQueueDrained, EventLastReceive, eventMigrated, eventMigrationError:
+		if r := d.ledger.lookup(kernel.Token(raw.Element)); r != nil {
+			d.objectEvent(event, r)
+		}
 	default:
+		// A newer kernel's event, whose element may be anything.
+		d.events.push(event, nil)
 	}
-	r := d.ledger.lookup(kernel.Token(record.Element))
-	if r == nil {
-		return
-	}
+}
+
+func (d *Device) objectEvent(event Event, r *resource) {
 	switch object := r.object.(type) {
 	case *CQ:
 		event.CQ = object
-		object.raise(cqOverrun)
-	case *QP:
-		if event.QP = object; event.Type == EventLastReceive {
-			object.lastReceive.wake()
-		}
+		object.markOverrun()
 	case *SRQ:
 		event.SRQ = object
-	}
-	d.events.push(event, r)
-}
-
-const maxUnreadEvents = 4096
-
-type queuedEvent struct {
-	Event
-	about *resource
-}
-
-// eventQueue holds events until they are read, in bounded memory.
-type eventQueue struct {
-	mu     sync.Mutex
-	unread []queuedEvent
-	lost   int
-	ended  bool
-	// arrived is closed and replaced at each event.
-	arrived chan struct{}
-}
-
-func (q *eventQueue) init() { q.arrived = make(chan struct{}) }
-
-func (q *eventQueue) push(event Event, about *resource) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.ended {
-		return
-	}
-	if len(q.unread) == maxUnreadEvents {
-		q.shift()
-		q.lost++
-	}
-	q.unread = append(q.unread, queuedEvent{event, about})
-	q.ended = event.Type == EventDeviceFatal
-	close(q.arrived)
-	q.init()
-}
-
-func (q *eventQueue) shift() queuedEvent {
-	first := q.unread[0]
-	q.unread[0] = queuedEvent{}
-	q.unread = q.unread[1:]
-	return first
-}
-
-// pop returns the next event about anything still open, or else a channel that
-// is closed when one may have come, and whether none ever will.
-func (q *eventQueue) pop() (event Event, arrived <-chan struct{}, ended bool) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	for len(q.unread) > 0 {
-		if next := q.shift(); next.about == nil || !next.about.isClosed() {
-			next.Lost, q.lost = q.lost, 0
-			return next.Event, nil, false
+	case *QP:
+		event.QP = object
+		if cause := fatalEvents[event.Type]; cause != nil {
+			object.suspect(cause)
+		}
+		if event.Type == EventLastReceive {
+			// A QP that is being reset or closed passes through the error state unasked.
+			ours := object.stopping()
+			object.lastReceive.wake()
+			if ours {
+				return
+			}
 		}
 	}
-	return Event{}, q.arrived, q.ended
+	d.events.push(event, r)
 }

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -9,9 +10,8 @@ import (
 func eventDevice() (*Device, *QP) {
 	qp, _ := bareQP(RC, 1)
 	d := qp.res.dev
-	d.ledger.init()
 	d.events.init()
-	d.ledger.all[1] = &qp.res
+	d.ledger.byToken[1] = &qp.res
 	return d, qp
 }
 
@@ -37,4 +37,44 @@ func FuzzAsyncEvent(f *testing.F) {
 			t.Fatalf("type %d about %d became %+v", kind, element, event)
 		}
 	})
+}
+
+func TestUnknownEventIsAboutNothing(t *testing.T) {
+	d, _ := eventDevice()
+	// The first element is also the QP's token, and the second no object's.
+	for _, port := range []uint64{1, 2} {
+		const speedChange = 20
+		d.asyncEvent(&abi.AsyncEventDesc{EventType: speedChange, Element: port})
+		if event, _, _ := d.events.pop(); event != (Event{Type: speedChange}) {
+			t.Errorf("got %+v", event)
+		}
+	}
+}
+
+func TestClosedQPsLeaveNoEvents(t *testing.T) {
+	first := simulatedQP(t)
+	d := first.res.dev
+	srq, err := first.pd.NewSRQ(SRQConfig{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	d.asyncEvent(&abi.AsyncEventDesc{EventType: uint32(EventGIDChange), Element: 1})
+	for _, end := range []func(*QP) error{(*QP).Close, (*QP).Reset} {
+		qp, err := first.pd.NewQP(QPConfig{Type: UD, SendCQ: first.SendCQ(), SRQ: srq})
+		if err != nil {
+			t.Fatal(err)
+		}
+		if err := errors.Join(qp.Activate(), end(qp)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	d.asyncEvent(&abi.AsyncEventDesc{EventType: uint32(EventEstablished), Element: uint64(first.res.token)})
+	if err := first.Close(); err != nil {
+		t.Fatal(err)
+	}
+	d.events.mu.Lock()
+	defer d.events.mu.Unlock()
+	if d.events.length != 1 || d.events.unread.front().Type != EventGIDChange {
+		t.Errorf("%d events are queued, want only the port's", d.events.length)
+	}
 }

@@ -1,10 +1,34 @@
 package uverbs
 
-import "fmt"
+import (
+	"fmt"
+	"sync"
+
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/kernel"
+)
+
+// failure is what is known of why a QP has stopped, since it was created or reset.
+// Its mutex comes last of all: pollers of two CQs may take it.
+type failure struct {
+	mu sync.Mutex
+	// first is the first request that failed, or until there is one, the first flush.
+	first Completion
+	// reason was given to Fail, and event came from the device.
+	reason, event error
+	// suspicion is an event that has yet to be held against the QP's state, since it
+	// may be from before a reset.
+	suspicion error
+	announced bool
+	// channel is made when Failed is first called.
+	channel chan struct{}
+}
 
 // Err returns the first failure polled for the QP since it was created or reset,
 // or nil. It is the cause of the [StatusFlushed] completions that follow it. After
 // [QP.Fail], unless a request had failed, it matches StatusFlushed and the reason.
+// It also tells of an event that failed the QP, of [ErrOverrun] in one of its CQs,
+// and of [ErrDeviceRemoved].
 // With two CQs, a flush may be polled from one before its cause is from the other.
 func (qp *QP) Err() error {
 	first, name := qp.cause(), qp.res.dev.info.Name
@@ -17,6 +41,32 @@ func (qp *QP) Err() error {
 	return nil
 }
 
+// Failed returns a channel that is closed once the QP is known to have failed. The
+// library learns that from a polled completion, an event, [QP.Query], [QP.Fail], an
+// overrun or the device's removal; [QP.Err] has the cause if there was a word of it.
+// Closing the QP leaves the channel open. After [QP.Reset], ask for it again.
+func (qp *QP) Failed() <-chan struct{} {
+	f := &qp.failure
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.channel == nil {
+		f.channel = make(chan struct{})
+		if f.announced {
+			close(f.channel)
+		}
+	}
+	return f.channel
+}
+
+func (f *failure) announce() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !f.announced && f.channel != nil {
+		close(f.channel)
+	}
+	f.announced = true
+}
+
 // Fail moves the QP to [StateError], which flushes its requests. The reason then
 // shows in [QP.Err], and in the errors of [CQ.Next] and [RemoteIO] for those flushes.
 // The first one given stays until a reset. Any goroutine may call Fail, also with SingleOwner.
@@ -25,32 +75,44 @@ func (qp *QP) Fail(reason error) error {
 		if reason == nil {
 			return invalidf("the reason is nil")
 		}
-		if err := (move{qp.state, StateError}).check(qp.config.Type, 0); err != nil {
+		if err := (move{qp.state, StateError}).check(qp.transport, 0); err != nil {
 			return err
 		}
-		qp.failureMu.Lock()
-		earlier := qp.failReason
-		qp.failReason = firstError(earlier, reason)
-		qp.failureMu.Unlock()
+		f := &qp.failure
+		f.mu.Lock()
+		earlier := f.reason
+		f.reason = firstError(earlier, reason)
+		f.mu.Unlock()
 		// The reason must be there before the first flush can be polled.
 		err := qp.modify(QPChange{State: StateError})
 		if err != nil {
-			qp.failureMu.Lock()
-			qp.failReason = earlier
-			qp.failureMu.Unlock()
+			f.mu.Lock()
+			f.reason = earlier
+			f.mu.Unlock()
 		}
 		return err
 	})
 }
 
-// flushedBy returns nil unless Fail has given a reason.
+// flushedBy returns what stopped the QP, if that was not a request.
 func (qp *QP) flushedBy() error {
-	qp.failureMu.Lock()
-	defer qp.failureMu.Unlock()
-	if qp.failReason == nil {
-		return nil
+	f := &qp.failure
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	cause := f.event
+	switch gates := qp.send.gate.Load() | qp.recv.gate.Load(); {
+	case gates&gateRemoved != 0:
+		cause = ErrDeviceRemoved
+	case gates&gateOverrun != 0:
+		cause = errOverrunAdvice
 	}
-	return flushed{qp.failReason}
+	switch {
+	case cause != nil && f.reason != nil:
+		return flushed{fmt.Errorf("%w; %w", f.reason, cause)}
+	case cause != nil, f.reason != nil:
+		return flushed{firstError(cause, f.reason)}
+	}
+	return nil
 }
 
 // flushed is [StatusFlushed] with its cause.
@@ -68,32 +130,39 @@ func (qp *QP) whyFlushed(first Completion) error {
 }
 
 func (qp *QP) cause() Completion {
-	qp.failureMu.Lock()
-	defer qp.failureMu.Unlock()
-	return qp.firstFailure
+	qp.failure.mu.Lock()
+	defer qp.failure.mu.Unlock()
+	return qp.failure.first
 }
 
 // noteFailure runs under the lock of the CQ that found wc.
 func (qp *QP) noteFailure(wc *Completion) {
-	wc.Len = 0
-	qp.failureMu.Lock()
-	first := qp.firstFailure.Status
-	if wc.Op != opNop && (first == StatusSuccess || first == StatusFlushed && wc.Status != StatusFlushed) {
-		qp.firstFailure = *wc
+	if qp.transport.Order == driver.Slotted && wc.Status != StatusFlushed {
+		return // The request has failed alone.
 	}
-	qp.failureMu.Unlock()
+	f := &qp.failure
+	f.mu.Lock()
+	if first := f.first.Status; wc.Op != opNop && (first == StatusSuccess || first == StatusFlushed && wc.Status != StatusFlushed) {
+		f.first = *wc
+	}
+	f.mu.Unlock()
 	qp.enteredError()
 }
 
 // enteredError sees to it that receives are flushed, however late they were
-// posted, and that this wakes WaitSolicited. rxe does neither by itself.
+// posted, and that this wakes WaitSolicited. Not every device does so by itself.
 func (qp *QP) enteredError() {
-	// The gate is shut for a QP with an SRQ, and while one is reset or closed.
-	if qp.recv.gate.Load() == 0 && !qp.failed.Swap(true) {
-		qp.recv.cq.flushing.Add(1)
-		qp.recv.cq.waiters.wake()
-		qp.provider.FlushReceives()
+	if qp.stopping() {
+		return
 	}
+	qp.failure.announce()
+	if qp.config.SRQ != nil || qp.failed.Swap(true) {
+		return
+	}
+	if qp.recv.cq.flushing.Add(1) == 1 {
+		qp.recv.cq.waiters.wake()
+	}
+	qp.markAiling()
 }
 
 // leftError follows a reset, a recovery from StateSQE, or the QP's end.
@@ -101,4 +170,94 @@ func (qp *QP) leftError() {
 	if qp.failed.Swap(false) {
 		qp.recv.cq.flushing.Add(-1)
 	}
+}
+
+// recovered starts afresh, though no move cures an overrun or a removal.
+func (qp *QP) recovered() {
+	qp.leftError()
+	f := &qp.failure
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.first, f.reason, f.event, f.suspicion = Completion{}, nil, nil, nil
+	if f.announced && (qp.send.gate.Load()|qp.recv.gate.Load())&(gateOverrun|gateRemoved) == 0 {
+		f.announced, f.channel = false, nil
+	}
+}
+
+// suspect takes an event that says that the QP has failed.
+func (qp *QP) suspect(event error) {
+	qp.failure.mu.Lock()
+	qp.failure.suspicion = firstError(qp.failure.suspicion, event)
+	qp.failure.mu.Unlock()
+	qp.markAiling()
+}
+
+// markAiling asks for a call of tend, which posts and polls must not wait for.
+func (qp *QP) markAiling() {
+	l := &qp.res.dev.ledger
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.ailing.push(&qp.inAiling, qp)
+	l.chores.wake()
+}
+
+// tendAiling takes one QP, so that one which keeps posting cannot hold up releases.
+func (d *Device) tendAiling() {
+	l := &d.ledger
+	l.mu.Lock()
+	qp := l.ailing.front()
+	if qp != nil {
+		qp.inAiling.leave()
+	}
+	if l.ailing.first != nil {
+		l.chores.wake()
+	}
+	l.mu.Unlock()
+	if qp == nil || d.enter([]*resource{&qp.res}) != nil {
+		return
+	}
+	defer d.leave([]*resource{&qp.res})
+	qp.controlMu.Lock()
+	defer qp.controlMu.Unlock()
+	qp.tend()
+}
+
+// tend confirms a suspicion, and has the device flush receives that were posted
+// after it had failed the QP. Either fails only if the device is gone.
+func (qp *QP) tend() {
+	f := &qp.failure
+	f.mu.Lock()
+	suspicion := f.suspicion
+	f.mu.Unlock()
+	if suspicion != nil {
+		_, _ = qp.query()
+		f.mu.Lock()
+		f.suspicion = nil
+		f.mu.Unlock()
+	}
+	if qp.failed.Load() {
+		qp.flushReceives()
+	}
+}
+
+// flushReceives repeats the move to the error state. A post may bring it about, so
+// it allocates only the first time, and its command takes no driver's part.
+func (qp *QP) flushReceives() {
+	if qp.repeatError == nil {
+		prepared, err := qp.res.dev.kernel.PrepareError(qp.res.handle)
+		if err != nil {
+			return
+		}
+		qp.repeatError = func(kernel.DriverData) (driver.Reply, error) { return driver.Reply{}, prepared.Run() }
+	}
+	_, _ = qp.provider.Modify(driver.Change{Move: move{StateError, StateError}.forProvider()}, qp.repeatError)
+}
+
+// foundInError follows a query that has shown the error state.
+func (qp *QP) foundInError() {
+	f := &qp.failure
+	f.mu.Lock()
+	f.event = firstError(f.event, f.suspicion)
+	f.mu.Unlock()
+	qp.enteredError()
 }

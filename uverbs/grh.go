@@ -3,11 +3,13 @@ package uverbs
 import (
 	"encoding/binary"
 	"net/netip"
+
+	"github.com/goverbs/goverbs/internal/driver"
 )
 
 // GRHLen is the room for a global route header at the start of every UD receive
 // buffer. The payload follows it, and a completion's Len includes it.
-const GRHLen = 40
+const GRHLen = driver.GRHLen
 
 // MaxDatagramLen is a UD receive that holds any datagram. One that does not fit its
 // receive can fail the QP, and anyone on the network can send it.
@@ -103,12 +105,12 @@ func (qp *QP) ReplyTo(wc Completion, buffer []byte) (Destination, error) {
 // address handles for its peers.
 func (qp *QP) ReplyPath(wc Completion, buffer []byte) (Path, error) {
 	d := qp.res.dev
-	if qp.config.Type != UD || wc.Op != OpRecv || wc.Status != StatusSuccess {
+	if qp.transport.Addressing != driver.Datagram || wc.Op != OpRecv || wc.Status != StatusSuccess {
 		return Path{}, d.fail("find reply path", invalidf("the completion is not of a received datagram"))
 	}
 	path := Path{Port: int(qp.port.Load())}
-	ethernet := d.ports[path.Port-1].LinkLayer == Ethernet
-	if !ethernet {
+	layer := d.ports[path.Port-1].LinkLayer
+	if layer == InfiniBand {
 		path.LID, path.ServiceLevel, path.PathBits = wc.SourceLID, wc.ServiceLevel, wc.PathBits
 	}
 	if wc.Flags&HasGRH == 0 {
@@ -125,7 +127,7 @@ func (qp *QP) ReplyPath(wc Completion, buffer []byte) (Path, error) {
 	}
 	if header.UDP {
 		path.Source.Type = GIDTypeRoCEv2
-	} else if ethernet {
+	} else if layer == Ethernet {
 		path.Source.Type = GIDTypeRoCEv1
 	}
 	return path, nil

@@ -59,17 +59,14 @@ func (qp *QP) postHidden(h *hiddenSend, wr SendWR) reason {
 	if why := s.admit(s.head, &batch[0]); why != accepted {
 		return why
 	}
-	// The device signals it all the same; this keeps it from retireOrdinary.
-	s.records[s.slot(s.head)].flags |= Unsignaled
+	// The device signals it all the same; this keeps it from retireFast.
+	s.receipts[s.slot(s.head)].flags |= uint8(Unsignaled)
 	s.cq.lock()
 	s.hidden.push(h, s.head)
 	s.cq.unlock()
 	s.head, s.silent = s.head+1, 0
 	race.ToDevice()
-	if qp.provider.PostSend(providerSends(batch), false) != nil {
-		return s.whyNoDoorbell()
-	}
-	return accepted
+	return s.rang(qp.provider.PostSend(providerSends(batch), false))
 }
 
 // retireHidden ends the hidden requests that wc has retired, and reports whether
@@ -82,7 +79,7 @@ func (qp *QP) retireHidden(wc *Completion) (own bool) {
 		own = h.number+1 == s.tail
 		switch {
 		case wc.Status == StatusSuccess:
-		case wc.Status == StatusFlushed && s.gate.Load()&(gateState|gateClosed) != 0:
+		case wc.Status == StatusFlushed && qp.stopping():
 			// Some QPs pass through the error state as they are reset or closed.
 			h.state = hiddenDropped
 		case wc.Status == StatusFlushed:

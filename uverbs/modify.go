@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -63,15 +64,26 @@ func (qp *QP) Modify(change QPChange) error {
 func (qp *QP) initialize() error {
 	c := &qp.config
 	change := QPChange{State: StateInit, Port: &c.Port, PKeyIndex: &c.PKeyIndex}
-	switch c.Type {
-	case RC:
-		change.Access = new(qp.res.dev.remoteAccess())
-	case UC:
-		change.Access = new(RemoteWrite)
-	case UD:
+	if qp.transport.Takes(kernel.AttrAccess) {
+		change.Access = new(qp.res.dev.remoteAccess() & servedAccess(qp.transport))
+	}
+	if qp.transport.Takes(kernel.AttrQKey) {
 		change.QKey = &c.QKey
 	}
 	return qp.modify(change)
+}
+
+// servedAccess is all that a transport's operations may need of a peer.
+func servedAccess(transport *driver.Transport) (access Access) {
+	for op := range driver.Opcodes {
+		if transport.Operations.Has(op) {
+			access |= operations[op].remote
+		}
+	}
+	if access&RemoteFlush != 0 {
+		access |= RemoteFlushPersistent
+	}
+	return access
 }
 
 // modification is a QPChange in the kernel's terms.
@@ -84,7 +96,7 @@ type modification struct {
 
 func (qp *QP) modify(change QPChange) error {
 	d, m, mask := qp.res.dev, move{qp.state, cmp.Or(change.State, qp.state)}, change.mask()
-	if err := m.check(qp.config.Type, mask); err != nil {
+	if err := m.check(qp.transport, mask); err != nil {
 		return err
 	}
 	if change.ECE != nil && (m.from > StateRTS || m.to < StateInit || m.to > StateRTS) {
@@ -102,26 +114,45 @@ func (qp *QP) modify(change QPChange) error {
 	if m.to == StateReset {
 		qp.stop(gateState)
 	}
-	err = qp.proposing(change.ECE, func(data kernel.DriverData) error {
-		return d.kernel.ModifyQP(qp.res.handle, mask|kernel.AttrState, encoded.request, data)
-	})
-	if err == nil {
+	result, err := qp.command(m, mask, encoded.request, valueOf(change.ECE))
+	if result.moved {
 		qp.moved(m, change, &encoded)
 	}
+	if result.moved && change.ECE != nil {
+		qp.ece.Options = result.taken
+	}
 	qp.openGates()
-	if err == nil && m == (move{StateSQD, StateRTS}) {
-		qp.send.mu.Lock()
-		err = qp.provider.Resume()
-		qp.send.mu.Unlock()
+	if m.to == StateError && result.moved {
+		qp.enteredError()
 	}
 	if m.to == StateReset {
-		qp.send.cq.waiters.wake()
-		d.releaseWaiting()
+		qp.waiters.wake()
+		d.releaseDue()
 	}
 	if valueOf(change.QKey)&controlledQKey != 0 && errors.Is(err, syscall.EPERM) {
 		return fmt.Errorf("%w: a Q_Key with its top bit set needs CAP_NET_RAW", err)
 	}
 	return encoded.route.explain(err)
+}
+
+// outcome is what came of a move. A provider may fail after the kernel has made it.
+type outcome struct {
+	moved bool
+	// taken has the options of the offer that the device took.
+	taken uint32
+}
+
+// command gives the provider its turn at a move.
+func (qp *QP) command(m move, mask kernel.AttrMask, request abi.ModifyQP, offer ECE) (result outcome, err error) {
+	request.QPState = m.to.code()
+	change := driver.Change{Move: m.forProvider(), Offer: driver.ECE{Vendor: offer.Vendor, Options: offer.Options}}
+	result.taken, err = qp.provider.Modify(change, func(data kernel.DriverData) (driver.Reply, error) {
+		err := qp.res.dev.kernel.ModifyQP(qp.res.handle, mask|kernel.AttrState, request, data)
+		result.moved = result.moved || err == nil
+		return driver.Reply{}, err
+	})
+	result.moved = result.moved || err == nil
+	return result, err
 }
 
 // moved brings the library's side up to date with the kernel's.
@@ -139,18 +170,11 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 	}
 	if m.to == StateReset {
 		qp.forgetRequests()
-		qp.provider.Reset()
 		qp.presented, qp.ece = GIDEntry{}, qp.offered
 		qp.lastReceive.clear()
 	}
 	if m.to == StateReset || m.from == StateSQE && m.to == StateRTS {
-		qp.failureMu.Lock()
-		qp.firstFailure, qp.failReason = Completion{}, nil
-		qp.failureMu.Unlock()
-		qp.leftError()
-	}
-	if m.to == StateError {
-		qp.enteredError()
+		qp.recovered()
 	}
 }
 
@@ -203,7 +227,7 @@ func (qp *QP) encode(m move, c QPChange) (encoded modification, err error) {
 	if err := checkRange("PKeyIndex", valueOf(c.PKeyIndex), max(d.ports[number-1].PKeyTableLen, 1)-1); err != nil {
 		return encoded, err
 	}
-	encoded.request.QPState, encoded.request.PortNum = m.to.code(), uint8(number)
+	encoded.request.PortNum = uint8(number)
 	if c.Path != nil {
 		if c.Path.Port != 0 && c.Path.Port != number {
 			return encoded, invalidf("Path.Port is %d, but the QP is on port %d", c.Path.Port, number)
@@ -225,7 +249,7 @@ func (qp *QP) messageLimit(number int, mtu MTU) (uint32, error) {
 	switch {
 	case err != nil:
 		return 0, err
-	case qp.config.Type == UD:
+	case qp.transport.OnePacket:
 		return uint32(port.MTU), nil
 	case mtu > port.MTU:
 		return 0, invalidf("MTU is %d, but port %d carries only %d", mtu, number, port.MTU)

@@ -95,12 +95,13 @@ func (mr *MR) Close() error { return mr.res.close() }
 
 func (mr *MR) shut() {
 	mr.permit.Store(0)
-	mr.pd.holdWhileQueued(&mr.res)
+	mr.pd.uses.holdWhileQueued(&mr.res, mr.tag)
 }
 
 func (mr *MR) destroy() error { return mr.res.dev.kernel.DestroyMR(mr.res.handle) }
 
 func (mr *MR) free() {
+	mr.pd.uses.freeTag(mr.tag)
 	mr.pinner.Unpin()
 	mappings.release(mr.mapping)
 }

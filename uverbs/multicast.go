@@ -21,7 +21,7 @@ func (qp *QP) multicastRequest(g group) abi.AttachMcast {
 func (qp *QP) AttachMulticast(gid GID, lid LID) error {
 	return qp.control("attach to multicast group", func() error {
 		d := qp.res.dev
-		if qp.config.Type != UD {
+		if !qp.transport.Multicast {
 			return invalidf("only a UD QP can receive multicast, and this is %v", qp.config.Type)
 		}
 		if !gid.Addr().IsMulticast() {

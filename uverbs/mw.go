@@ -2,9 +2,11 @@ package uverbs
 
 import (
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -28,8 +30,11 @@ const (
 type MW struct {
 	kind   WindowType
 	permit atomicPermit
+	tag    tag
 	pd     *PD
 	res    resource
+	// inBound is its place among the windows bound through a QP.
+	inBound link[*MW]
 
 	mu sync.Mutex
 	// key is that of the last bind posted, which binds counts.
@@ -63,12 +68,11 @@ func (pd *PD) NewMW(kind WindowType) (*MW, error) {
 		if err := d.require(feature); err != nil {
 			return err
 		}
-		response, err := d.kernel.AllocMW(abi.AllocMW{PDHandle: uint32(pd.res.handle), MWType: uint8(kind)})
-		if err != nil {
+		config := driver.MWConfig{PD: pd.provider, Type2: kind == WindowType2}
+		if err := d.provider.NewMW(config, mw.res.creating(mw.createInKernel)); err != nil {
 			return err
 		}
-		mw.key = RKey(response.Rkey)
-		mw.res.handle, mw.res.name = kernel.Handle(response.MWHandle), fmt.Sprintf("window %#x", response.Rkey)
+		mw.tag, mw.res.name = pd.uses.newTag(), fmt.Sprintf("window %#x", uint32(mw.key))
 		d.ledger.mu.Lock()
 		defer d.ledger.mu.Unlock()
 		d.ledger.windows[mw.key&^keyVariant] = mw
@@ -80,18 +84,25 @@ func (pd *PD) NewMW(kind WindowType) (*MW, error) {
 	return mw, nil
 }
 
+func (mw *MW) createInKernel(data kernel.DriverData) (driver.Reply, error) {
+	response, err := mw.res.dev.kernel.AllocMW(abi.AllocMW{PDHandle: uint32(mw.pd.res.handle), MWType: uint8(mw.kind)}, data)
+	mw.key = RKey(response.Rkey)
+	return driver.Reply{Handle: kernel.Handle(response.MWHandle)}, err
+}
+
 // Close revokes and destroys the window. It returns [ErrInUse] while a bind of it
 // is uncompleted.
 func (mw *MW) Close() error { return mw.res.close() }
 
 func (mw *MW) shut() {
 	mw.permit.Store(0)
-	mw.pd.holdWhileQueued(&mw.res)
+	mw.pd.uses.holdWhileQueued(&mw.res, mw.tag)
 }
 
 func (mw *MW) destroy() error { return mw.res.dev.kernel.DestroyMW(mw.res.handle) }
 
 func (mw *MW) free() {
+	mw.pd.uses.freeTag(mw.tag)
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
 	mw.replace(windowChange{})
@@ -112,7 +123,8 @@ type windowChange struct {
 	// window is nil for the invalidation of a key that no window has.
 	window *MW
 	// region is held from the post on.
-	region      *MR
+	region *MR
+	// through is set for the bind of a type 2 window.
 	through     *QP
 	key         RKey
 	number      uint32
@@ -159,6 +171,13 @@ func (mw *MW) abandon(change windowChange) {
 func (mw *MW) replace(bind windowChange) {
 	mw.bound.letGo()
 	mw.bound = bind
+	l := &mw.res.dev.ledger
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	mw.inBound.leave()
+	if bind.through != nil {
+		bind.through.bound.push(&mw.inBound, mw)
+	}
 }
 
 func (mw *MW) endBind(bind windowChange, succeeded bool) {
@@ -189,15 +208,11 @@ func (mw *MW) invalidated(number uint32) {
 // closeWindows closes the type 2 windows that are bound through a closing QP. No
 // other QP could invalidate them, and rxe cannot destroy the QP while they exist.
 func (qp *QP) closeWindows() {
-	for _, r := range qp.res.dev.ledger.snapshot() {
-		if mw, ok := r.object.(*MW); ok && mw.boundThrough(qp) {
-			_ = mw.Close()
-		}
+	l := &qp.res.dev.ledger
+	l.mu.Lock()
+	bound := slices.Collect(qp.bound.all())
+	l.mu.Unlock()
+	for _, mw := range bound {
+		_ = mw.Close()
 	}
-}
-
-func (mw *MW) boundThrough(qp *QP) bool {
-	mw.mu.Lock()
-	defer mw.mu.Unlock()
-	return mw.kind == WindowType2 && mw.bound.through == qp
 }

@@ -4,72 +4,10 @@ import (
 	"errors"
 	"io"
 	"os"
-	"slices"
-	"sync"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
-
-// A waiter is woken by a token in its channel.
-type waiter chan struct{}
-
-func (w waiter) wake() {
-	select {
-	case w <- struct{}{}:
-	default:
-	}
-}
-
-func (w waiter) clear() {
-	select {
-	case <-w:
-	default:
-	}
-}
-
-// waiterPool keeps idle waiters. Each device has its own, because a channel that
-// was made in a testing/synctest bubble must not be used outside it.
-type waiterPool struct{ idle sync.Pool }
-
-func (p *waiterPool) get() waiter {
-	if w, ok := p.idle.Get().(waiter); ok {
-		return w
-	}
-	return make(waiter, 1)
-}
-
-// put takes back a waiter that is on no list.
-func (p *waiterPool) put(w waiter) {
-	w.clear()
-	p.idle.Put(w)
-}
-
-// waiters are the goroutines that sleep on a CQ.
-type waiters struct {
-	mu   sync.Mutex
-	list []waiter
-}
-
-func (l *waiters) add(w waiter) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.list = append(l.list, w)
-}
-
-func (l *waiters) remove(w waiter) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.list = slices.DeleteFunc(l.list, func(other waiter) bool { return other == w })
-}
-
-func (l *waiters) wake() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, w := range l.list {
-		w.wake()
-	}
-}
 
 // armMode is what a CQ is armed for; a greater one includes the lesser.
 type armMode uint8
@@ -128,17 +66,17 @@ func (d *Device) completionEvent(event *abi.CompEventDesc) {
 	}
 }
 
-// readEvents passes on the records of an event file until it is closed. Any
+// readEvents passes on the events of an event file until it is closed. Any
 // other end means that the kernel has taken the device away.
-func readEvents[Record any](d *Device, file io.Reader, handle func(*Record)) {
-	record := new(Record)
+func readEvents[Raw any](d *Device, file io.Reader, handle func(*Raw)) {
+	event := new(Raw)
 	for {
-		if _, err := file.Read(abi.Bytes(record)); err != nil {
+		if _, err := file.Read(abi.Bytes(event)); err != nil {
 			if !errors.Is(err, os.ErrClosed) {
 				d.markRemoved()
 			}
 			return
 		}
-		handle(record)
+		handle(event)
 	}
 }

@@ -59,10 +59,10 @@ func (d *Device) resolve(p Path, number int) (route, error) {
 	r := route{ethernet: port.LinkLayer == Ethernet, attr: abi.AHAttr{
 		DLID: uint16(p.LID), SL: p.ServiceLevel, SrcPathBits: p.PathBits, StaticRate: uint8(p.StaticRate), PortNum: uint8(number),
 	}}
-	if err := p.check(r.ethernet); err != nil {
+	if err := p.check(port.LinkLayer); err != nil {
 		return route{}, err
 	}
-	global := r.ethernet || port.GRHRequired || p.Global || p.GID.Addr().IsMulticast() ||
+	global := port.LinkLayer != InfiniBand || port.GRHRequired || p.Global || p.GID.Addr().IsMulticast() ||
 		p.TrafficClass != 0 || p.FlowLabel != 0 || p.HopLimit != 0
 	if p.GID.IsZero() {
 		if global {
@@ -84,12 +84,13 @@ func (d *Device) resolve(p Path, number int) (route, error) {
 	return r, nil
 }
 
-func (p Path) check(ethernet bool) error {
+func (p Path) check(layer LinkLayer) error {
 	const maxServiceLevel, maxPriority, maxPathBits = 15, 7, 127
 	levels := maxServiceLevel
-	if ethernet {
+	if layer == Ethernet {
 		levels = maxPriority
-	} else if p.LID == 0 || p.LID == unassignedLID {
+	}
+	if layer == InfiniBand && (p.LID == 0 || p.LID == unassignedLID) {
 		return invalidf("the destination has no LID, which InfiniBand needs; is a subnet manager running?")
 	}
 	if p.FlowLabel > maxFlowLabel {

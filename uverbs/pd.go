@@ -1,31 +1,28 @@
 package uverbs
 
 import (
-	"maps"
-	"slices"
-	"sync"
-
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
 // PD is a protection domain: its queues can use its regions, windows and address
 // handles, and no others. It is safe for concurrent use.
 type PD struct {
-	res resource
-
-	mu     sync.Mutex
-	queues map[*workQueue]struct{}
+	res      resource
+	provider driver.PD
+	uses     uses
 }
 
 // NewPD creates a protection domain.
 func (d *Device) NewPD() (*PD, error) {
-	pd := &PD{queues: map[*workQueue]struct{}{}}
+	pd := &PD{}
 	pd.res.init(d, pd, "PD")
-	err := pd.res.create("create PD", func() error {
-		return d.provider.NewPD(func(data kernel.DriverData) (err error) {
-			pd.res.handle, err = d.kernel.AllocPD(data)
-			return err
-		})
+	err := pd.res.create("create PD", func() (err error) {
+		pd.provider, err = d.provider.NewPD(pd.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
+			handle, err := d.kernel.AllocPD(data)
+			return driver.Reply{Handle: handle}, err
+		}))
+		return err
 	})
 	if err != nil {
 		return nil, err
@@ -50,31 +47,3 @@ type permit uint64
 const permitWrite permit = 1
 
 func (pd *PD) permit() permit { return permit(pd.res.token) << 1 }
-
-func (pd *PD) addQueues(queues ...*workQueue) {
-	pd.mu.Lock()
-	defer pd.mu.Unlock()
-	for _, q := range queues {
-		pd.queues[q] = struct{}{}
-	}
-}
-
-func (pd *PD) removeQueues(queues ...*workQueue) {
-	pd.mu.Lock()
-	defer pd.mu.Unlock()
-	for _, q := range queues {
-		delete(pd.queues, q)
-	}
-}
-
-// holdWhileQueued has every outstanding request that uses r hold it. The caller
-// has withdrawn r's permit, so a post either was refused or is found here. This
-// search is what spares the data path a reference count.
-func (pd *PD) holdWhileQueued(r *resource) {
-	pd.mu.Lock()
-	queues := slices.Collect(maps.Keys(pd.queues))
-	pd.mu.Unlock()
-	for _, q := range queues {
-		q.holdWhileQueued(r)
-	}
-}

@@ -5,6 +5,8 @@ package uverbs
 import (
 	"sync/atomic"
 	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/driver"
 )
 
 // atomicPermit holds an object's [permit].
@@ -15,5 +17,5 @@ type atomicPermit struct{ atomic.Uint64 }
 // to the heap whatever a request points to: its scatter list and inline bytes.
 func (p *atomicPermit) Load() uint64 {
 	// Sound: the slice is p alone, and a load keeps no pointer.
-	return lend[atomic.Uint64](unsafe.Slice(p, 1))[0].Load()
+	return driver.Lend[atomic.Uint64](unsafe.Slice(p, 1))[0].Load()
 }

@@ -1,8 +1,6 @@
 package uverbs
 
 import (
-	"slices"
-
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/race"
 )
@@ -18,7 +16,8 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 		n, err = cq.pollAttentively(wcs)
 	} else if found := cq.provider.Poll(providerCompletions(wcs)); found != 0 {
 		race.FromDevice()
-		if n = cq.retireOrdinary(wcs[:found]); n < found {
+		n = cq.retireFast(wcs[:found])
+		if n < found {
 			n = cq.retireRest(wcs, n, found)
 		}
 	}
@@ -28,40 +27,43 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 	return n, err
 }
 
-// retireOrdinary is retire for the completions that most programs see all day, in
-// a loop that makes no calls. It stops at one that is a failure, hidden, watched or
-// from an SRQ, and returns how many came before that.
-func (cq *CQ) retireOrdinary(wcs []Completion) int {
+// retireFast is retire for the completions that most programs see all day, in a
+// loop that makes no calls. It stops at one that is a failure, hidden, watched or
+// from a slotted queue, and returns how many came before that.
+func (cq *CQ) retireFast(wcs []Completion) int {
 	for i := 0; i < len(wcs); {
 		index, _ := driver.SplitTicket(wcs[i].ID)
-		qp := cq.qps.view().at(index)
+		qp := cq.qps.at(index)
 		if qp == nil || wcs[i].Status != StatusSuccess {
 			return i
 		}
 		if wc := &wcs[i]; wc.Op != OpSend {
 			q := &qp.recv
-			if q.depth == 0 || wc.Flags&HasInvalidated != 0 || len(q.watches) != 0 {
+			rec := &q.receipts[q.tail&q.mask]
+			if !q.ordered || wc.Flags&HasInvalidated != 0 || rec.watched {
 				return i
 			}
-			wc.ID, wc.QP = q.records[q.slot(q.tail)].id, q.qp
+			wc.ID, wc.QP = rec.id, q.qp
 			q.tail++
 			i++
 			continue
 		}
 		s := &qp.send
-		if len(s.watches) != 0 {
+		if !s.ordered {
 			return i
 		}
 		// Sends of one QP tend to complete together.
 		for wc := &wcs[i]; ; {
 			_, position := driver.SplitTicket(wc.ID)
-			rec := &s.records[s.slot(s.requestAt(position))]
-			if rec.flags&Unsignaled != 0 {
+			rec := &s.receipts[s.requestAt(position)&s.mask]
+			// A watch may also be on a silent request that this one retires.
+			if rec.silent() || s.watches != 0 && (rec.watched || rec.next-s.tail != 1) {
 				return i
 			}
 			wc.ID, wc.Op, wc.Len, wc.QP = rec.id, rec.op, int(rec.length), s.qp
 			s.tail = rec.next
-			if i++; uint(i) >= uint(len(wcs)) {
+			i++
+			if uint(i) >= uint(len(wcs)) {
 				return i
 			}
 			wc = &wcs[i]
@@ -75,32 +77,19 @@ func (cq *CQ) retireOrdinary(wcs []Completion) int {
 
 // retireRest retires wcs[n:found], and fills the room that hidden ones leave.
 func (cq *CQ) retireRest(wcs []Completion, n, found int) int {
-	if n += cq.retire(wcs[n:found]); found == len(wcs) && n < found {
+	n += cq.retireAll(wcs[n:found])
+	if found == len(wcs) && n < found {
 		n += cq.take(wcs[n:])
 	}
 	return n
-}
-
-// requestAt returns the low bits of the number of the send at a provider's position.
-func (s *sendQueue) requestAt(position uint32) uint32 {
-	if requests := s.requests; len(requests) != 0 {
-		return uint32(requests[uint(position)&uint(len(requests)-1)])
-	}
-	return position
 }
 
 func (cq *CQ) pollAttentively(wcs []Completion) (int, error) {
 	if failure := cq.failure(); failure != nil {
 		return 0, failure
 	}
-	n := copy(wcs, cq.backlog)
-	// Moving a short remainder to the front keeps the room for the next collect.
-	if rest := cq.backlog[n:]; len(rest) <= collectBatch {
-		cq.backlog = append(cq.backlog[:0], rest...)
-	} else {
-		cq.backlog = rest
-	}
-	if len(cq.backlog) == 0 {
+	n := cq.backlog.take(wcs)
+	if cq.backlog.empty() {
 		cq.attention.And(^cqBacklog)
 	}
 	if cq.attention.Load() == 0 {
@@ -130,54 +119,71 @@ func (cq *CQ) take(wcs []Completion) int {
 			return n
 		}
 		// Hidden completions leave room for more.
-		if n += cq.retire(room[:found]); found < len(room) || n == len(wcs) {
+		n += cq.retireAll(room[:found])
+		if found < len(room) || n == len(wcs) {
 			return n
 		}
 	}
 }
 
-// retire turns a provider's completions into the user's, frees their requests'
-// slots, and moves the ones to deliver to the front. It returns their number.
-func (cq *CQ) retire(wcs []Completion) int {
-	race.FromDevice()
-	qps := cq.qps.view()
-	kept := 0
+// retireAll moves the completions to deliver to the front, and returns their number.
+func (cq *CQ) retireAll(wcs []Completion) (kept int) {
 	for i := range wcs {
-		wc := &wcs[i]
-		index, position := driver.SplitTicket(wc.ID)
-		qp := qps.at(index)
-		if qp == nil {
+		if cq.retire(&wcs[i]) == nil {
 			continue
 		}
-		wc.QP = qp.number
-		var deliver bool
-		if wc.Op == OpSend {
-			deliver = qp.retireSend(wc, position)
-		} else {
-			deliver = qp.retireRecv(wc, position)
+		if kept != i {
+			wcs[kept] = wcs[i]
 		}
-		if deliver && (!qp.closing() || !qp.owns(wc)) {
-			if kept != i {
-				wcs[kept] = *wc
-			}
-			kept++
-		}
+		kept++
 	}
 	return kept
 }
 
-// retireSend retires a request, and the silent ones before it.
+// retire turns a provider's completion into the user's, and frees its request's
+// slot. It returns the request's queue, or nil if there is nothing to deliver.
+func (cq *CQ) retire(wc *Completion) *workQueue {
+	race.FromDevice()
+	d := cq.res.dev
+	index, position := driver.SplitTicket(wc.ID)
+	if index >= driver.FirstSRQ {
+		return d.srqs.at(index-driver.FirstSRQ).retire(wc, position)
+	}
+	qp := cq.qps.at(index)
+	if qp == nil {
+		return nil
+	}
+	wc.QP = qp.number
+	q, deliver := &qp.recv, false
+	switch {
+	case wc.Op == OpSend:
+		q, deliver = &qp.send.workQueue, qp.retireSend(wc, position)
+	case qp.config.SRQ != nil:
+		return qp.config.SRQ.retire(wc, position)
+	default:
+		rec, found := q.retire(position, wc)
+		if found {
+			d.received(wc, rec.id, qp)
+		}
+		deliver = found
+	}
+	if !deliver || q.gate.Load()&gateClosed != 0 {
+		return nil
+	}
+	return q
+}
+
 func (qp *QP) retireSend(wc *Completion, position uint32) (deliver bool) {
 	s := &qp.send
-	rec := &s.records[s.slot(s.requestAt(position))]
-	s.tail = rec.next
-	wc.ID, wc.Op, wc.Len = rec.id, rec.op, int(rec.length)
-	if len(s.watches) != 0 {
-		s.settleRetired(wc.Status)
+	rec, found := s.retire(position, wc)
+	if !found {
+		return false
 	}
-	if deliver = rec.flags&Unsignaled == 0; wc.Status != StatusSuccess {
+	wc.ID, wc.Op, wc.Len = rec.id, rec.op, int(rec.length)
+	deliver = !rec.silent()
+	if wc.Status != StatusSuccess {
+		wc.Len, deliver = 0, rec.op != opNop
 		qp.noteFailure(wc)
-		deliver = rec.op != opNop
 	}
 	if s.hidden.first != nil && qp.retireHidden(wc) {
 		return false
@@ -185,78 +191,17 @@ func (qp *QP) retireSend(wc *Completion, position uint32) (deliver bool) {
 	return deliver
 }
 
-func (qp *QP) retireRecv(wc *Completion, position uint32) (deliver bool) {
-	if qp.config.SRQ != nil {
-		if wc.ID, deliver = qp.config.SRQ.retire(position); !deliver {
-			return false
+// received finishes the completion of a receive. Only a failure needs its QP, which
+// may be unknown.
+func (d *Device) received(wc *Completion, id uint64, qp *QP) {
+	wc.ID = id
+	switch {
+	case wc.Status != StatusSuccess:
+		wc.Len = 0
+		if qp != nil {
+			qp.noteFailure(wc)
 		}
-	} else {
-		q := &qp.recv
-		wc.ID = q.records[q.slot(q.tail)].id
-		if q.tail++; len(q.watches) != 0 {
-			q.settleRetired(wc.Status)
-		}
+	case wc.Flags&HasInvalidated != 0:
+		d.invalidation(wc.Invalidated).apply(true)
 	}
-	if wc.Status != StatusSuccess {
-		qp.noteFailure(wc)
-	} else if wc.Flags&HasInvalidated != 0 {
-		qp.res.dev.invalidation(wc.Invalidated).apply(true)
-	}
-	return true
-}
-
-const collectBatch = 32
-
-// collect empties the ring into the backlog. The caller holds the lock.
-func (cq *CQ) collect() {
-	var batch [collectBatch]Completion
-	for cq.attention.Load()&cqResizing == 0 {
-		found := cq.provider.Poll(providerCompletions(batch[:]))
-		if cq.keep(batch[:found]); found < len(batch) {
-			return
-		}
-	}
-}
-
-// collectUnlessFailed is collect for a caller that holds no lock, and does not keep the CQ open.
-func (cq *CQ) collectUnlessFailed() {
-	cq.lock()
-	defer cq.unlock()
-	if cq.failure() == nil {
-		cq.collect()
-	}
-}
-
-// keep retires a provider's completions into the backlog.
-func (cq *CQ) keep(wcs []Completion) {
-	if n := cq.retire(wcs); n > 0 && cq.attention.Load()&cqClosed == 0 {
-		cq.backlog = append(cq.backlog, wcs[:n]...)
-		cq.attention.Or(cqBacklog)
-	}
-}
-
-// purge drops the completions of a QP that the device has stopped, and keeps the
-// others in order.
-func (cq *CQ) purge(qp *QP) {
-	cq.ringMu.Lock()
-	defer cq.ringMu.Unlock()
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	cq.collect()
-	// A closed QP's never got that far, and its number may be another's by now.
-	if !qp.closing() {
-		cq.dropBacklog(qp)
-	}
-}
-
-// dropBacklog runs under the lock.
-func (cq *CQ) dropBacklog(qp *QP) {
-	cq.backlog = slices.DeleteFunc(cq.backlog, func(wc Completion) bool { return wc.QP == qp.number && qp.owns(&wc) })
-}
-
-func (qp *QP) closing() bool { return qp.send.gate.Load()&gateClosed != 0 }
-
-// owns is false for a receive from an SRQ, whose buffer is not the QP's.
-func (qp *QP) owns(wc *Completion) bool {
-	return qp.config.SRQ == nil || wc.Op != OpRecv && wc.Op != OpRecvWrite
 }

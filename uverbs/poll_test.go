@@ -5,32 +5,30 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
-	"github.com/goverbs/goverbs/internal/kernel"
 )
 
 // These accept whatever a QP does as it fails or is closed.
 type (
-	idleNode struct{ kernel.Node }
-	idleQP   struct{ driver.QP }
-	idleCQ   struct{ driver.CQ }
+	idleQP struct{ driver.QP }
+	idleCQ struct{ driver.CQ }
 )
 
-func (idleNode) Ioctl([]byte) error         { return nil }
-func (idleQP) FlushReceives()               {}
-func (idleQP) Close()                       {}
-func (idleCQ) Poll([]driver.Completion) int { return 0 }
+func (idleQP) Modify(driver.Change, driver.Command) (uint32, error) { return 0, nil }
+func (idleQP) Close()                                               {}
+func (idleCQ) Poll([]driver.Completion) int                         { return 0 }
 
 // bareCQ is a CQ with no device behind it, and the QPs that complete there.
 func bareCQ(count int) (*CQ, []*QP) {
-	cq := &CQ{provider: idleCQ{}, qps: &qpTable{}}
+	cq := &CQ{provider: idleCQ{}, qps: &indexTable[QP]{}}
 	cq.qps.init()
 	var qps []*QP
 	for i := range count {
 		qp, _ := bareQP(RC, 1)
 		qp.provider, qp.number, qp.state = idleQP{}, QPN(100+i), StateRTS
 		qp.send.cq, qp.recv.cq, qp.send.qp, qp.recv.qp = cq, cq, qp.number, qp.number
+		cq.res.dev = qp.res.dev
+		qp.config.SendCQ, qp.config.RecvCQ = cq, cq
 		qp.index, _ = cq.qps.reserve()
 		cq.qps.set(qp.index, qp)
 		qps = append(qps, qp)
@@ -51,14 +49,14 @@ type retirement struct {
 func newRetirement(seed uint64) *retirement {
 	random, r := rand.New(rand.NewPCG(seed, 0)), &retirement{}
 	r.cq, r.qps = bareCQ(2)
-	// With a hold to spare, the last letGo never looks for a device.
+	// With a hold to spare, the last letGo asks for no release.
 	r.held.holds.Add(1)
 	var queues [][]Completion
 	for _, qp := range r.qps {
 		queues = append(queues, r.fillSends(random, qp), r.fillReceives(random, qp))
 	}
 	if random.IntN(8) == 0 {
-		queues = append(queues, []Completion{{ID: driver.Ticket(driver.QPIndex(len(r.qps)), 0)}})
+		queues = append(queues, []Completion{{ID: driver.Ticket(driver.Index(len(r.qps)), 0)}})
 	}
 	for len(queues) > 0 {
 		i := random.IntN(len(queues))
@@ -74,15 +72,15 @@ func newRetirement(seed uint64) *retirement {
 	return r
 }
 
-// fill gives q records from a random number on, and sometimes a watch.
+// fill gives q receipts from a random number on, and sometimes a watch.
 func (r *retirement) fill(random *rand.Rand, q *workQueue) {
 	q.tail = pick(random, 0, 1<<32-2, random.Uint32())
 	for q.head = q.tail; q.head-q.tail < q.depth; q.head++ {
-		q.records[q.slot(q.head)] = record{id: random.Uint64(), length: random.Uint32N(64), next: q.head + 1}
+		q.receipts[q.slot(q.head)] = receipt{id: random.Uint64(), length: random.Uint32N(64), next: q.head + 1}
 	}
 	if random.IntN(8) == 0 {
-		r.held.holds.Add(1)
-		q.watches = append(q.watches, watch{request: q.tail + random.Uint32N(q.depth), held: &r.held})
+		r.held.dev = q.owner.dev
+		q.holdUntilRetired(q.slot(q.tail+random.Uint32N(q.depth)), &r.held)
 	}
 }
 
@@ -93,7 +91,7 @@ func (r *retirement) fillSends(random *rand.Rand, qp *QP) (wcs []Completion) {
 		s.requests = make([]uint16, 2*s.depth)
 	}
 	for request := s.tail; request != s.head; request++ {
-		rec, position := &s.records[s.slot(request)], request
+		rec, position := &s.receipts[s.slot(request)], request
 		rec.op = pick(random, OpSend, OpWrite, OpRead)
 		if s.requests != nil {
 			position = 2*request + 1
@@ -101,12 +99,12 @@ func (r *retirement) fillSends(random *rand.Rand, qp *QP) (wcs []Completion) {
 		}
 		switch random.IntN(12) {
 		case 0: // Silent.
-			rec.flags = Unsignaled
+			rec.flags = uint8(Unsignaled)
 			continue
 		case 1: // Signalled by the library.
-			rec.flags = Unsignaled
+			rec.flags = uint8(Unsignaled)
 		case 2:
-			rec.flags, r.hidden = Unsignaled, append(r.hidden, &hiddenSend{})
+			rec.flags, r.hidden = uint8(Unsignaled), append(r.hidden, &hiddenSend{})
 			s.hidden.push(r.hidden[len(r.hidden)-1], request)
 		}
 		wcs = append(wcs, Completion{ID: driver.Ticket(qp.index, position), Op: OpSend})
@@ -129,7 +127,7 @@ func (r *retirement) fillReceives(random *rand.Rand, qp *QP) (wcs []Completion) 
 func (r *retirement) effects() []uint64 {
 	all := []uint64{uint64(r.held.holds.Load())}
 	for _, qp := range r.qps {
-		all = append(all, uint64(qp.send.tail), uint64(qp.recv.tail), qp.firstFailure.ID)
+		all = append(all, uint64(qp.send.tail), uint64(qp.recv.tail), qp.failure.first.ID)
 	}
 	for _, h := range r.hidden {
 		all = append(all, uint64(h.state))
@@ -137,15 +135,15 @@ func (r *retirement) effects() []uint64 {
 	return all
 }
 
-func TestOrdinaryRetirementAgreesWithTheFullOne(t *testing.T) {
+func TestFastRetirementAgreesWithTheFullOne(t *testing.T) {
 	sends, receives, stops := 0, 0, 0
 	for seed := range uint64(3000) {
-		quick, full := newRetirement(seed), newRetirement(seed)
-		for i := 0; i < len(quick.wcs); {
-			n := quick.cq.retireOrdinary(quick.wcs[i:])
-			got, want := quick.wcs[i:][:n], full.wcs[i:][:n]
-			if kept := full.cq.retire(want); !slices.Equal(got, want[:kept]) || !slices.Equal(quick.effects(), full.effects()) {
-				t.Fatalf("seed %d, from completion %d:\nquick %+v, %v\n full %+v, %v", seed, i, got, quick.effects(), want[:kept], full.effects())
+		fast, full := newRetirement(seed), newRetirement(seed)
+		for i := 0; i < len(fast.wcs); {
+			n := fast.cq.retireFast(fast.wcs[i:])
+			got, want := fast.wcs[i:][:n], full.wcs[i:][:n]
+			if kept := full.cq.retireAll(want); !slices.Equal(got, want[:kept]) || !slices.Equal(fast.effects(), full.effects()) {
+				t.Fatalf("seed %d, from completion %d:\nfast %+v, %v\n full %+v, %v", seed, i, got, fast.effects(), want[:kept], full.effects())
 			}
 			for _, wc := range got {
 				if wc.Op == OpRecv || wc.Op == OpRecvWrite {
@@ -154,27 +152,27 @@ func TestOrdinaryRetirementAgreesWithTheFullOne(t *testing.T) {
 					sends++
 				}
 			}
-			if i += n; i < len(quick.wcs) {
-				if !slices.Equal(quick.wcs[i:], full.wcs[i:]) {
-					t.Fatalf("seed %d: the shortcut changed what it left: %+v", seed, quick.wcs[i:])
+			if i += n; i < len(fast.wcs) {
+				if !slices.Equal(fast.wcs[i:], full.wcs[i:]) {
+					t.Fatalf("seed %d: the fast path changed what it left: %+v", seed, fast.wcs[i:])
 				}
-				quick.cq.retire(quick.wcs[i:][:1])
-				full.cq.retire(full.wcs[i:][:1])
+				fast.cq.retireAll(fast.wcs[i:][:1])
+				full.cq.retireAll(full.wcs[i:][:1])
 				i, stops = i+1, stops+1
 			}
 		}
 	}
 	if min(sends, receives, stops) < 1000 {
-		t.Fatalf("the shortcut took only %d sends and %d receives, and left %d", sends, receives, stops)
+		t.Fatalf("the fast path took only %d sends and %d receives, and left %d", sends, receives, stops)
 	}
 }
 
-// Forgetting empties both CQs and searches their backlogs, under their locks.
+// Forgetting empties both CQs, under their locks.
 func TestClosingForgetsRequestsOnce(t *testing.T) {
 	for _, windows := range []bool{false, true} {
 		_, qps := bareCQ(1)
 		qp, d := qps[0], qps[0].res.dev
-		d.kernel, qp.pd, qp.config.Windows = kernel.NewContext(idleNode{}, abi.RDMA_DRIVER_RXE), &PD{}, windows
+		qp.config.Windows = windows
 		d.qps.init()
 		qp.index, _ = d.qps.reserve()
 		qp.shut()
@@ -188,15 +186,15 @@ func TestClosingForgetsRequestsOnce(t *testing.T) {
 func TestClosingSparesTheNextOwnerOfItsNumber(t *testing.T) {
 	cq, qps := bareCQ(1)
 	qp, d := qps[0], qps[0].res.dev
-	qp.pd = &PD{}
 	d.qps.init()
 	qp.index, _ = d.qps.reserve()
-	cq.backlog = []Completion{{ID: 1, QP: qp.number}}
+	cq.backlog.add(&Completion{ID: 1, QP: qp.number}, qp.send.claim)
 	qp.shut()
 	// The kernel has destroyed the QP, and given its number to another.
-	cq.backlog = append(cq.backlog, Completion{ID: 2, QP: qp.number})
+	cq.backlog.add(&Completion{ID: 2, QP: qp.number}, new(claim))
 	qp.free()
-	if len(cq.backlog) != 1 || cq.backlog[0].ID != 2 {
-		t.Errorf("the CQ has %+v, want only ID 2", cq.backlog)
+	wcs := make([]Completion, 2)
+	if n := cq.backlog.take(wcs); n != 1 || wcs[0].ID != 2 {
+		t.Errorf("the CQ has %+v, want only ID 2", wcs[:n])
 	}
 }

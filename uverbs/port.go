@@ -45,14 +45,15 @@ func (s PhysicalState) String() string {
 // LinkLayer is the kind of network behind a port.
 type LinkLayer uint8
 
-// The link layers. Ethernet means RoCE.
+// The link layers. Ethernet means RoCE. Zero is a network of the device's own, on
+// which a GID is the whole address.
 const (
 	InfiniBand LinkLayer = iota + 1
 	Ethernet
 )
 
 func (l LinkLayer) String() string {
-	return nameOf([]string{"", "InfiniBand", "Ethernet"}, "LinkLayer", l)
+	return nameOf([]string{"unspecified", "InfiniBand", "Ethernet"}, "LinkLayer", l)
 }
 
 // MTU is the largest payload of a packet, in bytes: 256, 512, 1024, 2048 or 4096.
@@ -167,7 +168,7 @@ func (d *Device) queryPort(number int) (Port, error) {
 	base := &reported.LegacyResp
 	return Port{
 		Number: number, State: PortState(base.State), PhysicalState: PhysicalState(base.PhysState),
-		LinkLayer: max(LinkLayer(base.LinkLayer), InfiniBand),
+		LinkLayer: LinkLayer(base.LinkLayer),
 		MTU:       decodeMTU(base.ActiveMTU), MaxMTU: decodeMTU(base.MaxMTU), MaxMessage: base.MaxMsgSz,
 		Lanes: lanes[base.ActiveWidth], LaneMbps: laneMbps[max(reported.ActiveSpeedEx, uint32(base.ActiveSpeed))],
 		GRHRequired: base.Flags&abi.IB_UVERBS_QPF_GRH_REQUIRED != 0,

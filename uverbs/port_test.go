@@ -28,7 +28,7 @@ func TestPortWithoutRoCE(t *testing.T) {
 
 func TestPathToUnassignedLID(t *testing.T) {
 	for lid, want := range map[LID]error{0: syscall.EINVAL, 1: nil, 0xc000: nil, 0xffff: syscall.EINVAL} {
-		if err := (Path{LID: lid}).check(false); !errors.Is(err, want) {
+		if err := (Path{LID: lid}).check(InfiniBand); !errors.Is(err, want) {
 			t.Errorf("LID %#x: got %v, want %v", lid, err, want)
 		}
 	}

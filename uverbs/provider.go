@@ -3,10 +3,11 @@ package uverbs
 import (
 	"errors"
 	"fmt"
+	"slices"
 
-	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/netlink"
 )
 
 func (f found) provider() (driver.Provider, error) {
@@ -19,8 +20,12 @@ func (f found) provider() (driver.Provider, error) {
 	if provider := driver.Lookup(ioctl.Driver(f.Driver)); provider != nil {
 		return provider, nil
 	}
-	if f.Driver == abi.RDMA_DRIVER_MLX5 || f.Driver == abi.RDMA_DRIVER_RXE {
+	if slices.Contains(driver.Provided, ioctl.Driver(f.Driver)) {
 		return nil, fmt.Errorf("%w for %v; add import _ \"github.com/goverbs/goverbs/provider/%[2]v\"", ErrNoProvider, f.Driver)
 	}
-	return nil, fmt.Errorf("%w for %v; there are providers for mlx5 and rxe: %w", ErrNoProvider, f.Driver, errors.ErrUnsupported)
+	var names []string
+	for _, id := range driver.Provided {
+		names = append(names, netlink.DriverID(id).String())
+	}
+	return nil, fmt.Errorf("%w for %v; there are providers for %s: %w", ErrNoProvider, f.Driver, enumerate(names, "and"), errors.ErrUnsupported)
 }

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel"
 )
 
 // QPAttr is a queue pair's state and attributes as the device reports them. Those
@@ -59,37 +60,41 @@ func (qp *QP) query() (abi.QueryQPResp, error) {
 		qp.state = decodeState(reported.QPState)
 		qp.openGates()
 		if qp.state == StateError {
-			qp.enteredError()
+			qp.foundInError()
 		}
 	}
 	return reported, err
 }
 
 func (qp *QP) decodeAttr(r *abi.QueryQPResp) QPAttr {
-	attr, transport := QPAttr{State: qp.state}, qp.config.Type
+	attr := QPAttr{State: qp.state}
 	if attr.State == StateReset {
 		return attr
 	}
+	has := func(a kernel.AttrMask, from QPState) bool { return attr.State >= from && qp.transport.Takes(a) }
 	attr.Draining = attr.State == StateSQD && r.SQDraining != 0
 	attr.Port, attr.PKeyIndex = int(qp.port.Load()), int(r.PkeyIndex)
-	if transport == UD {
+	if has(kernel.AttrQKey, StateInit) {
 		attr.QKey = QKey(r.Qkey)
-	} else {
+	}
+	if has(kernel.AttrAccess, StateInit) {
 		attr.Access = Access(r.QPAccessFlags).granted()
 	}
-	if attr.State >= StateRTR && transport != UD {
+	if has(kernel.AttrPath, StateRTR) {
 		attr.Path, attr.MTU = qp.decodePath(&r.Dest), decodeMTU(r.PathMTU)
 		attr.PeerQP, attr.RecvPSN = QPN(r.DestQPNum), PSN(r.RQPSN)
 	}
-	if attr.State >= StateRTR && transport == RC {
+	if has(kernel.AttrResponderDepth, StateRTR) {
 		attr.ResponderDepth, attr.RNRTimer = int(r.MaxDestRdAtomic), decodeRNRTimer(r.MinRNRTimer)
 	}
-	if attr.State >= StateRTS {
+	if has(kernel.AttrSendPSN, StateRTS) {
 		attr.SendPSN = PSN(r.SQPSN)
 	}
-	if attr.State >= StateRTS && transport == RC {
-		attr.ReadDepth, attr.AckTimeout = int(r.MaxRdAtomic), decodeAckTimeout(r.Timeout)
-		attr.Retries, attr.RNRRetries = int(r.RetryCnt), int(r.RNRRetry)
+	if has(kernel.AttrReadDepth, StateRTS) {
+		attr.ReadDepth, attr.AckTimeout, attr.Retries = int(r.MaxRdAtomic), decodeAckTimeout(r.Timeout), int(r.RetryCnt)
+	}
+	if has(kernel.AttrRNRRetries, StateRTS) {
+		attr.RNRRetries = int(r.RNRRetry)
 	}
 	return attr
 }

@@ -1,14 +1,15 @@
 package uverbs
 
 import (
-	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/goverbs/goverbs/internal/driver"
 )
 
-// record is what the library remembers of a posted request. It has no pointers:
+// receipt is what the library keeps of a posted request. It has no pointers:
 // storing one taken from a request would move every request to the heap.
-type record struct {
+type receipt struct {
 	id     uint64
 	length uint32
 	// next is the number of the send after this one.
@@ -16,28 +17,35 @@ type record struct {
 	// first is the tag of an object that the request uses, or zero. It has more
 	// others in the queue's overflow table.
 	first tag
-	op    Opcode
-	more  uint8
-	flags SendFlags
+	// op is zero in a slotted queue's free slots.
+	op   Opcode
+	more uint8
+	// flags has the low byte of a send's, of which only Unsignaled matters later.
+	flags uint8
+	// watched says that something is to be done when the request retires.
+	watched bool
 }
 
-// maxRecordedSGEs is what a record can count. Devices take far fewer.
-const maxRecordedSGEs = 1<<8 - 1
+func (r *receipt) silent() bool { return r.flags&uint8(Unsignaled) != 0 }
+
+// maxReceiptSGEs is what a receipt can count. Devices take far fewer.
+const maxReceiptSGEs = 1<<8 - 1
 
 // The bits of a queue's gate. Any of them stops posting.
 const (
 	gateState uint32 = 1 << iota
 	gateShared
+	gateOverrun
 	gateRemoved
 	gateClosed
 )
 
 // workQueue is the bookkeeping of a send, receive or shared receive queue, which
-// is the same for every provider. Requests are numbered from zero, and a number
-// masked is the index of its record; a shared queue uses slots instead.
+// is the same for every provider. Requests are numbered from zero, and each has a
+// slot for its receipt until it retires; retire.go has the two ways of that.
 //
-// Locks are taken in this order: a QP's queue, a CQ, a shared queue, a window,
-// the ledger.
+// Locks are taken in this order: a PD's uses, a QP's queue, a CQ, a shared queue,
+// a window, the ledger.
 type workQueue struct {
 	// Three groups of fields lie on different cache lines: those that the poster
 	// writes, those that nobody does, and those that the poller writes.
@@ -52,45 +60,51 @@ type workQueue struct {
 	permit   permit
 	refusals [reasons]refusal
 
-	records []record
+	receipts []receipt
 	// requests is a send queue's [driver.QPInfo.Requests].
-	requests       []uint16
-	mask           uint32
-	qp             QPN
+	requests []uint16
+	mask     uint32
+	qp       QPN
+	// ordered is false if the queue has slots, and for the unused one of a QP with an SRQ.
+	ordered        bool
 	depth, maxSGEs uint32
 	maxInline      uint32
 	maxLength      atomic.Uint32
-	// overflow has maxSGEs tags for each record.
+	// overflow has maxSGEs tags for each receipt.
 	overflow []tag
+	slots    driver.Slots
 	kind     string
 	owner    *resource
+	pd       *PD
 	// cq is nil for a shared queue.
 	cq *CQ
 
-	// The rest is guarded by the CQ's lock, or by mu in a shared queue.
+	// The next group is guarded by the CQ's lock, or by mu in a shared queue.
 
-	// tail is the number of the oldest request that has not retired.
-	tail    uint32
-	watches []watch
+	// tail counts the requests that have retired.
+	tail uint32
+	// watches counts the watched receipts. What is to be done for each is in holds
+	// or changes, by slot.
+	watches uint32
+	holds   map[uint32][]*resource
+	changes []windowChange
 	hidden  hiddenSends
-	_       [64]byte
+	claim   *claim
+
+	survey survey
+	// doorbell is why the kernel last refused one.
+	doorbellMu sync.Mutex
+	doorbell   error
 }
 
-// watch is something to do when a request retires.
-type watch struct {
-	// request is a number, or a slot of a shared queue.
-	request uint32
-	// held is let go. If it is nil, change is applied.
-	held   *resource
-	change windowChange
-}
-
-func (q *workQueue) init(kind string, owner *resource, pd *PD, depth, slots, sges int) {
-	q.kind, q.owner, q.permit = kind, owner, pd.permit()|permitWrite
-	q.depth, q.limit, q.maxSGEs = uint32(depth), uint32(depth), uint32(sges)
+// init makes the queue slotted if slots is not nil.
+func (q *workQueue) init(kind string, owner *resource, pd *PD, depth, sges int, slots driver.Slots) {
+	count := max(driver.CeilPow2(depth), slots.Count())
+	q.kind, q.owner, q.pd, q.permit = kind, owner, pd, pd.permit()|permitWrite
+	q.depth, q.maxSGEs, q.slots, q.ordered = uint32(depth), uint32(sges), slots, slots == nil && depth > 0
 	q.maxLength.Store(maxRecvLength)
-	q.records, q.mask = make([]record, slots), uint32(slots-1)
-	q.overflow = make([]tag, slots*sges)
+	q.receipts, q.mask = make([]receipt, count), uint32(count-1)
+	q.overflow, q.claim = make([]tag, count*sges), new(claim)
 	for why := range reasons {
 		q.refusals[why] = refusal{q, why}
 	}
@@ -108,7 +122,27 @@ func (q *workQueue) unlock() {
 	}
 }
 
-func (q *workQueue) slot(request uint32) uint32 { return request & q.mask }
+// freeze keeps out both posting and polling, until thaw.
+func (q *workQueue) freeze() {
+	q.mu.Lock()
+	if q.cq != nil {
+		q.cq.mu.Lock()
+	}
+}
+
+func (q *workQueue) thaw() {
+	if q.cq != nil {
+		q.cq.mu.Unlock()
+	}
+	q.mu.Unlock()
+}
+
+// quiesce shuts the gate, and waits for a post or poll that found it open.
+func (q *workQueue) quiesce(bit uint32) {
+	q.freeze()
+	defer q.thaw()
+	q.gate.Or(bit)
+}
 
 func (q *workQueue) whyShut() reason {
 	switch gate := q.gate.Load(); {
@@ -118,6 +152,8 @@ func (q *workQueue) whyShut() reason {
 		return refusedRemoved
 	case gate&gateShared != 0:
 		return refusedShared
+	case gate&gateOverrun != 0:
+		return refusedOverrun
 	default:
 		return refusedState
 	}
@@ -126,7 +162,7 @@ func (q *workQueue) whyShut() reason {
 // explain returns a refusal's cause alone, for a call that is not a post.
 func (q *workQueue) explain(why reason) error { return q.refusals[why].expand().Err }
 
-// fits is the quick part of fit: if it is false, there may still be room.
+// fits is the fast part of fit: if it is false, there may still be room.
 func (q *workQueue) fits(n int) bool { return q.gate.Load() == 0 && uint(n) <= uint(q.limit-q.head) }
 
 // fitsNow also counts the room that polling has made, as a full pipeline needs each time.
@@ -140,15 +176,25 @@ func (q *workQueue) fit(n int) (int, reason) {
 	if q.gate.Load() != 0 {
 		return 0, q.whyShut()
 	}
-	if uint(n) > uint(q.limit-q.head) && q.cq != nil {
-		q.cq.lock()
-		q.limit = q.tail + q.depth
-		q.cq.unlock()
+	if uint(n) > uint(q.limit-q.head) {
+		if q.cq != nil {
+			q.cq.lock()
+		}
+		q.raiseLimit()
+		if q.cq != nil {
+			q.cq.unlock()
+		}
 	}
 	if room := int(q.limit - q.head); room < n {
 		return room, refusedFull
 	}
 	return n, accepted
+}
+
+// raiseLimit counts the room that polling has made. The caller keeps pollers out.
+func (q *workQueue) raiseLimit() {
+	q.limit = q.tail + q.depth
+	q.markActive()
 }
 
 // allows checks an object's permit; need is permitWrite or zero.
@@ -164,9 +210,9 @@ func (q *workQueue) allows(has uint64, need permit) reason {
 	return accepted
 }
 
-// use notes in a record that its request uses an object.
+// use notes in a receipt that its request uses an object.
 func (q *workQueue) use(slot uint32, object tag) {
-	if rec := &q.records[slot]; rec.first == 0 {
+	if rec := &q.receipts[slot]; rec.first == 0 {
 		rec.first = object
 	} else if rec.first != object {
 		q.overflow[slot*q.maxSGEs+uint32(rec.more)] = object
@@ -174,23 +220,28 @@ func (q *workQueue) use(slot uint32, object tag) {
 	}
 }
 
-func (q *workQueue) uses(slot uint32, object tag) bool {
-	rec := &q.records[slot]
-	return rec.first == object || slices.Contains(q.overflow[slot*q.maxSGEs:][:rec.more], object)
+// appendTags appends the objects that the request in slot uses.
+func (q *workQueue) appendTags(tags []tag, slot uint32) []tag {
+	rec := &q.receipts[slot]
+	if rec.first == 0 {
+		return tags
+	}
+	return append(append(tags, rec.first), q.overflow[slot*q.maxSGEs:][:rec.more]...)
 }
 
-// gather checks a request's slices and notes their regions in its record. It
+// gather checks a request's slices and notes their regions in its receipt. It
 // returns their total length and how many are not empty.
 func (q *workQueue) gather(slot uint32, local *Slice, sgl []Slice, need permit) (length uint64, entries uint32, why reason) {
 	for i, s := 0, local; ; i, s = i+1, &sgl[i] {
 		if s.length != 0 {
-			if entries++; entries > q.maxSGEs {
+			entries, length = entries+1, length+s.length
+			if entries > q.maxSGEs {
 				return 0, 0, refusedSGEs
 			}
 			if why := q.allows(s.mr.permit.Load(), need); why != accepted {
 				return 0, 0, why
 			}
-			if length += s.length; length > uint64(q.maxLength.Load()) {
+			if length > uint64(q.maxLength.Load()) {
 				return 0, 0, refusedTooLong
 			}
 			q.use(slot, s.mr.tag)
@@ -199,90 +250,4 @@ func (q *workQueue) gather(slot uint32, local *Slice, sgl []Slice, need permit) 
 			return length, entries, accepted
 		}
 	}
-}
-
-// holdWhileQueued has the outstanding requests that use r hold it.
-func (q *workQueue) holdWhileQueued(r *resource) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	hold := func(request uint32) {
-		r.hold("a request on " + q.owner.name)
-		// Posting adds watches too, into room that must stay free.
-		spare := min(cap(q.watches)-len(q.watches), int(q.depth))
-		q.watches = append(slices.Grow(q.watches, spare+1), watch{request: request, held: r})
-	}
-	if q.cq == nil {
-		for slot := range uint32(len(q.records)) {
-			if q.uses(slot, r.tag()) {
-				hold(slot)
-			}
-		}
-		return
-	}
-	q.cq.mu.Lock()
-	defer q.cq.mu.Unlock()
-	// Requests retire in order, so the newest is enough.
-	for request := q.head; request != q.tail; {
-		if request--; q.uses(q.slot(request), r.tag()) {
-			hold(request)
-			return
-		}
-	}
-}
-
-// settle ends the watches that due selects.
-func (q *workQueue) settle(due func(watch) (ended, succeeded bool)) {
-	kept := q.watches[:0]
-	for _, w := range q.watches {
-		switch ended, succeeded := due(w); {
-		case !ended:
-			kept = append(kept, w)
-		case w.held != nil:
-			w.held.letGo()
-		default:
-			w.change.apply(succeeded)
-		}
-	}
-	clear(q.watches[len(kept):])
-	q.watches = kept
-}
-
-// settleRetired ends the watches on the requests before tail. Only the last of
-// them can have failed, since every failure has a completion of its own.
-func (q *workQueue) settleRetired(last Status) {
-	q.settle(func(w watch) (bool, bool) {
-		age := int32(q.tail - w.request)
-		return age > 0, age > 1 || last == StatusSuccess
-	})
-}
-
-// restart forgets every request of a QP's queue, which the device has dropped,
-// and returns the windows that those may or may not have changed. The caller holds mu.
-func (q *workQueue) restart() (doubtful []*MW) {
-	q.cq.mu.Lock()
-	defer q.cq.mu.Unlock()
-	q.head, q.tail, q.limit = 0, 0, q.depth
-	q.hidden.drop()
-	for _, w := range q.watches {
-		if w.held != nil {
-			w.held.letGo()
-		} else if mw := w.change.window; mw != nil {
-			mw.abandon(w.change)
-			doubtful = append(doubtful, mw)
-		}
-	}
-	clear(q.watches)
-	q.watches = q.watches[:0]
-	return doubtful
-}
-
-// quiesce shuts the gate, and waits for a post or poll that found it open.
-func (q *workQueue) quiesce(bit uint32) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.cq != nil {
-		q.cq.mu.Lock()
-		defer q.cq.mu.Unlock()
-	}
-	q.gate.Or(bit)
 }

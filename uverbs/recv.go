@@ -18,16 +18,16 @@ func (qp *QP) PostRecv(wrs ...RecvWR) (n int, err error) {
 		q.mu.Lock()
 	}
 	n = len(wrs)
-	ordinary := (q.fits(n) || q.fitsNow(n)) && q.admitOrdinaryRecvs(wrs, qp.minRecv)
-	if !ordinary {
-		n, err = qp.admitAnyRecvs(wrs)
+	fast := q.ordered && (q.fits(n) || q.fitsNow(n)) && q.admitFastRecvs(wrs, qp.minRecv)
+	if !fast {
+		n, err = q.admitAnyRecvs(wrs, qp.minRecv)
 	}
 	if n > 0 {
 		q.head += uint32(n)
 		race.ToDevice()
-		qp.provider.PostRecv(providerRecvs(wrs[:n]), ordinary)
+		qp.provider.PostRecv(providerRecvs(wrs[:n]), fast)
 		if qp.failed.Load() {
-			qp.provider.FlushReceives()
+			qp.markAiling()
 		}
 	}
 	if q.locked {
@@ -38,37 +38,40 @@ func (qp *QP) PostRecv(wrs ...RecvWR) (n int, err error) {
 
 const maxRecvLength = math.MaxInt32
 
-// admitOrdinaryRecvs is to receives of one slice what admitOrdinary is to sends.
-func (q *workQueue) admitOrdinaryRecvs(wrs []RecvWR, minLength uint64) bool {
+// admitFastRecvs is to receives of one slice what admitFast is to sends.
+func (q *workQueue) admitFastRecvs(wrs []RecvWR, minLength uint64) bool {
 	for i := range wrs {
 		wr := &wrs[i]
 		length, mr := wr.Local.length, wr.Local.mr
 		if len(wr.SGL) != 0 || length <= minLength || length > maxRecvLength || permit(mr.permit.Load()) != q.permit {
 			return false
 		}
-		rec := &q.records[q.slot(q.head+uint32(i))]
+		rec := &q.receipts[(q.head+uint32(i))&q.mask]
 		rec.id, rec.first, rec.more = wr.ID, mr.tag, 0
 	}
 	return true
 }
 
-func (qp *QP) admitAnyRecvs(wrs []RecvWR) (int, error) {
-	q := &qp.recv
+func (q *workQueue) admitAnyRecvs(wrs []RecvWR, minLength uint64) (int, error) {
 	n, why := q.fit(len(wrs))
 	for i := range wrs[:n] {
-		if refused := q.admitRecv(q.slot(q.head+uint32(i)), &wrs[i], qp.minRecv); refused != accepted {
+		if refused := q.admitRecv(q.slot(q.head+uint32(i)), &wrs[i], minLength); refused != accepted {
 			return i, q.refuse(refused)
 		}
 	}
 	return n, q.refuse(why)
 }
 
-// admitRecv checks a receive and writes its record.
+// admitRecv checks a receive and writes its receipt.
 func (q *workQueue) admitRecv(slot uint32, wr *RecvWR, minLength uint64) reason {
-	q.records[slot] = record{id: wr.ID}
+	q.receipts[slot] = receipt{id: wr.ID}
 	length, _, why := q.gather(slot, &wr.Local, wr.SGL, permitWrite)
-	if why == accepted && length < minLength {
+	switch {
+	case why != accepted:
+		return why
+	case length < minLength:
 		return refusedTooShort
 	}
-	return why
+	q.receipts[slot].op = OpRecv
+	return accepted
 }

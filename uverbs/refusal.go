@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+
+	"github.com/goverbs/goverbs/internal/driver"
 )
 
 // reason is why a queue refuses a request.
@@ -13,12 +15,13 @@ const (
 	accepted reason = iota
 	refusedClosed
 	refusedRemoved
+	refusedOverrun
 	refusedState
 	refusedShared
 	refusedFull
 	refusedOpcode
 	refusedTransport
-	refusedFeature
+	refusedNoPersistence
 	refusedNoWindows
 	refusedNoReads
 	refusedSGEs
@@ -37,7 +40,9 @@ const (
 	refusedNoAH
 	refusedBind
 	refusedDoorbell
-	reasons
+	// refusedLacking, plus an opcode, means that the device or the provider lacks it.
+	refusedLacking
+	reasons = refusedLacking + reason(driver.Opcodes)
 )
 
 // explanations gives each reason its cause and its words. Those that take a
@@ -48,12 +53,12 @@ var explanations = [reasons]struct {
 }{
 	refusedClosed:         {errClosed, "the queue is closed"},
 	refusedRemoved:        {ErrDeviceRemoved, "the queue is dead"},
+	refusedOverrun:        {ErrOverrun, "the queue's CQ has lost completions; close the QP, and create a deeper CQ"},
 	refusedState:          {ErrState, "a QP takes receives from the init state on, and sends once it is connected"},
 	refusedShared:         {syscall.EINVAL, "the QP takes its receives from an SRQ"},
 	refusedFull:           {ErrQueueFull, "all %d slots are taken until the CQ is polled"},
 	refusedOpcode:         {syscall.EINVAL, "Op is not an operation that can be posted"},
 	refusedTransport:      {syscall.EINVAL, "this type of QP does not have the operation"},
-	refusedFeature:        {errors.ErrUnsupported, "the device lacks the operation"},
 	refusedNoWindows:      {syscall.EINVAL, "binding and invalidating windows needs QPConfig.Windows"},
 	refusedNoReads:        {syscall.EINVAL, "reads, atomics and flushes need a ReadDepth above zero"},
 	refusedSGEs:           {ErrTooManySGEs, "the queue was created for %d"},
@@ -90,7 +95,15 @@ func (q *workQueue) refuse(why reason) error {
 }
 
 func (r *refusal) Error() string { return r.expand().Error() }
-func (r *refusal) Unwrap() error { return explanations[r.reason].cause }
+func (r *refusal) Unwrap() error {
+	switch {
+	case r.reason >= refusedLacking, r.reason == refusedNoPersistence:
+		return errors.ErrUnsupported
+	case r.reason == refusedDoorbell:
+		return r.cause()
+	}
+	return explanations[r.reason].cause
+}
 
 // As lets a refusal pass for the [Error] that it stands for.
 func (r *refusal) As(target any) bool {
@@ -102,16 +115,27 @@ func (r *refusal) As(target any) bool {
 }
 
 func (r *refusal) expand() *Error {
-	q, explanation := r.queue, explanations[r.reason]
-	text := explanation.text
+	q := r.queue
+	return &Error{Op: fmt.Sprintf("post %s on %s", q.kind, q.owner.name), Device: q.owner.dev.info.Name, Err: r.cause()}
+}
+
+func (r *refusal) cause() error {
+	q, d, explanation := r.queue, r.queue.owner.dev, explanations[r.reason]
+	switch {
+	case r.reason >= refusedLacking:
+		op := Opcode(r.reason - refusedLacking)
+		return firstError(d.require(operations[op].feature), driver.TheProvider.Lacks(fmt.Sprintf("%v on this type of QP", op)))
+	case r.reason == refusedNoPersistence:
+		return d.require(FeatureFlushPersistent)
+	case r.reason == refusedDoorbell:
+		q.doorbellMu.Lock()
+		defer q.doorbellMu.Unlock()
+		return fmt.Errorf("%w: %s: %w", explanation.cause, explanation.text, q.doorbell)
+	}
 	if limit, ok := r.limit(); ok {
-		text = fmt.Sprintf(text, limit)
+		explanation.text = fmt.Sprintf(explanation.text, limit)
 	}
-	return &Error{
-		Op:     fmt.Sprintf("post %s on %s", q.kind, q.owner.name),
-		Device: q.owner.dev.info.Name,
-		Err:    fmt.Errorf("%w: %s", explanation.cause, text),
-	}
+	return fmt.Errorf("%w: %s", explanation.cause, explanation.text)
 }
 
 func (r *refusal) limit() (uint32, bool) {

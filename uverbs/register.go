@@ -150,13 +150,14 @@ func (pd *PD) RegisterDMABuf(file *os.File, offset uint64, length int, iova uint
 		if err != nil {
 			return err
 		}
-		var response abi.RegMRResp
-		closed := conn.Control(func(fd uintptr) { response, err = d.kernel.RegisterDMABuf(fd, mr.request(offset, iova)) })
-		if errors.Is(err, syscall.EINVAL) {
-			err = fmt.Errorf("%w; the file must be a dma-buf that holds the whole range", err)
-		}
-		mr.registered(iova, response)
-		return firstError(closed, err)
+		config := driver.MRConfig{Start: offset, IOVA: iova, DMABuf: true}
+		return mr.create(config, func(request abi.RegMR, data kernel.DriverData) (response abi.RegMRResp, err error) {
+			closed := conn.Control(func(fd uintptr) { response, err = d.kernel.RegisterDMABuf(fd, request, data) })
+			if errors.Is(err, syscall.EINVAL) {
+				err = fmt.Errorf("%w; the file must be a dma-buf that holds the whole range", err)
+			}
+			return response, firstError(closed, err)
+		})
 	})
 }
 
@@ -200,7 +201,13 @@ func (mr *MR) register(iova uint64) error {
 	if err := checkIOVA(start, iova, mr.length); err != nil {
 		return err
 	}
-	response, err := mr.res.dev.kernel.RegisterMR(mr.request(start, iova))
+	return mr.create(driver.MRConfig{Start: start, IOVA: iova}, func(request abi.RegMR, data kernel.DriverData) (abi.RegMRResp, error) {
+		response, err := mr.res.dev.kernel.RegisterMR(request, data)
+		return response, mr.explainPinning(err)
+	})
+}
+
+func (mr *MR) explainPinning(err error) error {
 	switch {
 	case errors.Is(err, syscall.EFAULT) && mr.access&(LocalWrite|WindowBind) != 0:
 		return fmt.Errorf("%w: access %v needs memory that is mapped writable, and not from a shared file on disk", err, mr.access)
@@ -209,21 +216,28 @@ func (mr *MR) register(iova uint64) error {
 	case err != nil:
 		return &driver.PinError{Bytes: len(mr.memory), Err: err}
 	}
-	mr.registered(iova, response)
 	return nil
 }
 
-func (mr *MR) request(start, iova uint64) abi.RegMR {
-	return abi.RegMR{Start: start, Length: mr.length, HCAVA: iova, PDHandle: uint32(mr.pd.res.handle), AccessFlags: uint32(mr.access)}
-}
-
-func (mr *MR) registered(iova uint64, response abi.RegMRResp) {
-	mr.addr, mr.tag = iova, mr.res.tag()
-	mr.region.LKey, mr.rkey = response.Lkey, RKey(response.Rkey)
-	mr.res.handle, mr.res.name = kernel.Handle(response.MRHandle), fmt.Sprintf("region %#x", response.Lkey)
-	allowed := mr.pd.permit()
+// create gives the provider its turn at one of the kernel's ways to register.
+func (mr *MR) create(config driver.MRConfig, register func(abi.RegMR, kernel.DriverData) (abi.RegMRResp, error)) (err error) {
+	pd := mr.pd
+	config.PD, config.Length = pd.provider, mr.length
+	mr.region, err = mr.res.dev.provider.NewMR(config, mr.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
+		response, err := register(abi.RegMR{
+			Start: config.Start, Length: mr.length, HCAVA: config.IOVA, PDHandle: uint32(pd.res.handle), AccessFlags: uint32(mr.access),
+		}, data)
+		mr.rkey = RKey(response.Rkey)
+		return driver.Reply{Handle: kernel.Handle(response.MRHandle), LKey: response.Lkey}, err
+	}))
+	if err != nil {
+		return err
+	}
+	mr.addr, mr.tag, mr.res.name = config.IOVA, pd.uses.newTag(), fmt.Sprintf("region %#x", mr.region.LKey)
+	allowed := pd.permit()
 	if mr.access&LocalWrite != 0 {
 		allowed |= permitWrite
 	}
 	mr.permit.Store(uint64(allowed))
+	return nil
 }

@@ -8,6 +8,8 @@ import (
 	"io"
 	"math"
 	"sync"
+
+	"github.com/goverbs/goverbs/internal/driver"
 )
 
 const (
@@ -76,7 +78,7 @@ func (qp *QP) NewRemoteIO(remote Remote, config RemoteIOConfig) (*RemoteIO, erro
 	usable := min(size, int(qp.send.maxLength.Load()))
 	c.idle = make(chan *buffer, count)
 	for i := range count {
-		c.idle <- &buffer{room: c.mr.Slice(i*size, i*size+usable), waiter: make(waiter, 1)}
+		c.idle <- &buffer{room: c.mr.Slice(i*size, i*size+usable)}
 	}
 	return &RemoteIO{context.Background(), c}, nil
 }
@@ -84,7 +86,7 @@ func (qp *QP) NewRemoteIO(remote Remote, config RemoteIOConfig) (*RemoteIO, erro
 // attach checks the QP and the range, and notes the QP's present connection.
 func (c *conduit) attach() error {
 	switch config := &c.qp.config; {
-	case config.Type != RC:
+	case !c.qp.transport.Operations.Has(driver.OpRead), c.qp.transport.Addressing != driver.Connected, !c.qp.send.ordered:
 		return invalidf("the QP is %v; only RC has reads, and acknowledges writes", config.Type)
 	case config.SingleOwner:
 		return invalidf("the QP has SingleOwner, so it lacks the locks that concurrent calls need")
@@ -153,6 +155,7 @@ func (r *RemoteIO) begin(op Opcode, off int64) error {
 // CQ is polled after their end, or the QP is reset or closed.
 func (r *RemoteIO) Close() error {
 	r.closeOnce.Do(func() { close(r.closed) })
+	r.qp.waiters.wake()
 	if err := r.mr.Close(); !errors.Is(err, ErrInUse) {
 		return err
 	}

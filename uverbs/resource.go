@@ -1,14 +1,12 @@
 package uverbs
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -31,21 +29,25 @@ type resource struct {
 	name   string
 	token  kernel.Token
 	handle kernel.Handle
-	needs  []*resource
-	once   sync.Once
-	holds  atomic.Int32
+	// inKernel says that the kernel has an object under handle.
+	inKernel bool
+	needs    []*resource
+	once     sync.Once
+	holds    atomic.Int32
+
+	// events has the unread ones about the object, under the event queue's mutex.
+	events list[*queuedEvent]
 
 	// The rest is guarded by the ledger's mutex.
-	calls, users             int
-	holder                   string
-	closed, destroying, gone bool
+	calls  int
+	users  list[*resource]
+	holder string
+	// waiting says that Close found the resource in use.
+	closed, waiting, destroying, gone bool
+	// These are its places among the users of its needs, and in the ledger's lists.
+	asUser       []link[*resource]
+	inAll, inDue link[*resource]
 }
-
-// tag is the short form of a token that queues record. Tags repeat after four
-// billion objects, which at worst delays a release. Zero means no object.
-type tag uint32
-
-func (r *resource) tag() tag { return max(tag(r.token), 1) }
 
 // lastToken makes tokens unique in the process, so that an object of another
 // device is never taken for one of ours.
@@ -53,112 +55,41 @@ var lastToken atomic.Uint64
 
 func (r *resource) init(d *Device, o object, name string, needs ...*resource) {
 	r.dev, r.object, r.name, r.needs = d, o, name, needs
-	r.token = kernel.Token(lastToken.Add(1))
+	r.token, r.asUser = kernel.Token(lastToken.Add(1)), make([]link[*resource], len(needs))
 }
 
-// ledger lists a device's resources. Its mutex is never held over a system call,
-// nor while another is taken.
-type ledger struct {
-	mu      sync.Mutex
-	changed sync.Cond
-	all     map[kernel.Token]*resource
-	// waiting has the resources that were closed while in use.
-	waiting map[*resource]struct{}
-	// windows has each window under the fixed part of its key.
-	windows map[RKey]*MW
-	calls   int
-	closed  bool
-	// transient says that the device is to be closed once it has no resources.
-	transient bool
-	// letGo asks the background goroutine to look at the waiting resources.
-	letGo waiter
-}
-
-func (l *ledger) init() {
-	l.changed.L = &l.mu
-	l.all = map[kernel.Token]*resource{}
-	l.waiting = map[*resource]struct{}{}
-	l.windows = map[RKey]*MW{}
-	l.letGo = make(waiter, 1)
-}
-
-func (l *ledger) lookup(token kernel.Token) *resource {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.all[token]
-}
-
-func (l *ledger) snapshot() []*resource {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return slices.Collect(maps.Values(l.all))
-}
-
-// control runs a control call, during which the device and the given resources
-// stay open, so that their handles cannot come to mean something else.
-func (d *Device) control(op string, call func() error, uses ...*resource) error {
-	if err := d.enter(uses); err != nil {
-		return &Error{Op: op, Device: d.info.Name, Err: err}
-	}
-	defer d.closeIfUnused()
-	defer d.leave(uses)
-	return d.fail(op, call())
-}
-
-func (d *Device) enter(uses []*resource) error {
-	l := &d.ledger
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.closed {
-		return fmt.Errorf("device: %w", errClosed)
-	}
-	for _, r := range uses {
-		if r.dev != d {
-			return invalidf("the %s was made from another Device", r.name)
-		}
-		if r.closed {
-			return fmt.Errorf("%s: %w", r.name, errClosed)
-		}
-	}
-	if d.removed.Load() {
-		return ErrDeviceRemoved
-	}
-	l.calls++
-	for _, r := range uses {
-		r.calls++
-	}
-	return nil
-}
-
-func (d *Device) leave(uses []*resource) {
-	l := &d.ledger
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.calls--
-	for _, r := range uses {
-		r.calls--
-	}
-	l.changed.Broadcast()
-}
-
-// create runs the control call that makes r, and enters r in the ledger.
+// create runs the control call that makes r, and enters r in the ledger. If the
+// call fails after the kernel has done its part, that is undone.
 func (r *resource) create(op string, call func() error) error {
 	return r.dev.control(op, func() error {
 		if err := call(); err != nil {
+			_ = r.destroy()
 			return err
 		}
-		l := &r.dev.ledger
-		l.mu.Lock()
-		l.all[r.token] = r
-		for _, needed := range r.needs {
-			needed.users++
-		}
-		l.mu.Unlock()
+		r.dev.ledger.add(r)
 		if r.dev.removed.Load() {
 			r.markRemoved()
 		}
 		return nil
 	}, r.needs...)
+}
+
+// creating wraps the kernel's command that creates r, for the provider's turn.
+func (r *resource) creating(create driver.Command) driver.Command {
+	return func(data kernel.DriverData) (driver.Reply, error) {
+		reply, err := create(data)
+		r.handle, r.inKernel = reply.Handle, err == nil
+		return reply, err
+	}
+}
+
+func (r *resource) destroy() error {
+	if !r.inKernel {
+		return nil
+	}
+	err := r.object.destroy()
+	r.inKernel = err != nil
+	return err
 }
 
 // control runs a control call on r.
@@ -173,15 +104,17 @@ func (r *resource) close() error {
 			l.changed.Wait()
 		}
 		l.mu.Unlock()
+		r.dev.events.drop(r)
 		r.object.shut()
 	})
 	err := r.release()
-	r.dev.releaseWaiting()
+	r.dev.releaseDue()
 	r.dev.closeIfUnused()
 	return err
 }
 
-// release destroys a closed resource, or leaves it waiting for its users.
+// release destroys a closed resource, or leaves it waiting for its users. One that
+// the kernel refuses to destroy stays for the next Close of it or of the device.
 func (r *resource) release() error {
 	d, l := r.dev, &r.dev.ledger
 	l.mu.Lock()
@@ -189,11 +122,13 @@ func (r *resource) release() error {
 	for r.destroying {
 		l.changed.Wait()
 	}
+	// It stays due until the end, so that other closers wait for it.
+	defer r.inDue.leave()
 	if r.gone {
 		return nil
 	}
-	if !r.idle() {
-		l.waiting[r] = struct{}{}
+	r.waiting = !r.idle()
+	if r.waiting {
 		return &Error{
 			Op: "close " + r.name, Device: d.info.Name,
 			Err: fmt.Errorf("%w by %s; it is released when that lets go", ErrInUse, r.user()),
@@ -202,7 +137,7 @@ func (r *resource) release() error {
 
 	r.destroying = true
 	l.mu.Unlock()
-	err := d.fail("close "+r.name, r.object.destroy())
+	err := d.fail("close "+r.name, r.destroy())
 	// The kernel has destroyed a removed device's objects itself.
 	if err == nil || errors.Is(err, ErrDeviceRemoved) {
 		r.object.free()
@@ -211,10 +146,8 @@ func (r *resource) release() error {
 	l.mu.Lock()
 	r.destroying = false
 	l.changed.Broadcast()
-
-	delete(l.waiting, r)
 	if err == nil {
-		r.forget()
+		l.remove(r)
 	}
 	return err
 }
@@ -225,24 +158,12 @@ func (r *resource) isClosed() bool {
 	return r.closed
 }
 
-func (r *resource) idle() bool { return r.users == 0 && r.holds.Load() == 0 }
-
-func (r *resource) forget() {
-	r.gone = true
-	delete(r.dev.ledger.all, r.token)
-	for _, needed := range r.needs {
-		needed.users--
-	}
-}
+func (r *resource) idle() bool { return r.users.first == nil && r.holds.Load() == 0 }
 
 // user names something that keeps r from being released.
 func (r *resource) user() string {
-	if r.users > 0 {
-		for _, other := range r.dev.ledger.all {
-			if slices.Contains(other.needs, r) {
-				return other.name
-			}
-		}
+	if user := r.users.front(); user != nil {
+		return user.name
 	}
 	return r.holder
 }
@@ -257,110 +178,13 @@ func (r *resource) hold(holder string) {
 
 // letGo ends a hold. It runs inside Poll, so it leaves the system call to others.
 func (r *resource) letGo() {
-	if r.holds.Add(-1) == 0 && r.isClosed() {
-		r.dev.ledger.letGo.wake()
+	if r.holds.Add(-1) != 0 {
+		return
 	}
-}
-
-func (d *Device) releaseInBackground() {
-	for {
-		select {
-		case <-d.ledger.letGo:
-			d.releaseWaiting()
-			if d.ledger.closeIfUnused() {
-				// Closing waits for this goroutine.
-				go d.Close() //nolint:errcheck // Nobody is left to tell.
-			}
-		case <-d.closed:
-			return
-		}
-	}
-}
-
-// releaseWaiting releases the resources whose last user has let go. One that the
-// kernel refuses to destroy stays for the next Close of it or of the device.
-func (d *Device) releaseWaiting() {
-	for {
-		var ready []*resource
-		d.ledger.mu.Lock()
-		for r := range d.ledger.waiting {
-			if r.idle() {
-				ready = append(ready, r)
-			}
-		}
-		d.ledger.mu.Unlock()
-		if ready == nil {
-			return
-		}
-		for _, r := range ready {
-			_ = r.release()
-		}
-	}
-}
-
-// CloseWhenUnused has the device close itself as soon as everything made from it
-// has been released, which may be now. It suits a device that has no one owner.
-func (d *Device) CloseWhenUnused() {
-	d.ledger.mu.Lock()
-	d.ledger.transient = true
-	d.ledger.mu.Unlock()
-	d.closeIfUnused()
-}
-
-func (d *Device) closeIfUnused() {
-	if d.ledger.closeIfUnused() {
-		// With nothing to destroy, only close(2) could fail, and frees the descriptor even then.
-		_ = d.Close()
-	}
-}
-
-// closeIfUnused refuses further calls, and reports true, at most once.
-func (l *ledger) closeIfUnused() bool {
+	l := &r.dev.ledger
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !l.transient || l.closed || l.calls > 0 || len(l.all) > 0 {
-		return false
+	if l.markDue(r) {
+		l.chores.wake()
 	}
-	l.closed = true
-	return true
-}
-
-// closeResources closes everything, and returns what could not be destroyed.
-func (d *Device) closeResources() (leftovers []*resource, failure error) {
-	l := &d.ledger
-	l.mu.Lock()
-	l.closed = true
-	for l.calls > 0 {
-		l.changed.Wait()
-	}
-	l.mu.Unlock()
-
-	// QPs go first, so that no region has to search them; then the youngest.
-	all := l.snapshot()
-	rank := func(r *resource) kernel.Token {
-		if _, ok := r.object.(*QP); ok {
-			return 0
-		}
-		return ^r.token
-	}
-	slices.SortFunc(all, func(a, b *resource) int { return cmp.Compare(rank(a), rank(b)) })
-	for _, r := range all {
-		if err := r.close(); !errors.Is(err, ErrInUse) {
-			failure = firstError(failure, err)
-		}
-	}
-
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, r := range all {
-		for r.destroying {
-			l.changed.Wait()
-		}
-		if !r.gone {
-			delete(l.waiting, r)
-			r.forget()
-			leftovers = append(leftovers, r)
-		}
-	}
-	return leftovers, failure
 }

@@ -1,6 +1,8 @@
 package uverbs
 
 import (
+	"cmp"
+
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/race"
 )
@@ -9,19 +11,23 @@ import (
 type sendQueue struct {
 	// silent counts the requests since the last one that will have a completion.
 	silent uint32
+	// maxSilent is the most that silent may be.
+	maxSilent uint32
 	// resets counts the times that request numbers began anew.
 	resets uint32
 	// refused holds, for each opcode, why it cannot be posted now.
-	refused     [driver.Opcodes]reason
-	maxReadSGEs uint32
-	datagram    bool
-	shortcuts   [driver.Opcodes]shortcut
+	refused      [driver.Opcodes]reason
+	maxReadSGEs  uint32
+	datagram     bool
+	providerFast driver.Operations
+	fastRules    [driver.Opcodes]fastRule
 	workQueue
 }
 
 // PostSend posts requests in order, with one doorbell, and returns how many it
 // posted. If that is not all, the error is about wrs[n], and the rest are untouched.
-// If it is all, an error means that the device is gone and will not run them.
+// The exception is an error that matches EIO, which means that the doorbell failed:
+// the n requests are queued, but the device may never run them.
 //
 // Each posted request has exactly one completion, unless it is [Unsignaled] and
 // succeeds, or the QP is reset or closed first. The memory of its slices belongs
@@ -29,11 +35,12 @@ type sendQueue struct {
 func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 	// The compiler takes an atomic load through a request for a write to it, and
 	// would then copy the string in Inline: []byte(s).
-	s, batch := &qp.send, lend[SendWR](wrs)
+	s, batch := &qp.send, driver.Lend[SendWR](wrs)
 	if s.locked {
 		s.mu.Lock()
 	}
-	if n = len(batch); n > 0 && (s.fits(n) || s.fitsNow(n)) && s.admitOrdinary(batch) {
+	n = len(batch)
+	if n > 0 && (s.fits(n) || s.fitsNow(n)) && s.admitFast(batch) {
 		signalLast := false
 		if batch[n-1].Flags&Unsignaled == 0 {
 			s.head, s.silent = s.head+uint32(n), 0
@@ -41,8 +48,9 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 			signalLast = s.advance(batch)
 		}
 		race.ToDevice()
-		if qp.provider.PostOrdinary(providerSends(batch), signalLast) != nil {
-			err = s.refuse(s.whyNoDoorbell())
+		err = qp.provider.PostFast(providerSends(batch), signalLast)
+		if err != nil {
+			err = s.refuse(s.rang(err))
 		}
 	} else {
 		n, err = qp.postAnySend(batch)
@@ -65,9 +73,8 @@ func (qp *QP) postAnySend(wrs []SendWR) (int, error) {
 	if n > 0 {
 		signalLast := s.advance(wrs[:n])
 		race.ToDevice()
-		if qp.provider.PostSend(providerSends(wrs[:n]), signalLast) != nil && why == accepted {
-			why = s.whyNoDoorbell()
-		}
+		// A failed doorbell comes first: no room would ever be made.
+		why = cmp.Or(s.rang(qp.provider.PostSend(providerSends(wrs[:n]), signalLast)), why)
 	}
 	return n, s.refuse(why)
 }
@@ -84,16 +91,24 @@ func (s *sendQueue) advance(wrs []SendWR) (signalLast bool) {
 	if i > 0 {
 		s.silent = 0
 	}
-	if s.silent += uint32(len(wrs) - i); s.silent <= s.depth/2 {
+	s.silent += uint32(len(wrs) - i)
+	if s.silent <= s.maxSilent {
 		return false
 	}
 	s.silent = 0
 	return true
 }
 
-func (s *sendQueue) whyNoDoorbell() reason {
-	if s.gate.Load() != 0 {
-		return s.whyShut()
+// rang takes the outcome of a doorbell, and keeps a failure for its refusal to show.
+func (s *sendQueue) rang(err error) reason {
+	switch {
+	case err == nil:
+		return accepted
+	case s.gate.Load()&gateRemoved != 0:
+		return refusedRemoved
 	}
+	s.doorbellMu.Lock()
+	defer s.doorbellMu.Unlock()
+	s.doorbell = err
 	return refusedDoorbell
 }

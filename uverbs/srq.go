@@ -1,8 +1,6 @@
 package uverbs
 
 import (
-	"cmp"
-
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/internal/race"
@@ -23,56 +21,58 @@ type SRQConfig struct {
 // SRQ is a shared receive queue: a pool of receives for many QPs. It is safe for
 // concurrent use, unless created with SingleOwner.
 type SRQ struct {
-	// In queue, head counts posts and tail retirements: slots are taken from
-	// unused at the one and put back at the other. A record's op is OpRecv while
-	// its slot is taken.
 	queue    workQueue
-	unused   []uint32
+	index    driver.Index
 	provider driver.SRQ
 	config   SRQConfig
-	pd       *PD
 	res      resource
 }
 
 // NewSRQ creates a shared receive queue.
 func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
-	config.Depth, config.SGEs = cmp.Or(config.Depth, defaultDepth), cmp.Or(config.SGEs, defaultSGEs)
-	srq := &SRQ{config: config, pd: pd}
+	srq := &SRQ{config: config}
 	srq.res.init(pd.res.dev, srq, "SRQ", &pd.res)
-	if err := srq.res.create("create SRQ", srq.create); err != nil {
+	if err := srq.res.create("create SRQ", func() error { return srq.create(pd) }); err != nil {
 		return nil, err
 	}
 	return srq, nil
 }
 
-func (srq *SRQ) create() (err error) {
-	d, c := srq.res.dev, srq.config
-	if err := firstError(d.require(FeatureSRQ),
-		checkRange("Depth", c.Depth, d.attr.MaxSRQDepth), checkRange("SGEs", c.SGEs, d.attr.MaxSRQSGEs)); err != nil {
+func (srq *SRQ) create(pd *PD) (err error) {
+	d, c := srq.res.dev, &srq.config
+	sizes := []size{
+		{name: "Depth", value: &c.Depth, byDefault: defaultDepth, limit: d.attr.MaxSRQDepth},
+		{name: "SGEs", value: &c.SGEs, byDefault: defaultSGEs, limit: d.attr.MaxSRQSGEs},
+	}
+	if err := firstError(d.require(FeatureSRQ), ask(sizes)); err != nil {
 		return err
 	}
-	created := false
-	request := kernel.SRQRequest{Token: srq.res.token, PD: srq.pd.res.handle, Depth: uint32(c.Depth), SGEs: uint32(c.SGEs)}
-	srq.provider, err = d.provider.NewSRQ(driver.SRQConfig{Depth: c.Depth, SGEs: c.SGEs}, func(data kernel.DriverData) (err error) {
-		srq.res.handle, err = d.kernel.CreateSRQ(request, data)
-		created = err == nil
+	if srq.index, err = d.srqs.reserve(); err != nil {
 		return err
-	})
+	}
+	config := driver.SRQConfig{
+		Sizes: driver.Sizes{RecvDepth: c.Depth, RecvSGEs: c.SGEs},
+		PD:    pd.provider, Index: driver.FirstSRQ + srq.index, Slots: driver.NewSlots(c.Depth),
+	}
+	provider, granted, err := d.provider.NewSRQ(config, srq.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
+		request := kernel.SRQRequest{Token: srq.res.token, PD: pd.res.handle, Depth: uint32(c.Depth), SGEs: uint32(c.SGEs)}
+		handle, depth, sges, err := d.kernel.CreateSRQ(request, data)
+		return driver.Reply{Handle: handle, Sizes: driver.Sizes{RecvDepth: count(depth), RecvSGEs: count(sges)}}, err
+	}))
 	if err != nil {
-		if created {
-			_ = srq.destroy()
-		}
+		d.srqs.vacate(srq.index)
 		return err
 	}
-	slots := driver.CeilPow2(c.Depth + 1)
-	srq.queue.init("receive", &srq.res, srq.pd, c.Depth, slots, c.SGEs)
-	srq.queue.locked = !c.SingleOwner
-	srq.unused = make([]uint32, slots)
-	for i := range srq.unused {
-		srq.unused[i] = uint32(i)
+	err = accept(sizes, granted.RecvDepth, granted.RecvSGEs)
+	srq.provider = provider
+	srq.queue.init("receive", &srq.res, pd, c.Depth, c.SGEs, config.Slots)
+	srq.queue.locked, srq.queue.claim = !c.SingleOwner, nil
+	d.srqs.set(srq.index, srq)
+	if err != nil {
+		_ = srq.res.destroy()
+		srq.free()
 	}
-	srq.pd.addQueues(&srq.queue)
-	return nil
+	return err
 }
 
 // Config returns the queue's configuration, with the defaults filled in.
@@ -85,42 +85,34 @@ func (srq *SRQ) Config() SRQConfig { return srq.config }
 func (srq *SRQ) PostRecv(wrs ...RecvWR) (n int, err error) {
 	q := &srq.queue
 	q.lock()
-	n, why := q.fit(len(wrs))
-	slots := driver.FreeSlots{Ring: srq.unused, Head: q.head}
-	for i := range wrs[:n] {
-		slot := slots.At(i)
-		if refused := q.admitRecv(slot, &wrs[i], 0); refused != accepted {
-			q.records[slot] = record{}
-			n, why = i, refused
-			break
-		}
-		q.records[slot].op = OpRecv
-	}
+	n, err = q.admitAnyRecvs(wrs, 0)
 	if n > 0 {
 		q.head += uint32(n)
 		race.ToDevice()
-		srq.provider.PostRecv(providerRecvs(wrs[:n]), slots)
+		srq.provider.PostRecv(providerRecvs(wrs[:n]))
 	}
 	q.unlock()
-	return n, q.refuse(why)
+	return n, err
 }
 
-// retire frees a slot and returns the ID of the receive that had it, if one did.
-func (srq *SRQ) retire(position uint32) (id uint64, ok bool) {
-	q := &srq.queue
-	slot := q.slot(position)
-	q.lock()
-	if id, ok = q.records[slot].id, q.records[slot].op == OpRecv; ok {
-		q.records[slot] = record{}
-		srq.unused[q.slot(q.tail)] = slot
-		q.tail++
-		q.limit++
-		if len(q.watches) != 0 {
-			q.settle(func(w watch) (bool, bool) { return w.request == slot, true })
-		}
+// retire is [CQ.retire] for a shared receive. The SRQ is nil if there is no such one.
+func (srq *SRQ) retire(wc *Completion, position uint32) *workQueue {
+	if srq == nil {
+		return nil
 	}
+	q, d := &srq.queue, srq.res.dev
+	q.lock()
+	rec, found := q.retire(position, wc)
 	q.unlock()
-	return id, ok
+	if !found {
+		return nil
+	}
+	var failed *QP
+	if wc.Status != StatusSuccess {
+		failed = d.numberedQP(wc.QP)
+	}
+	d.received(wc, rec.id, failed)
+	return q
 }
 
 // SetLimit asks for one [EventSRQLimit] when fewer than limit receives remain.
@@ -129,8 +121,8 @@ func (srq *SRQ) SetLimit(limit int) error {
 		if err := checkRange("limit", limit, srq.config.Depth); err != nil {
 			return err
 		}
-		return srq.provider.SetLimit(func(data kernel.DriverData) error {
-			return srq.res.dev.kernel.SetSRQLimit(srq.res.handle, uint32(limit), data)
+		return srq.provider.Modify(func(data kernel.DriverData) (driver.Reply, error) {
+			return driver.Reply{}, srq.res.dev.kernel.SetSRQLimit(srq.res.handle, uint32(limit), data)
 		})
 	})
 }
@@ -153,10 +145,10 @@ func (srq *SRQ) destroy() error { return srq.res.dev.kernel.DestroySRQ(srq.res.h
 
 func (srq *SRQ) free() {
 	q := &srq.queue
-	srq.pd.removeQueues(q)
+	q.pd.uses.forget(q)
+	srq.res.dev.srqs.vacate(srq.index)
 	srq.provider.Close()
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	clear(q.records)
-	q.settle(func(watch) (bool, bool) { return true, true })
+	q.freeze()
+	defer q.thaw()
+	q.restart()
 }

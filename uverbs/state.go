@@ -3,6 +3,7 @@ package uverbs
 import (
 	"fmt"
 
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -14,7 +15,7 @@ type QPState uint8
 const (
 	// StateReset takes no requests. Moving here drops those outstanding, with
 	// their unpolled completions.
-	StateReset QPState = iota + 1
+	StateReset QPState = iota + QPState(driver.StateReset)
 	// StateInit takes receives.
 	StateInit
 	// StateRTR, ready to receive, also answers the peer.
@@ -49,63 +50,24 @@ var attrNames = []flagName[kernel.AttrMask]{
 	{kernel.AttrReadDepth, "ReadDepth"}, {kernel.AttrNotifyDrained, "NotifyDrained"},
 }
 
-// The attributes that only some transports have.
-const (
-	reliableAttrs = kernel.AttrResponderDepth | kernel.AttrRNRTimer | kernel.AttrAckTimeout |
-		kernel.AttrRetries | kernel.AttrRNRRetries | kernel.AttrReadDepth
-	connectedAttrs = kernel.AttrAccess | kernel.AttrPath | kernel.AttrMTU | kernel.AttrPeerQP | kernel.AttrRecvPSN
-	datagramAttrs  = kernel.AttrQKey
-)
-
-var foreignAttrs = map[QPType]kernel.AttrMask{RC: datagramAttrs, UC: datagramAttrs | reliableAttrs, UD: connectedAttrs | reliableAttrs}
-
 type move struct{ from, to QPState }
 
-// moveRule lists the attributes of a move, of which each transport takes its own.
-type moveRule struct{ required, optional kernel.AttrMask }
-
-const (
-	initAttrs    = kernel.AttrPort | kernel.AttrPKeyIndex | kernel.AttrAccess | kernel.AttrQKey
-	runningAttrs = kernel.AttrAccess | kernel.AttrQKey | kernel.AttrRNRTimer
-)
-
-// moves follows qp_state_table in the kernel's core/verbs.c. Besides these, any
-// state can be reset, and any other can move to the error state.
-var moves = map[move]moveRule{
-	{StateReset, StateInit}: {required: initAttrs},
-	{StateInit, StateInit}:  {optional: initAttrs},
-	{StateInit, StateRTR}: {
-		required: connectedAttrs&^kernel.AttrAccess | kernel.AttrResponderDepth | kernel.AttrRNRTimer,
-		optional: initAttrs &^ kernel.AttrPort,
-	},
-	{StateRTR, StateRTS}: {
-		required: kernel.AttrSendPSN | reliableAttrs&^(kernel.AttrResponderDepth|kernel.AttrRNRTimer),
-		optional: runningAttrs,
-	},
-	{StateRTS, StateRTS}: {optional: runningAttrs},
-	{StateRTS, StateSQD}: {optional: kernel.AttrNotifyDrained},
-	{StateSQD, StateSQD}: {optional: initAttrs | kernel.AttrPath | reliableAttrs},
-	{StateSQD, StateRTS}: {optional: runningAttrs},
-	{StateSQE, StateRTS}: {optional: runningAttrs},
+func (m move) forProvider() driver.Move {
+	return driver.Move{From: driver.State(m.from), To: driver.State(m.to)}
 }
 
 // check says what is wrong with making the move with the given attributes, which
 // the kernel would answer with a bare EINVAL.
-func (m move) check(transport QPType, given kernel.AttrMask) error {
-	rule, valid := moves[m]
+func (m move) check(transport *driver.Transport, given kernel.AttrMask) error {
+	rule, valid := transport.Moves[m.forProvider()]
 	if !valid && m.to != StateReset && (m.to != StateError || m.from == StateReset) {
 		return fmt.Errorf("%w: there is no move from %v to %v", ErrState, m.from, m.to)
 	}
-	own := ^foreignAttrs[transport]
-	if m.from == StateSQD && transport != RC {
-		// The kernel adds the port to a new path, and then refuses it.
-		own &^= kernel.AttrPort | kernel.AttrPath
+	if missing := rule.Required &^ given; missing != 0 {
+		return invalidf("moving this %s QP from %v to %v needs %s", transport.Name, m.from, m.to, flagNames(attrNames, missing))
 	}
-	if missing := rule.required & own &^ given; missing != 0 {
-		return invalidf("moving this %v QP from %v to %v needs %s", transport, m.from, m.to, flagNames(attrNames, missing))
-	}
-	if extra := given &^ ((rule.required | rule.optional) & own); extra != 0 {
-		return invalidf("moving this %v QP from %v to %v does not take %s", transport, m.from, m.to, flagNames(attrNames, extra))
+	if extra := given &^ (rule.Required | rule.Optional); extra != 0 {
+		return invalidf("moving this %s QP from %v to %v does not take %s", transport.Name, m.from, m.to, flagNames(attrNames, extra))
 	}
 	return nil
 }

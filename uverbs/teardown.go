@@ -4,7 +4,6 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/kernel"
 )
 
 // Reset returns the QP to [StateInit], as it was created, so that it can be
@@ -25,9 +24,8 @@ func (qp *QP) Reset() error {
 // dropped, and let go of their memory; to see them end first, use [QP.Drain], or
 // move the QP to [StateError] and poll.
 //
-// A QP that has an SRQ, or is in [StateSQD], passes through the error state, so
-// each outstanding send takes an entry of the CQ for a moment, even if [Unsignaled].
-// A CQ without room for them overruns; see [CQConfig.Depth].
+// A QP that has an SRQ, or is in [StateSQD], passes through the error state, which
+// flushes its sends. If its CQ might overrun from that, the library enlarges it.
 //
 // Some windows are closed with it: those whose bind or invalidation is dropped,
 // and those of type 2 that are still bound through it.
@@ -35,15 +33,14 @@ func (qp *QP) Close() error { return qp.res.close() }
 
 func (qp *QP) shut() {
 	qp.stop(gateClosed)
-	for _, cq := range []*CQ{qp.send.cq, qp.recv.cq} {
-		cq.mu.Lock()
-		cq.dropBacklog(qp)
-		cq.mu.Unlock()
+	for _, q := range []*workQueue{&qp.send.workQueue, &qp.recv} {
+		q.freeze()
+		q.cq.backlog.drop(q)
+		q.thaw()
 	}
-	qp.send.cq.waiters.wake()
+	qp.waiters.wake()
 	// Windows must go before the QP, and only once their binds have stopped.
-	if qp.config.Windows && qp.moveTo(StateReset) == nil {
-		qp.state = StateReset
+	if qp.config.Windows && qp.moveTo(StateReset) {
 		qp.forgetRequests()
 		qp.closeWindows()
 	}
@@ -55,24 +52,19 @@ func (qp *QP) stop(gate uint32) {
 	// A poller of either CQ consults the receive queue's gate, so that shuts first.
 	qp.recv.quiesce(gate)
 	qp.send.quiesce(gate)
-	if qp.config.SRQ != nil && qp.state >= StateRTR {
-		qp.returnSharedReceive()
-	}
-	// While a QP is draining, rxe allows no other move.
-	if qp.state == StateSQD && qp.moveTo(StateError) == nil {
-		qp.state = StateError
-	}
-}
-
-// returnSharedReceive has the device flush a receive that the QP has taken for a
-// message in progress, which would otherwise be lost to the SRQ for good.
-func (qp *QP) returnSharedReceive() {
-	const patience = 5 * time.Second
-	d := qp.res.dev
-	if qp.moveTo(StateError) != nil {
+	switch {
+	case qp.state == StateSQD:
+		// A draining QP may allow no other move, so this one is made even without room.
+		_ = qp.reserveForFlush()
+	case qp.config.SRQ == nil, qp.state < StateRTR, qp.res.dev.ledger.isClosed():
 		return
+	case qp.state != StateError && qp.reserveForFlush() != nil:
+		return // Better to risk one shared receive than the whole CQ.
 	}
-	if qp.state = StateError; d.caps.LastReceiveEvent {
+	// In the error state, the device flushes a receive that the QP has taken for a
+	// message in progress, which would otherwise be lost to the SRQ for good.
+	if qp.moveTo(StateError) && qp.config.SRQ != nil && qp.res.dev.caps.LastReceiveEvent {
+		const patience = 5 * time.Second
 		select {
 		case <-qp.lastReceive:
 		case <-time.After(patience):
@@ -80,8 +72,22 @@ func (qp *QP) returnSharedReceive() {
 	}
 }
 
-func (qp *QP) moveTo(state QPState) error {
-	return qp.res.dev.kernel.ModifyQP(qp.res.handle, kernel.AttrState, abi.ModifyQP{QPState: state.code()}, kernel.DriverData{})
+// stopping reports whether the QP is being reset or closed, or has been.
+func (qp *QP) stopping() bool { return qp.recv.gate.Load()&(gateState|gateClosed) != 0 }
+
+func (qp *QP) reserveForFlush() error {
+	entries, err := qp.send.cq.reserve(&qp.send.workQueue)
+	qp.reserved += entries
+	return err
+}
+
+// moveTo makes a move that takes no attributes, and reports whether it did.
+func (qp *QP) moveTo(state QPState) bool {
+	result, _ := qp.command(move{qp.state, state}, 0, abi.ModifyQP{}, ECE{})
+	if result.moved {
+		qp.state = state
+	}
+	return result.moved
 }
 
 func (qp *QP) destroy() error {
@@ -96,27 +102,37 @@ func (qp *QP) free() {
 	if qp.state != StateReset {
 		qp.forgetRequests()
 	}
-	qp.pd.removeQueues(&qp.send.workQueue, &qp.recv)
-	qp.res.dev.qps.vacate(qp.index)
+	d := qp.res.dev
+	qp.pd.uses.forget(&qp.send.workQueue)
+	qp.pd.uses.forget(&qp.recv)
+	qp.addDemand(-1)
+	d.qps.vacate(qp.index)
 	qp.provider.Close()
+
+	d.ledger.mu.Lock()
+	defer d.ledger.mu.Unlock()
+	// A new QP may have the number already.
+	if d.ledger.qps[qp.number] == qp {
+		delete(d.ledger.qps, qp.number)
+	}
 }
 
 // forgetRequests follows the device's dropping of all that was posted.
 func (qp *QP) forgetRequests() {
 	s, r := &qp.send, &qp.recv
-	s.cq.purge(qp)
-	if r.cq != s.cq {
-		r.cq.purge(qp)
-	}
+	s.purge()
+	r.purge()
+	s.cq.unreserve(qp.reserved)
+	qp.reserved = 0
 	qp.leftError()
-	r.mu.Lock()
+	r.freeze()
 	r.restart()
-	r.mu.Unlock()
-	s.mu.Lock()
+	r.thaw()
+	s.freeze()
 	s.silent = 0
 	s.resets++
 	doubtful := s.restart()
-	s.mu.Unlock()
+	s.thaw()
 	for _, mw := range doubtful {
 		_ = mw.Close()
 	}

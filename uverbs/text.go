@@ -14,6 +14,14 @@ func printable(text string) string {
 	return text
 }
 
+// enumerate joins names as a sentence would.
+func enumerate(names []string, conjunction string) string {
+	if last := len(names) - 1; last > 0 {
+		return strings.Join(names[:last], ", ") + " " + conjunction + " " + names[last]
+	}
+	return strings.Join(names, "")
+}
+
 // nameOf returns names[value], or kind and the number if there is none.
 func nameOf[T ~uint8 | ~uint32](names []string, kind string, value T) string {
 	if uint64(value) < uint64(len(names)) && names[value] != "" {

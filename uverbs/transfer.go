@@ -7,7 +7,6 @@ import "fmt"
 type buffer struct {
 	request hiddenSend
 	room    Slice
-	waiter  waiter
 	// length is how much of room the request uses.
 	length int
 	// next is the buffer that the call took after this one.
@@ -18,7 +17,8 @@ type buffer struct {
 type pipeline struct{ first, last *buffer }
 
 func (l *pipeline) push(b *buffer) {
-	if b.next = nil; l.first == nil {
+	b.next = nil
+	if l.first == nil {
 		l.first = b
 	} else {
 		l.last.next = b
@@ -96,7 +96,7 @@ func (r *RemoteIO) take(op Opcode, wait bool) (*buffer, error) {
 
 // start posts a request for as much of p as fits in b.
 func (r *RemoteIO) start(b *buffer, op Opcode, p []byte, off uint64) error {
-	if err := r.await(b, op, func() bool { return r.ended(b) }); err != nil {
+	if err := r.await(op, func() bool { return r.ended(b) }); err != nil {
 		return err
 	}
 	b.length = min(len(p), b.room.Len())
@@ -108,7 +108,7 @@ func (r *RemoteIO) start(b *buffer, op Opcode, p []byte, off uint64) error {
 	why := r.post(b, wr)
 	if why == refusedFull {
 		// A full queue always awaits a completion.
-		if err := r.await(b, op, func() bool {
+		if err := r.await(op, func() bool {
 			r.qp.send.cq.collectUnlessFailed()
 			why = r.post(b, wr)
 			return why != refusedFull
@@ -138,7 +138,7 @@ func (c *conduit) post(b *buffer, wr SendWR) reason {
 
 // finish waits for the end of b's request, and returns its outcome.
 func (r *RemoteIO) finish(b *buffer, op Opcode) error {
-	if err := r.await(b, op, func() bool { return r.ended(b) }); err != nil {
+	if err := r.await(op, func() bool { return r.ended(b) }); err != nil {
 		return err
 	}
 	switch h := &b.request; h.state {
@@ -165,34 +165,18 @@ func (c *conduit) ended(b *buffer) bool {
 	return b.request.state != hiddenPending
 }
 
-// await waits as CQ.Wait does, until ready, which looks at the CQ, is true. The
-// event that ends its sleep comes whoever polls the completion.
-func (r *RemoteIO) await(b *buffer, op Opcode, ready func() bool) error {
-	cq := r.qp.send.cq
-	if ready() || spin(r.ctx, cq.config.Spin, ready) {
-		return nil
-	}
-	cq.waiters.add(b.waiter)
-	defer cq.waiters.remove(b.waiter)
-	for {
-		if err := cq.arm(armedAny); err != nil {
-			return err
+// await waits until done, which looks at the CQ, is true. The event that ends its
+// sleep comes whoever polls the completion.
+func (r *RemoteIO) await(op Opcode, done func() bool) error {
+	var interrupted error
+	_, err := await(r.ctx, []*CQ{r.qp.send.cq}, r.qp, armedAny, func() bool {
+		if done() {
+			return true
 		}
-		if ready() {
-			return nil
-		}
-		if err := r.interruption(op); err != nil {
-			return err
-		}
-		select {
-		case <-b.waiter:
-		case <-r.closed:
-		case <-r.ctx.Done():
-		}
-		if ready() {
-			return nil
-		}
-	}
+		interrupted = r.interruption(op)
+		return interrupted != nil
+	})
+	return firstError(err, interrupted)
 }
 
 // interruption returns what keeps a call from going on, if anything does.

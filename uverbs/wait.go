@@ -27,7 +27,7 @@ func (cq *CQ) Next(ctx context.Context) (Completion, error) {
 	}
 	wc := wcs[0]
 	if wc.Status == StatusFlushed {
-		if qp := cq.qps.numbered(wc.QP); qp != nil {
+		if qp := cq.res.dev.numberedQP(wc.QP); qp != nil {
 			return wc, wc.wrap("", qp.whyFlushed(qp.cause()))
 		}
 	}
@@ -68,49 +68,52 @@ func wait(ctx context.Context, cqs []*CQ, wcs []Completion, mode armMode) (index
 	if len(cqs) > 1 {
 		index = rand.IntN(len(cqs))
 	}
-	ready := func() bool {
+	var failure error
+	failed, err := await(ctx, cqs, nil, mode, func() bool {
 		for range cqs {
-			if n, err = cqs[index].Poll(wcs); n > 0 || err != nil {
+			n, failure = cqs[index].Poll(wcs)
+			if n > 0 || failure != nil {
 				return true
 			}
-			if index++; index == len(cqs) {
+			index++
+			if index == len(cqs) {
 				index = 0
 			}
 		}
 		return false
+	})
+	if err != nil {
+		return failed, 0, err
 	}
-	if ready() || mode == armedAny && spin(ctx, cqs[0].config.Spin, ready) {
-		return index, n, err
-	}
+	return index, n, failure
+}
 
-	pool := &cqs[0].res.dev.waiterPool
-	w := pool.get()
-	for _, cq := range cqs {
-		cq.waiters.add(w)
+// await returns once ready, which looks at the CQs, is true. It spins, and then
+// sleeps until one of them has an event, or qp, if not nil, is reset or closed.
+// With an error comes the index of the CQ that it is about, or -1.
+func await(ctx context.Context, cqs []*CQ, qp *QP, mode armMode, ready func() bool) (int, error) {
+	if ready() || mode == armedAny && spin(ctx, cqs[0].config.Spin, ready) {
+		return -1, nil
 	}
-	defer func() {
-		for _, cq := range cqs {
-			cq.waiters.remove(w)
-		}
-		pool.put(w)
-	}()
+	w := cqs[0].res.dev.waiterPool.join(cqs, qp)
+	defer w.leave()
 	for {
 		for i, cq := range cqs {
 			if err := cq.arm(mode); err != nil {
-				return i, 0, err
+				return i, err
 			}
 		}
 		// A completion from before the arming raises no event.
 		if ready() {
-			return index, n, err
+			return -1, nil
 		}
 		select {
-		case <-w:
+		case <-w.woken:
 		case <-ctx.Done():
-			return -1, 0, ctx.Err()
+			return -1, ctx.Err()
 		}
 		if ready() {
-			return index, n, err
+			return -1, nil
 		}
 	}
 }

@@ -26,9 +26,25 @@ const (
 	OpRecvWrite
 	// OpNop is never posted by users, nor shown to them.
 	OpNop
-	// Opcodes is a power of two above every Opcode.
+	// Opcodes is above every Opcode.
 	Opcodes
 )
+
+// Operations is a set of opcodes.
+type Operations uint32
+
+const _ = Operations(1) << (Opcodes - 1) // Every opcode must have a bit.
+
+// OperationsOf returns the set of ops.
+func OperationsOf(ops ...Opcode) (set Operations) {
+	for _, op := range ops {
+		set |= 1 << op
+	}
+	return set
+}
+
+// Has reports whether op is in the set.
+func (s Operations) Has(op Opcode) bool { return s>>op&1 != 0 }
 
 // SendFlags modify a send request.
 type SendFlags uint16
@@ -136,10 +152,10 @@ const (
 	HasGRH
 )
 
-// Completion is a decoded completion entry. A provider sets ID to a [Ticket],
-// leaves QP alone, and gives Op as OpRecv or OpRecvWrite for a receive, even a
-// failed one, and as OpSend for anything else. Len matters only for receives,
-// and only datagrams say anything of their sender.
+// Completion is a decoded completion entry. A provider sets ID to a [Ticket], and
+// gives Op as OpRecv or OpRecvWrite for a receive, even a failed one, and as OpSend
+// for anything else. QP matters only if the ticket names an SRQ, and Len only for
+// receives. Only datagrams say anything of their sender.
 type Completion struct {
 	ID           uint64
 	Status       Status
@@ -157,12 +173,15 @@ type Completion struct {
 	Timestamp    uint64
 }
 
-// Ticket names the request that a completion is for. On a send queue, position
-// counts requests since the last reset, or is an index into [QPInfo.Requests].
-// On a shared receive queue it is the slot. Other receives complete in order.
-func Ticket(qp QPIndex, position uint32) uint64 { return uint64(qp)<<32 | uint64(position) }
+// Ticket names the request that a completion is for. A shared receive's owner may
+// be given as its SRQ or as the QP that took it.
+//
+// On a slotted queue, position is the slot. On an ordered send queue it counts
+// requests since the last reset, or is an index into [QPInfo.Requests]. An ordered
+// receive queue needs none.
+func Ticket(owner Index, position uint32) uint64 { return uint64(owner)<<32 | uint64(position) }
 
 // SplitTicket undoes Ticket.
-func SplitTicket(ticket uint64) (qp QPIndex, position uint32) {
-	return QPIndex(ticket >> 32), uint32(ticket)
+func SplitTicket(ticket uint64) (owner Index, position uint32) {
+	return Index(ticket >> 32), uint32(ticket)
 }

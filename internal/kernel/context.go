@@ -118,9 +118,9 @@ func (c *Context) OpenAsyncEvents() (io.ReadCloser, error) {
 }
 
 // QueryDevice returns the device's limits and capabilities.
-func (c *Context) QueryDevice() (response abi.ExQueryDeviceResp, err error) {
+func (c *Context) QueryDevice(data DriverData) (response abi.ExQueryDeviceResp, err error) {
 	err = c.write(abi.IB_USER_VERBS_CMD_FLAG_EXTENDED|abi.IB_USER_VERBS_EX_CMD_QUERY_DEVICE,
-		abi.Bytes(&abi.ExQueryDevice{}), abi.Bytes(&response), DriverData{})
+		abi.Bytes(&abi.ExQueryDevice{}), abi.Bytes(&response), data)
 	return response, err
 }
 

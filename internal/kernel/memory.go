@@ -19,15 +19,15 @@ func (c *Context) DestroyPD(pd Handle) error {
 }
 
 // RegisterMR pins and registers memory.
-func (c *Context) RegisterMR(request abi.RegMR) (response abi.RegMRResp, err error) {
-	err = c.write(abi.IB_USER_VERBS_CMD_REG_MR, abi.Bytes(&request), abi.Bytes(&response), DriverData{})
+func (c *Context) RegisterMR(request abi.RegMR, data DriverData) (response abi.RegMRResp, err error) {
+	err = c.write(abi.IB_USER_VERBS_CMD_REG_MR, abi.Bytes(&request), abi.Bytes(&response), data)
 	return response, err
 }
 
 // RegisterDMABuf registers part of a dma-buf; request.Start is the offset.
-func (c *Context) RegisterDMABuf(fd uintptr, request abi.RegMR) (response abi.RegMRResp, err error) {
+func (c *Context) RegisterDMABuf(fd uintptr, request abi.RegMR, data DriverData) (response abi.RegMRResp, err error) {
 	var handle Handle
-	err = c.Call(method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_REG_DMABUF_MR),
+	err = c.Call(method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_REG_DMABUF_MR), data.appendTo([]ioctl.Attr{
 		ioctl.New(abi.UVERBS_ATTR_REG_DMABUF_MR_HANDLE, &handle),
 		ioctl.Object(abi.UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE, Handle(request.PDHandle)),
 		ioctl.Uint64(abi.UVERBS_ATTR_REG_DMABUF_MR_OFFSET, request.Start),
@@ -36,7 +36,8 @@ func (c *Context) RegisterDMABuf(fd uintptr, request abi.RegMR) (response abi.Re
 		ioctl.Uint32(abi.UVERBS_ATTR_REG_DMABUF_MR_FD, uint32(fd)),
 		ioctl.Uint32(abi.UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, request.AccessFlags),
 		ioctl.Out(abi.UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY, abi.Bytes(&response.Lkey)),
-		ioctl.Out(abi.UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, abi.Bytes(&response.Rkey)))
+		ioctl.Out(abi.UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, abi.Bytes(&response.Rkey)),
+	})...)
 	response.MRHandle = uint32(handle)
 	return response, err
 }
@@ -48,8 +49,8 @@ func (c *Context) DestroyMR(mr Handle) error {
 }
 
 // AllocMW creates a memory window.
-func (c *Context) AllocMW(request abi.AllocMW) (response abi.AllocMWResp, err error) {
-	err = c.write(abi.IB_USER_VERBS_CMD_ALLOC_MW, abi.Bytes(&request), abi.Bytes(&response), DriverData{})
+func (c *Context) AllocMW(request abi.AllocMW, data DriverData) (response abi.AllocMWResp, err error) {
+	err = c.write(abi.IB_USER_VERBS_CMD_ALLOC_MW, abi.Bytes(&request), abi.Bytes(&response), data)
 	return response, err
 }
 

@@ -15,8 +15,8 @@ type QPRequest struct {
 	Cap                abi.QPCap
 }
 
-// CreateQP creates a queue pair, and returns its number.
-func (c *Context) CreateQP(request QPRequest, data DriverData) (qp Handle, number uint32, err error) {
+// CreateQP creates a queue pair, and returns its number and its actual sizes.
+func (c *Context) CreateQP(request QPRequest, data DriverData) (qp Handle, number uint32, granted abi.QPCap, err error) {
 	err = c.Call(method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_CREATE), data.appendTo([]ioctl.Attr{
 		ioctl.New(abi.UVERBS_ATTR_CREATE_QP_HANDLE, &qp),
 		ioctl.Object(abi.UVERBS_ATTR_CREATE_QP_PD_HANDLE, request.PD),
@@ -26,10 +26,10 @@ func (c *Context) CreateQP(request QPRequest, data DriverData) (qp Handle, numbe
 		ioctl.Uint64(abi.UVERBS_ATTR_CREATE_QP_USER_HANDLE, uint64(request.Token)),
 		ioctl.In(abi.UVERBS_ATTR_CREATE_QP_CAP, abi.Bytes(&request.Cap)),
 		ioctl.Uint64(abi.UVERBS_ATTR_CREATE_QP_TYPE, uint64(request.Type)),
-		ioctl.Out(abi.UVERBS_ATTR_CREATE_QP_RESP_CAP, abi.Bytes(&abi.QPCap{})),
+		ioctl.Out(abi.UVERBS_ATTR_CREATE_QP_RESP_CAP, abi.Bytes(&granted)),
 		ioctl.Out(abi.UVERBS_ATTR_CREATE_QP_RESP_QP_NUM, abi.Bytes(&number)),
 	})...)
-	return qp, number, err
+	return qp, number, granted, err
 }
 
 // AttrMask says which fields of an [abi.ModifyQP] count.

@@ -12,9 +12,8 @@ type SRQRequest struct {
 	Depth, SGEs uint32
 }
 
-// CreateSRQ creates a shared receive queue.
-func (c *Context) CreateSRQ(request SRQRequest, data DriverData) (srq Handle, err error) {
-	var depth, sges uint32
+// CreateSRQ creates a shared receive queue, and returns its actual sizes.
+func (c *Context) CreateSRQ(request SRQRequest, data DriverData) (srq Handle, depth, sges uint32, err error) {
 	err = c.Call(method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_CREATE), data.appendTo([]ioctl.Attr{
 		ioctl.New(abi.UVERBS_ATTR_CREATE_SRQ_HANDLE, &srq),
 		ioctl.Object(abi.UVERBS_ATTR_CREATE_SRQ_PD_HANDLE, request.PD),
@@ -26,7 +25,7 @@ func (c *Context) CreateSRQ(request SRQRequest, data DriverData) (srq Handle, er
 		ioctl.Out(abi.UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR, abi.Bytes(&depth)),
 		ioctl.Out(abi.UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE, abi.Bytes(&sges)),
 	})...)
-	return srq, err
+	return srq, depth, sges, err
 }
 
 // SetSRQLimit arms the limit event.

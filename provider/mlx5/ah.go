@@ -38,7 +38,7 @@ func (*device) NewAH(config driver.AHConfig, create driver.Command) (address dri
 	if config.Ethernet {
 		// Only RoCE needs the kernel, to find the MAC address.
 		var response abi.Mlx5CreateAHResp
-		if err := create(kernel.DriverData{Out: abi.Bytes(&response)}); err != nil {
+		if _, err := create(kernel.DriverData{Out: abi.Bytes(&response)}); err != nil {
 			return address, err
 		}
 		vector.MAC = response.Dmac

@@ -39,8 +39,8 @@ func (r *cqRing) ready(index uint32) (*cqe, trailer, bool) {
 type cq struct {
 	ring     cqRing
 	consumed uint32
-	// ordinary says that the CQ has none of wide entries, fences and timestamps.
-	ordinary   bool
+	// fast says that the CQ has none of wide entries, fences and timestamps.
+	fast       bool
 	fenced     bool
 	timestamps bool
 	ethernet   bool
@@ -54,18 +54,20 @@ func (c *cq) entrySize() int { return cqeSize << c.ring.wide }
 // ringSize leaves room for the entry that ends a resized ring.
 func (c *cq) ringSize(depth int) int { return driver.CeilPow2(depth+1) * c.entrySize() }
 
-func (d *device) NewCQ(config driver.CQConfig, create func(kernel.DriverData) (kernel.Handle, error)) (driver.CQ, error) {
+func (c *cq) depth() int { return 1<<c.ring.logSize - 1 }
+
+func (d *device) NewCQ(config driver.CQConfig, create driver.Command) (driver.CQ, int, error) {
 	arm, uar, err := d.uars.forCQ()
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	c := &cq{arm: arm, ethernet: config.Ethernet, fenced: d.conservative, timestamps: config.Clock != driver.NoClock}
-	c.ordinary = !config.Wide && !c.fenced && !c.timestamps
+	c.fast = !config.Wide && !c.fenced && !c.timestamps
 	if config.Wide {
 		c.ring.wide = 1
 	}
 	if c.memory, err = d.newQueueMemory(c.ringSize(config.Depth)); err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	c.ring = newCQRing(c.memory.ring, c.ring.wide)
 
@@ -83,16 +85,16 @@ func (d *device) NewCQ(config driver.CQConfig, create func(kernel.DriverData) (k
 		data.Attrs = []ioctl.Attr{ioctl.Uint32(abi.MLX5_IB_ATTR_CREATE_CQ_UAR_INDEX, uar)}
 	}
 	if _, err := create(data); err != nil {
-		return nil, c.memory.refused(err)
+		return nil, 0, c.memory.refused(err)
 	}
 	c.number = response.CQN
-	return c, nil
+	return c, c.depth(), nil
 }
 
 // Poll decodes successful sends and a connection's plain receives in a loop that
 // makes no calls, up to the end of the ring, and leaves all else to pollAny.
 func (c *cq) Poll(wcs []driver.Completion) int {
-	if !c.ordinary {
+	if !c.fast {
 		return c.pollAny(wcs, 0)
 	}
 	first, owner := uint(c.consumed)&uint(len(c.ring.entries)-1), c.consumed>>(c.ring.logSize&31)&1
@@ -170,26 +172,26 @@ func (c *cq) Arm(events uint32, solicitedOnly bool) error {
 
 // Resize empties the old ring up to the entry with which the adapter ends it. The
 // count of entries runs on in the new one.
-func (c *cq) Resize(depth int, resize driver.Command) ([]driver.Completion, error) {
+func (c *cq) Resize(depth int, resize driver.Command) ([]driver.Completion, int, error) {
 	size := c.ringSize(depth)
 	if size == len(c.memory.ring) {
-		return nil, nil
+		return nil, c.depth(), nil
 	}
 	context := c.memory.pool.kernel
 	memory, err := context.MapAnonymous(size, sys.Private)
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	resized := newCQRing(memory, c.ring.wide)
 	request := abi.Mlx5ResizeCQ{BufAddr: abi.Address(memory), CQESize: uint16(c.entrySize())}
-	if err := resize(kernel.DriverData{In: abi.Bytes(&request)}); err != nil {
+	if _, err := resize(kernel.DriverData{In: abi.Bytes(&request)}); err != nil {
 		context.Unmap(memory)
-		return nil, &driver.PinError{Bytes: size, Err: err}
+		return nil, 0, &driver.PinError{Bytes: size, Err: err}
 	}
 	left, err := c.takeUntilResize()
 	context.Unmap(c.memory.ring)
 	c.memory.ring, c.ring = memory, resized
-	return left, err
+	return left, c.depth(), err
 }
 
 func (c *cq) takeUntilResize() (left []driver.Completion, err error) {

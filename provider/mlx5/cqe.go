@@ -68,11 +68,11 @@ func (s source) hasGRH() bool        { return s>>28&3 != 0 }
 
 // A QP's user index, which its completions repeat, is the index that uverbs gave
 // it, under a bit for whether it takes datagrams.
-const datagramBit = driver.MaxQPIndex + 2
+const datagramBit = uint32(driver.MaxIndex) + 2
 
-func newUserIndex(index driver.QPIndex, transport driver.QPType) uint32 {
-	if transport == driver.UD {
-		index |= datagramBit
+func newUserIndex(index driver.Index, addressing driver.Addressing) uint32 {
+	if addressing == driver.Datagram {
+		return uint32(index) | datagramBit
 	}
 	return uint32(index)
 }
@@ -80,7 +80,7 @@ func newUserIndex(index driver.QPIndex, transport driver.QPType) uint32 {
 func (e *cqe) isDatagram() bool { return binary.BigEndian.Uint32(e.index[:])&datagramBit != 0 }
 
 func (e *cqe) ticket(t trailer) uint64 {
-	return driver.Ticket(driver.QPIndex(binary.BigEndian.Uint32(e.index[:])&(datagramBit-1)), t.position())
+	return driver.Ticket(driver.Index(binary.BigEndian.Uint32(e.index[:])&(datagramBit-1)), t.position())
 }
 
 // is reports whether the entry is of a kind, and from the lap that has owner.
@@ -106,7 +106,7 @@ func (e *cqe) decode(wc *driver.Completion, t trailer, ethernet bool) {
 		return
 	default:
 		// Only features that we never enable have other entries. No QP has this index.
-		wc.ID = driver.Ticket(driver.MaxQPIndex+1, 0)
+		wc.ID = driver.Ticket(driver.MaxIndex+1, 0)
 		return
 	}
 	if wc.Len = int(binary.BigEndian.Uint32(e.length[:])); !e.isDatagram() {

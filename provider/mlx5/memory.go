@@ -88,6 +88,8 @@ type recordPool struct {
 type recordPage struct {
 	memory []byte
 	unused []*record
+	// at is the page's place in partial, while it has room.
+	at int
 }
 
 func (p *recordPool) get() (*recordPage, *record, error) {
@@ -102,12 +104,13 @@ func (p *recordPool) get() (*recordPage, *record, error) {
 		for line := range slices.Chunk(memory, p.stride) {
 			page.unused = append(page.unused, abi.View[record](line))
 		}
-		p.partial = append(p.partial, page)
+		p.addPartial(page)
 	}
 	page := p.partial[len(p.partial)-1]
 	r := page.unused[len(page.unused)-1]
-	if page.unused = page.unused[:len(page.unused)-1]; len(page.unused) == 0 {
-		p.partial = p.partial[:len(p.partial)-1]
+	page.unused = page.unused[:len(page.unused)-1]
+	if len(page.unused) == 0 {
+		p.removePartial(page)
 	}
 	*r = record{}
 	return page, r, nil
@@ -116,11 +119,22 @@ func (p *recordPool) get() (*recordPage, *record, error) {
 func (p *recordPool) put(page *recordPage, r *record) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if page.unused = append(page.unused, r); len(page.unused) == 1 {
-		p.partial = append(p.partial, page)
+	page.unused = append(page.unused, r)
+	if len(page.unused) == 1 {
+		p.addPartial(page)
 	}
 	if len(page.unused) == len(page.memory)/p.stride {
-		p.partial = slices.DeleteFunc(p.partial, func(other *recordPage) bool { return other == page })
+		p.removePartial(page)
 		p.kernel.Unmap(page.memory)
 	}
+}
+
+func (p *recordPool) addPartial(page *recordPage) {
+	page.at, p.partial = len(p.partial), append(p.partial, page)
+}
+
+func (p *recordPool) removePartial(page *recordPage) {
+	last := p.partial[len(p.partial)-1]
+	p.partial[page.at], last.at = last, page.at
+	p.partial = slices.Delete(p.partial, len(p.partial)-1, len(p.partial))
 }

@@ -11,7 +11,6 @@
 package mlx5
 
 import (
-	"errors"
 	"fmt"
 	"runtime"
 
@@ -27,6 +26,7 @@ func init() { driver.Register(abi.RDMA_DRIVER_MLX5, open) }
 const cqeVersion = 1
 
 type device struct {
+	driver.Plain
 	kernel       *kernel.Context
 	limits       abi.Mlx5AllocUcontextResp
 	conservative bool
@@ -38,9 +38,9 @@ type device struct {
 func open(config driver.Config, start driver.Command) (driver.Device, error) {
 	switch {
 	case !mmio.Supported() && !config.Coherent:
-		return nil, fmt.Errorf("the mlx5 provider has no memory barriers for %s: %w", runtime.GOARCH, errors.ErrUnsupported)
+		return nil, driver.TheProvider.Lacks("memory barriers for " + runtime.GOARCH)
 	case config.ABI != abi.MLX5_IB_UVERBS_ABI_VERSION:
-		return nil, fmt.Errorf("mlx5 interface version %d: %w", config.ABI, errors.ErrUnsupported)
+		return nil, driver.TheProvider.Lacks(fmt.Sprint("mlx5's interface version ", config.ABI))
 	}
 	d := &device{kernel: config.Context, conservative: config.Conservative}
 	request := abi.Mlx5AllocUcontextReqV2{
@@ -49,11 +49,11 @@ func open(config driver.Config, start driver.Command) (driver.Device, error) {
 		MaxCQEVersion:  cqeVersion,
 		LibCaps:        abi.MLX5_LIB_CAP_4K_UAR | abi.MLX5_LIB_CAP_DYN_UAR,
 	}
-	if err := start(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&d.limits)}); err != nil {
+	if _, err := start(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&d.limits)}); err != nil {
 		return nil, err
 	}
 	if d.limits.CQEVersion != cqeVersion {
-		return nil, fmt.Errorf("the firmware is too old for completion format %d: %w", cqeVersion, errors.ErrUnsupported)
+		return nil, driver.TheDevice.Lacks(fmt.Sprintf("completion format %d, which newer firmware has", cqeVersion))
 	}
 	d.uars.init(config.Context, &d.limits, config.Conservative)
 	d.records.kernel, d.records.stride = config.Context, max(int(d.limits.CacheLineSize), blockSize)
@@ -67,17 +67,33 @@ func open(config driver.Config, start driver.Command) (driver.Device, error) {
 
 func (d *device) has(feature uint32) bool { return d.limits.CompMask&feature != 0 }
 
-func (d *device) Capabilities() driver.Capabilities {
-	return driver.Capabilities{
-		Nop: true, WideCQEs: true, DMABuf: true, InvalidateOnUC: true, LastReceiveEvent: true,
-		MaxInline:        d.maxInline(driver.RC),
-		FreeRunningClock: d.clock.info != nil,
-		RealTimeClock:    d.has(abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS),
+// supported has the features that work here if the kernel reports them.
+const supported = driver.FeatureAtomics | driver.FeatureGlobalAtomics | driver.FeatureSRQ | driver.FeatureWindowType1 |
+	driver.FeatureWindowType2 | driver.FeatureMulticast | driver.FeatureDMABuf | driver.FeatureFreeRunningClock
+
+func (d *device) Query(query driver.Command) (driver.Capabilities, error) {
+	reply, err := query(kernel.DriverData{})
+	caps := driver.Capabilities{
+		Transports:       map[driver.QPType]driver.Operations{driver.RC: encoded, driver.UC: encoded, driver.UD: encoded},
+		Features:         reply.Features&supported | driver.FeatureWideEntries,
+		Lackers:          map[driver.Features]driver.Lacker{driver.FeatureStateSQD: "the kernel's mlx5 driver"},
+		MaxInline:        d.maxInline(driver.Connected),
+		LastReceiveEvent: true,
 	}
+	if d.clock.info == nil {
+		caps.Features &^= driver.FeatureFreeRunningClock
+		caps.Lackers[driver.FeatureFreeRunningClock] = driver.TheDevice
+	}
+	if d.has(abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS) {
+		caps.Features |= driver.FeatureRealTimeClock
+	}
+	return caps, err
 }
 
-func (*device) NewPD(create driver.Command) error {
-	return create(kernel.DriverData{Out: abi.Bytes(&abi.Mlx5AllocPDResp{})})
+func (*device) NewPD(create driver.Command) (driver.PD, error) {
+	var response abi.Mlx5AllocPDResp
+	_, err := create(kernel.DriverData{Out: abi.Bytes(&response)})
+	return driver.PD(response.Pdn), err
 }
 
 func (d *device) Close() {

@@ -1,10 +1,12 @@
 package mlx5
 
 import (
+	"cmp"
 	"math/bits"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/mmio"
 )
@@ -16,6 +18,8 @@ type qp struct {
 	recv   recvRing
 	memory queueMemory
 	uars   *uars
+	// negotiates says that the QP takes part in enhanced connection establishment.
+	negotiates bool
 }
 
 type recvRing struct {
@@ -26,9 +30,9 @@ type recvRing struct {
 	record *uint32
 }
 
-// headerSegments is how many segments precede a transport's data.
-func headerSegments(transport driver.QPType) int {
-	if transport == driver.UD {
+// headerSegments is how many segments precede the data.
+func headerSegments(addressing driver.Addressing) int {
+	if addressing == driver.Datagram {
 		return 1 + addressSegments
 	}
 	return 2
@@ -37,8 +41,8 @@ func headerSegments(transport driver.QPType) int {
 // maxSendSegments is the adapter's limit, or the most that a control segment counts.
 func (d *device) maxSendSegments() int { return min(int(d.limits.MaxSQDescSz)/segmentSize, 63) }
 
-func (d *device) maxInline(transport driver.QPType) int {
-	return (d.maxSendSegments()-headerSegments(transport))*segmentSize - inlineHeaderSize
+func (d *device) maxInline(addressing driver.Addressing) int {
+	return (d.maxSendSegments()-headerSegments(addressing))*segmentSize - inlineHeaderSize
 }
 
 // geometry is the size of a QP's rings.
@@ -49,16 +53,14 @@ type geometry struct {
 }
 
 func (d *device) measure(c driver.QPConfig) (g geometry, err error) {
-	header := headerSegments(c.Type)
-	switch maxSGEs, maxRecvSGEs := d.maxSendSegments()-header, int(d.limits.MaxRQDescSz)/segmentSize; {
-	case c.SendSGEs > maxSGEs:
-		return g, driver.LimitError("SendSGEs", c.SendSGEs, maxSGEs)
-	case c.MaxInline > d.maxInline(c.Type):
-		return g, driver.LimitError("MaxInline", c.MaxInline, d.maxInline(c.Type))
-	case c.RecvSGEs > maxRecvSGEs:
-		return g, driver.LimitError("RecvSGEs", c.RecvSGEs, maxRecvSGEs)
-	case c.RecvDepth > int(d.limits.MaxRecvWR):
-		return g, driver.LimitError("RecvDepth", c.RecvDepth, int(d.limits.MaxRecvWR))
+	header := headerSegments(c.Transport.Addressing)
+	if err := cmp.Or(
+		invalid.Range("SendSGEs", c.SendSGEs, d.maxSendSegments()-header),
+		invalid.Range("MaxInline", c.MaxInline, d.maxInline(c.Transport.Addressing)),
+		invalid.Range("RecvSGEs", c.RecvSGEs, int(d.limits.MaxRQDescSz)/segmentSize),
+		invalid.Range("RecvDepth", c.RecvDepth, int(d.limits.MaxRecvWR)),
+	); err != nil {
+		return g, err
 	}
 	// An atomic fills one block, which is the least in any case.
 	g.entryBlocks = int(blocksFor(uint32(header + max(c.SendSGEs, inlineSegments(c.MaxInline)))))
@@ -66,8 +68,9 @@ func (d *device) measure(c driver.QPConfig) (g geometry, err error) {
 		g.entryBlocks = max(g.entryBlocks, bindSegments/segmentsPerBlock)
 	}
 	// Positions have 16 bits, and a full ring must not look like an empty one.
-	if maxDepth := min(int(d.limits.MaxSendWqebb), 1<<15) / g.entryBlocks; c.SendDepth > maxDepth {
-		return g, driver.LimitError("with these SendSGEs, MaxInline and Windows, SendDepth", c.SendDepth, maxDepth)
+	maxDepth := min(int(d.limits.MaxSendWqebb), 1<<15) / g.entryBlocks
+	if err := invalid.Range("with these SendSGEs, MaxInline and Windows, SendDepth", c.SendDepth, maxDepth); err != nil {
+		return g, err
 	}
 	g.sendBlocks = driver.CeilPow2(c.SendDepth * g.entryBlocks)
 	if c.RecvDepth != 0 {
@@ -78,9 +81,18 @@ func (d *device) measure(c driver.QPConfig) (g geometry, err error) {
 	return g, nil
 }
 
+// sizes returns what the rings have room for.
+func (g geometry) sizes(addressing driver.Addressing) driver.Sizes {
+	data := g.entryBlocks*segmentsPerBlock - headerSegments(addressing)
+	return driver.Sizes{
+		SendDepth: g.sendBlocks / g.entryBlocks, SendSGEs: data, MaxInline: data*segmentSize - inlineHeaderSize,
+		RecvDepth: g.recvEntries, RecvSGEs: g.recvStride,
+	}
+}
+
 func blocksFor(segments uint32) uint32 { return (segments + segmentsPerBlock - 1) / segmentsPerBlock }
 
-func (d *device) NewQP(config driver.QPConfig, create func(kernel.DriverData) (kernel.Handle, driver.QPN, error)) (driver.QP, driver.QPInfo, error) {
+func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP, driver.QPInfo, error) {
 	g, err := d.measure(config)
 	if err != nil {
 		return nil, driver.QPInfo{}, err
@@ -90,34 +102,36 @@ func (d *device) NewQP(config driver.QPConfig, create func(kernel.DriverData) (k
 	if err != nil {
 		return nil, driver.QPInfo{}, err
 	}
-	bell := d.uars.forQP()
+	bell, addressing := d.uars.forQP(), config.Transport.Addressing
 	request := abi.Mlx5CreateQP{
 		SQWQECount: uint32(g.sendBlocks), RQWQECount: uint32(g.recvEntries),
-		Flags: abi.MLX5_QP_FLAG_UAR_PAGE_INDEX, BfregIndex: bell.uar, Uidx: newUserIndex(config.Index, config.Type),
+		Flags: abi.MLX5_QP_FLAG_UAR_PAGE_INDEX, BfregIndex: bell.uar, Uidx: newUserIndex(config.Index, addressing),
 	}
 	request.BufAddr, request.DBAddr = memory.addresses()
 	if g.recvEntries != 0 {
 		request.RQWQEShift = uint32(bits.TrailingZeros(uint(g.recvStride * segmentSize)))
 	}
-	info := driver.QPInfo{ECEVendor: mellanox}
-	if d.has(abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE) {
-		request.ECEOptions, info.Negotiate = eceVersion1, negotiate
+	negotiates := d.has(abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE)
+	if negotiates {
+		request.ECEOptions = eceVersion1
 	}
 	var response abi.Mlx5CreateQPResp
-	_, number, err := create(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&response)})
+	reply, err := create(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&response)})
 	if err != nil {
 		d.uars.put(bell)
 		return nil, driver.QPInfo{}, memory.refused(err)
 	}
 
-	q := &qp{memory: memory, uars: &d.uars}
+	q := &qp{memory: memory, uars: &d.uars, negotiates: negotiates}
 	q.recv = recvRing{segments: abi.ViewAll[segment](memory.ring[:recvSize]), stride: uint32(g.recvStride), record: &memory.record[recordRecv]}
-	q.send = newSendRing(memory.ring[recvSize:], &memory.record[recordSend], bell, number, config.Type)
+	q.send = newSendRing(memory.ring[recvSize:], &memory.record[recordSend], bell, reply.QPN, addressing)
 	if g.entryBlocks > 1 {
 		q.send.requests = make([]uint16, g.sendBlocks)
 	}
-	info.Requests, info.ECEOptions = q.send.requests, response.ECEOptions
-	return q, info, nil
+	return q, driver.QPInfo{
+		Granted: g.sizes(addressing), Fast: q.send.fastOperations(), Requests: q.send.requests,
+		ECE: driver.ECE{Vendor: mellanox, Options: response.ECEOptions},
+	}, nil
 }
 
 // Enhanced connection establishment names the vendor by its PCI number. A QP takes
@@ -127,15 +141,29 @@ const (
 	eceVersion1 = 1 << 28
 )
 
-func negotiate(options uint32, modify driver.Command) (uint32, error) {
+func (q *qp) Modify(change driver.Change, modify driver.Command) (taken uint32, err error) {
+	// The adapter watches the record of a failed QP, so late receives need no help.
+	if change.Move == (driver.Move{From: driver.StateError, To: driver.StateError}) {
+		return 0, nil
+	}
+	var data kernel.DriverData
 	var response abi.Mlx5ModifyQPResp
-	err := modify(kernel.DriverData{In: abi.Bytes(&abi.Mlx5ModifyQP{ECEOptions: options}), Out: abi.Bytes(&response)})
-	return response.ECEOptions, err
+	if offer := change.Offer; q.negotiates && offer.Vendor == mellanox && offer.Options != 0 {
+		data = kernel.DriverData{In: abi.Bytes(&abi.Mlx5ModifyQP{ECEOptions: offer.Options}), Out: abi.Bytes(&response)}
+	}
+	if _, err := modify(data); err != nil {
+		return 0, err
+	}
+	if change.To == driver.StateReset {
+		q.send.position, q.send.posted, q.send.fence, q.recv.posted = 0, 0, 0, 0
+		*q.memory.record = record{}
+	}
+	return response.ECEOptions, nil
 }
 
-func (q *qp) PostRecv(wrs []driver.RecvWR, ordinary bool) {
+func (q *qp) PostRecv(wrs []driver.RecvWR, fast bool) {
 	r := &q.recv
-	if !ordinary {
+	if !fast {
 		r.postAny(wrs)
 		return
 	}
@@ -167,18 +195,8 @@ func (r *recvRing) publish(n int) {
 // counter returns a count as a work queue's record holds it.
 func counter(count uint32) uint32 { return be32(uint32(uint16(count))) }
 
-// FlushReceives does nothing: the adapter watches the record of a failed QP.
-func (*qp) FlushReceives() {}
-
 // Unfinished is never called: the adapter has a no-op to ask with.
 func (*qp) Unfinished() uint32 { return 0 }
-
-func (*qp) Resume() error { return nil }
-
-func (q *qp) Reset() {
-	q.send.position, q.send.posted, q.send.fence, q.recv.posted = 0, 0, 0, 0
-	*q.memory.record = record{}
-}
 
 func (q *qp) Close() {
 	q.uars.put(q.send.bell)

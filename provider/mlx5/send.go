@@ -25,14 +25,14 @@ type sendRing struct {
 	requests []uint16
 	record   *uint32
 	bell     *doorbell
-	forms    [ordinaryOpcodes]form
+	forms    [driver.Opcodes]form
 }
 
-func newSendRing(memory []byte, record *uint32, bell *doorbell, number driver.QPN, transport driver.QPType) sendRing {
+func newSendRing(memory []byte, record *uint32, bell *doorbell, number driver.QPN, addressing driver.Addressing) sendRing {
 	return sendRing{
 		forms:    newForms(uint32(number)),
 		segments: abi.ViewAll[segment](memory), blocks: abi.ViewAll[mmio.Block](memory), bytes: memory,
-		qpn: uint32(number), datagram: transport == driver.UD, record: record, bell: bell,
+		qpn: uint32(number), datagram: addressing == driver.Datagram, record: record, bell: bell,
 	}
 }
 
@@ -47,6 +47,17 @@ var opcodes = [driver.Opcodes]opcode{
 	driver.OpCompareSwap: opCompareSwap, driver.OpFetchAdd: opFetchAdd,
 	driver.OpLocalInvalidate: opUMR, driver.OpBind: opUMR, driver.OpNop: opNop,
 }
+
+// encoded has the operations in opcodes.
+var encoded = func() driver.Operations {
+	set := driver.OperationsOf(driver.OpNop)
+	for op, code := range opcodes {
+		if code != opNop {
+			set |= driver.OperationsOf(driver.Opcode(op))
+		}
+	}
+	return set
+}()
 
 func (q *qp) PostSend(wrs []driver.SendWR, signalLast bool) error {
 	return q.send.post(wrs, signalLast, len(wrs) == 1)

@@ -11,37 +11,39 @@ import (
 type srq struct {
 	recvRing
 	memory queueMemory
+	slots  driver.Slots
 }
 
-func (d *device) NewSRQ(config driver.SRQConfig, create driver.Command) (driver.SRQ, error) {
+func (d *device) NewSRQ(config driver.SRQConfig, create driver.Command) (driver.SRQ, driver.Sizes, error) {
 	// The kernel works the same sizes out from the depth and SGEs (hw/mlx5/srq.c).
-	stride, slots := driver.CeilPow2(1+config.SGEs), driver.CeilPow2(config.Depth+1)
+	stride, slots := driver.CeilPow2(1+config.RecvSGEs), config.Slots.Count()
 	memory, err := d.newQueueMemory(slots * stride * segmentSize)
 	if err != nil {
-		return nil, err
+		return nil, driver.Sizes{}, err
 	}
-	s := &srq{recvRing{segments: abi.ViewAll[segment](memory.ring), stride: uint32(stride), record: &memory.record[recordRecv]}, memory}
+	s := &srq{recvRing{segments: abi.ViewAll[segment](memory.ring), stride: uint32(stride), record: &memory.record[recordRecv]}, memory, config.Slots}
 	for slot := range slots {
 		s.segments[slot*stride].setNext(uint32((slot + 1) % slots))
 	}
 	const noIndex = 0xffffff
 	request := abi.Mlx5CreateSRQ{Uidx: noIndex}
 	request.BufAddr, request.DBAddr = memory.addresses()
-	if err := create(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&abi.Mlx5CreateSRQResp{})}); err != nil {
-		return nil, memory.refused(err)
+	if _, err := create(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&abi.Mlx5CreateSRQResp{})}); err != nil {
+		return nil, driver.Sizes{}, memory.refused(err)
 	}
-	return s, nil
+	return s, driver.Sizes{RecvDepth: slots - 1, RecvSGEs: stride - 1}, nil
 }
 
-func (s *srq) PostRecv(wrs []driver.RecvWR, slots driver.FreeSlots) {
+func (s *srq) PostRecv(wrs []driver.RecvWR) {
 	for i := range wrs {
-		entry := s.segments[slots.At(i)*s.stride:][:s.stride]
-		entry[0].setNext(slots.At(i + 1))
+		request := s.posted + uint32(i)
+		entry := s.segments[s.slots.Of(request)*s.stride:][:s.stride]
+		entry[0].setNext(s.slots.Of(request + 1))
 		encodeRecv(entry[1:], &wrs[i])
 	}
 	s.publish(len(wrs))
 }
 
-func (*srq) SetLimit(modify driver.Command) error { return modify(kernel.DriverData{}) }
+func (*srq) Modify(modify driver.Command) error { return modify.Bare() }
 
 func (s *srq) Close() { s.memory.free() }

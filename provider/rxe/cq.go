@@ -28,23 +28,23 @@ type cq struct {
 	armAny, armSolicited kernel.Prepared
 }
 
-func (d *device) NewCQ(config driver.CQConfig, create func(kernel.DriverData) (kernel.Handle, error)) (driver.CQ, error) {
+func (d *device) NewCQ(config driver.CQConfig, create driver.Command) (driver.CQ, int, error) {
 	var response abi.RxeCreateCQResp
-	handle, err := create(kernel.DriverData{Out: abi.Bytes(&response)})
+	reply, err := create(kernel.DriverData{Out: abi.Bytes(&response)})
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	c := &cq{device: d}
-	if c.armAny, err = d.kernel.PrepareArm(handle, false); err != nil {
-		return nil, err
+	if c.armAny, err = d.kernel.PrepareArm(reply.Handle, false); err != nil {
+		return nil, 0, err
 	}
-	if c.armSolicited, err = d.kernel.PrepareArm(handle, true); err != nil {
-		return nil, err
+	if c.armSolicited, err = d.kernel.PrepareArm(reply.Handle, true); err != nil {
+		return nil, 0, err
 	}
 	if c.ring, err = d.mapRing(response.MI, config.Depth, abi.Size[abi.WC]()); err != nil {
-		return nil, err
+		return nil, 0, err
 	}
-	return c, nil
+	return c, reply.Depth, nil
 }
 
 func (c *cq) Poll(wcs []driver.Completion) int {
@@ -53,9 +53,7 @@ func (c *cq) Poll(wcs []driver.Completion) int {
 		return 0
 	}
 	for i := range wcs[:n] {
-		wc, entry := &wcs[i], abi.View[abi.WC](c.ring.next())
-		decode(wc, entry)
-		wc.ID = c.device.claim(wc.ID, driver.QPN(entry.QPNum))
+		decode(&wcs[i], abi.View[abi.WC](c.ring.next()))
 	}
 	c.ring.consumed()
 	return n
@@ -63,7 +61,7 @@ func (c *cq) Poll(wcs []driver.Completion) int {
 
 func decode(wc *driver.Completion, entry *abi.WC) {
 	*wc = driver.Completion{
-		ID: entry.WRID &^ receiveBit, Op: driver.OpSend,
+		ID: entry.WRID &^ receiveBit, Op: driver.OpSend, QP: entry.QPNum,
 		Status: driver.Status(min(entry.Status, uint32(driver.StatusGeneral))), VendorError: uint8(entry.VendorErr),
 	}
 	if entry.WRID&receiveBit == 0 {
@@ -97,20 +95,21 @@ func (c *cq) Arm(_ uint32, solicitedOnly bool) error {
 }
 
 // Resize returns no entries, since the kernel moves them to the new ring.
-func (c *cq) Resize(depth int, resize driver.Command) ([]driver.Completion, error) {
+func (c *cq) Resize(depth int, resize driver.Command) ([]driver.Completion, int, error) {
 	var response abi.RxeResizeCQResp
-	if err := resize(kernel.DriverData{Out: abi.Bytes(&response)}); err != nil {
-		return nil, err
+	reply, err := resize(kernel.DriverData{Out: abi.Bytes(&response)})
+	if err != nil {
+		return nil, 0, err
 	}
 	// The kernel has emptied the old ring, which stays mapped if this fails.
 	c.ring.index = c.ring.header.ProducerIndex & c.ring.mask
 	resized, err := c.device.mapRing(response.MI, depth, abi.Size[abi.WC]())
 	if err != nil {
-		return nil, fmt.Errorf("%w: %w", driver.ErrRingLost, err)
+		return nil, 0, fmt.Errorf("%w: %w", driver.ErrRingLost, err)
 	}
 	c.device.kernel.Unmap(c.ring.memory)
 	c.ring = resized
-	return nil, nil
+	return nil, reply.Depth, nil
 }
 
 func (c *cq) Close() { c.device.kernel.Unmap(c.ring.memory) }

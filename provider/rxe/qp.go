@@ -10,38 +10,34 @@ import (
 
 type qp struct {
 	send, recv ring
-	index      driver.QPIndex
-	number     driver.QPN
+	index      driver.Index
 	handle     kernel.Handle
 	device     *device
 	// posted counts the sends since the last reset, and never wraps.
-	posted            uint64
-	datagram          bool
-	doorbell, toError kernel.Prepared
+	posted   uint64
+	datagram bool
+	doorbell kernel.Prepared
 }
 
-func (d *device) NewQP(config driver.QPConfig, create func(kernel.DriverData) (kernel.Handle, driver.QPN, error)) (driver.QP, driver.QPInfo, error) {
+func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP, driver.QPInfo, error) {
 	var response abi.RxeCreateQPResp
-	handle, number, err := create(kernel.DriverData{Out: abi.Bytes(&response)})
+	reply, err := create(kernel.DriverData{Out: abi.Bytes(&response)})
 	if err != nil {
 		return nil, driver.QPInfo{}, err
 	}
-	q := &qp{device: d, handle: handle, number: number, index: config.Index, datagram: config.Type == driver.UD}
-	var errs [4]error
-	q.doorbell, errs[0] = d.kernel.PrepareDoorbell(handle)
-	q.toError, errs[1] = d.kernel.PrepareError(handle)
+	q := &qp{device: d, handle: reply.Handle, index: config.Index, datagram: config.Transport.Addressing == driver.Datagram}
+	var errs [3]error
+	q.doorbell, errs[0] = d.kernel.PrepareDoorbell(q.handle)
 	payload := max(config.SendSGEs*abi.Size[abi.RxeSGE](), config.MaxInline)
-	q.send, errs[2] = d.mapRing(response.SQMI, config.SendDepth, abi.Size[abi.RxeSendWQE]()+payload)
+	q.send, errs[1] = d.mapRing(response.SQMI, config.SendDepth, abi.Size[abi.RxeSendWQE]()+payload)
 	if config.RecvDepth != 0 {
-		q.recv, errs[3] = d.mapRing(response.RQMI, config.RecvDepth, recvSize(config.RecvSGEs))
-	} else {
-		d.addSharer(q)
+		q.recv, errs[2] = d.mapRing(response.RQMI, config.RecvDepth, recvSize(config.RecvSGEs))
 	}
 	if err := errors.Join(errs[:]...); err != nil {
 		q.Close()
 		return nil, driver.QPInfo{}, err
 	}
-	return q, driver.QPInfo{}, nil
+	return q, driver.QPInfo{Granted: reply.Sizes, Fast: encoded}, nil
 }
 
 func (q *qp) PostRecv(wrs []driver.RecvWR, _ bool) {
@@ -50,11 +46,6 @@ func (q *qp) PostRecv(wrs []driver.RecvWR, _ bool) {
 	}
 	q.recv.produced()
 }
-
-// FlushReceives repeats the move to the error state, which is the only thing that
-// makes the kernel look at the receive ring of a failed QP. It can fail only for
-// a QP that is being reset or destroyed, which drops the receives anyway.
-func (q *qp) FlushReceives() { _ = q.toError.Run() }
 
 // Unfinished looks at the last entry that the kernel has consumed too, because it
 // records a failure there, then consumes the entry, and only then reports it.
@@ -66,25 +57,33 @@ func (q *qp) Unfinished() uint32 {
 	return n
 }
 
-// Resume rings the doorbell, since the kernel does not look at the ring by itself.
-func (q *qp) Resume() error { return q.doorbell.Run() }
-
-// Reset leaves the rings' indexes alone, as the kernel does. The kernel rewinds
-// its sender before it drops the outstanding entries, and would send their zeroed
-// slots on the next connection; a second reset rewinds it past them.
-func (q *qp) Reset() {
-	if q.posted == 0 {
-		return
+// Modify passes on a move from the error state to itself, which is the only thing
+// that makes the kernel look at the receive ring of a failed QP.
+func (q *qp) Modify(change driver.Change, modify driver.Command) (uint32, error) {
+	if err := modify.Bare(); err != nil {
+		return 0, err
 	}
-	// It cannot fail where the first did not, unless the device is gone.
-	_ = q.device.kernel.ModifyQP(q.handle, kernel.AttrState, abi.ModifyQP{}, kernel.DriverData{})
-	q.posted = 0
+	switch {
+	case change.Move == driver.Move{From: driver.StateSQD, To: driver.StateRTS}:
+		// The kernel does not look at the ring by itself. A post may be using q.doorbell.
+		doorbell, err := q.device.kernel.PrepareDoorbell(q.handle)
+		if err != nil {
+			return 0, err
+		}
+		return 0, doorbell.Run()
+	case change.To == driver.StateReset && q.posted != 0:
+		// The kernel leaves the rings' indexes alone. It rewinds its sender before it
+		// drops the outstanding entries, and would send their zeroed slots on the next
+		// connection; a second reset rewinds it past them.
+		q.posted = 0
+		return 0, modify.Bare()
+	}
+	return 0, nil
 }
 
 func (q *qp) Close() {
 	q.device.kernel.Unmap(q.send.memory)
 	q.device.kernel.Unmap(q.recv.memory)
-	q.device.removeSharer(q)
 }
 
 func recvSize(sges int) int { return abi.Size[abi.RxeRecvWQE]() + sges*abi.Size[abi.RxeSGE]() }

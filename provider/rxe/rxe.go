@@ -8,10 +8,7 @@
 package rxe
 
 import (
-	"errors"
 	"fmt"
-	"sync"
-	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
@@ -27,43 +24,51 @@ const (
 )
 
 type device struct {
+	driver.Plain
 	kernel *kernel.Context
-	// sharers has each QP with a shared receive queue, by its number.
-	sharersMu sync.RWMutex
-	sharers   map[driver.QPN]*qp
 }
 
 func open(config driver.Config, start driver.Command) (driver.Device, error) {
 	if config.ABI != abiVersion {
-		return nil, fmt.Errorf("rxe interface version %d, not %d: %w", config.ABI, abiVersion, errors.ErrUnsupported)
+		return nil, driver.TheProvider.Lacks(fmt.Sprint("rxe's interface version ", config.ABI))
 	}
-	if err := start(kernel.DriverData{}); err != nil {
+	if err := start.Bare(); err != nil {
 		return nil, err
 	}
-	return &device{kernel: config.Context, sharers: map[driver.QPN]*qp{}}, nil
+	return &device{kernel: config.Context}, nil
 }
 
-func (*device) Capabilities() driver.Capabilities {
-	return driver.Capabilities{MaxInline: maxInline, DrainState: true}
+// supported has the features that work here if the kernel reports them.
+const supported = driver.FeatureAtomics | driver.FeatureGlobalAtomics | driver.FeatureAtomicWrite | driver.FeatureFlush |
+	driver.FeatureFlushPersistent | driver.FeatureSRQ | driver.FeatureWindowType1 | driver.FeatureWindowType2 | driver.FeatureMulticast
+
+var lackers = map[driver.Features]driver.Lacker{
+	driver.FeatureWindowType1: driver.KernelBefore("5.14"), driver.FeatureWindowType2: driver.KernelBefore("5.14"),
+	driver.FeatureAtomicWrite: driver.KernelBefore("6.2"),
+	driver.FeatureFlush:       driver.KernelBefore("6.2"), driver.FeatureFlushPersistent: driver.KernelBefore("6.2"),
+	driver.FeatureDMABuf: driver.TheDevice,
 }
 
-func (*device) NewPD(create driver.Command) error { return create(kernel.DriverData{}) }
+func (*device) Query(query driver.Command) (driver.Capabilities, error) {
+	reply, err := query(kernel.DriverData{})
+	return driver.Capabilities{
+		Transports: map[driver.QPType]driver.Operations{
+			driver.RC: encoded, driver.UC: encoded &^ driver.OperationsOf(driver.OpLocalInvalidate), driver.UD: encoded,
+		},
+		Features: reply.Features&supported | driver.FeatureStateSQD, Lackers: lackers, MaxInline: maxInline,
+	}, err
+}
 
 func (*device) NewAH(_ driver.AHConfig, create driver.Command) (driver.Address, error) {
 	var response abi.RxeCreateAHResp
-	if err := create(kernel.DriverData{Out: abi.Bytes(&response)}); err != nil {
+	if _, err := create(kernel.DriverData{Out: abi.Bytes(&response)}); err != nil {
 		return driver.Address{}, err
 	}
 	if response.AHNum == 0 {
-		return driver.Address{}, fmt.Errorf("address handles on rxe need Linux 5.16: %w", errors.ErrUnsupported)
+		return driver.Address{}, driver.KernelBefore("5.16").Lacks("address handles on rxe")
 	}
 	return driver.Address{uint64(response.AHNum)}, nil
 }
 
 // ahNumber returns the kernel's number for an address handle.
 func ahNumber(address *driver.Address) uint32 { return uint32(address[0]) }
-
-// Time is never called: rxe has no clock.
-func (*device) Time(driver.Clock, uint64) time.Time { return time.Time{} }
-
-func (*device) Close() {}

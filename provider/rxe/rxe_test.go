@@ -36,40 +36,31 @@ func TestArgumentsDoNotEscape(t *testing.T) {
 		t.Fatal(err)
 	}
 	q := &qp{send: testRing(t, 9), recv: testRing(t, 7), datagram: true, doorbell: doorbell}
-	shared, completions := &srq{ring: testRing(t, 7)}, &cq{ring: testRing(t, 6), device: d}
-	slots := driver.FreeSlots{Ring: []uint32{0, 1}}
+	shared, completions := &srq{ring: testRing(t, 7), slots: driver.NewSlots(1)}, &cq{ring: testRing(t, 6), device: d}
 	if allocations := testing.AllocsPerRun(10, func() {
 		sgl := []driver.Slice{{Len: 1, Region: &driver.Region{}}}
 		to := driver.Destination{AH: &driver.Address{}}
 		_ = q.PostSend([]driver.SendWR{{Op: driver.OpSend, SGL: sgl, To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
 		q.PostRecv([]driver.RecvWR{{SGL: sgl}}, false)
-		_ = q.PostOrdinary([]driver.SendWR{{Op: driver.OpSend, Local: sgl[0], To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
-		shared.PostRecv([]driver.RecvWR{{SGL: sgl}}, slots)
+		_ = q.PostFast([]driver.SendWR{{Op: driver.OpSend, Local: sgl[0], To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
+		shared.PostRecv([]driver.RecvWR{{SGL: sgl}})
 		completions.Poll(make([]driver.Completion, 2))
 	}); allocations != 0 {
 		t.Fatalf("%v allocations", allocations)
 	}
 }
 
-// countingNode counts the calls that it ignores.
-type countingNode struct {
-	kernel.Node
-	calls int
-}
-
-func (n *countingNode) Ioctl([]byte) error {
-	n.calls++
-	return nil
-}
-
 func TestSecondResetFollowsOnlySends(t *testing.T) {
-	for posted, want := range map[uint64]int{0: 0, 1: 1, 1 << 32: 1} {
-		node := &countingNode{}
-		q := &qp{device: &device{kernel: kernel.NewContext(node, abi.RDMA_DRIVER_RXE)}, posted: posted}
-		q.Reset()
-		q.Reset()
-		if node.calls != want {
-			t.Errorf("after %d sends, two resets made %d calls, want %d", posted, node.calls, want)
+	for posted, want := range map[uint64]int{0: 2, 1: 3, 1 << 32: 3} {
+		q, calls := &qp{posted: posted}, 0
+		for range 2 {
+			_, _ = q.Modify(driver.Change{Move: driver.Move{To: driver.StateReset}}, func(kernel.DriverData) (driver.Reply, error) {
+				calls++
+				return driver.Reply{}, nil
+			})
+		}
+		if calls != want {
+			t.Errorf("after %d sends, two resets made %d calls, want %d", posted, calls, want)
 		}
 	}
 }

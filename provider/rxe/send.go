@@ -30,6 +30,17 @@ var opcodes = [driver.Opcodes]uint32{
 	driver.OpBind:            abi.IB_UVERBS_WR_BIND_MW,
 }
 
+// encoded has the operations in opcodes, where a write's is zero.
+var encoded = func() driver.Operations {
+	set := driver.OperationsOf(driver.OpWrite)
+	for op, code := range opcodes {
+		if code != abi.IB_UVERBS_WR_RDMA_WRITE {
+			set |= driver.OperationsOf(driver.Opcode(op))
+		}
+	}
+	return set
+}()
+
 func (q *qp) PostSend(wrs []driver.SendWR, signalLast bool) error {
 	var wqe *abi.RxeSendWQE
 	for i := range wrs {
@@ -54,7 +65,7 @@ func (q *qp) PostSend(wrs []driver.SendWR, signalLast bool) error {
 	return q.ring()
 }
 
-func (q *qp) PostOrdinary(wrs []driver.SendWR, signalLast bool) error {
+func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	return q.PostSend(wrs, signalLast)
 }
 

@@ -10,63 +10,37 @@ import (
 // slots that uverbs assigns serve only as IDs.
 type srq struct {
 	ring   ring
+	index  driver.Index
+	slots  driver.Slots
+	posted uint32
 	device *device
 }
 
-func (d *device) NewSRQ(config driver.SRQConfig, create driver.Command) (driver.SRQ, error) {
+func (d *device) NewSRQ(config driver.SRQConfig, create driver.Command) (driver.SRQ, driver.Sizes, error) {
 	var response abi.RxeCreateSRQResp
-	if err := create(kernel.DriverData{Out: abi.Bytes(&response)}); err != nil {
-		return nil, err
-	}
-	ring, err := d.mapRing(response.MI, config.Depth, recvSize(config.SGEs))
+	reply, err := create(kernel.DriverData{Out: abi.Bytes(&response)})
 	if err != nil {
-		return nil, err
+		return nil, driver.Sizes{}, err
 	}
-	return &srq{ring, d}, nil
+	ring, err := d.mapRing(response.MI, config.RecvDepth, recvSize(config.RecvSGEs))
+	if err != nil {
+		return nil, driver.Sizes{}, err
+	}
+	return &srq{ring: ring, index: config.Index, slots: config.Slots, device: d}, reply.Sizes, nil
 }
 
-func (s *srq) PostRecv(wrs []driver.RecvWR, slots driver.FreeSlots) {
+func (s *srq) PostRecv(wrs []driver.RecvWR) {
 	for i := range wrs {
-		encodeRecv(s.ring.next(), &wrs[i], driver.Ticket(sharedIndex, slots.At(i)))
+		encodeRecv(s.ring.next(), &wrs[i], driver.Ticket(s.index, s.slots.Of(s.posted)))
+		s.posted++
 	}
 	s.ring.produced()
 }
 
-func (*srq) SetLimit(modify driver.Command) error {
+func (*srq) Modify(modify driver.Command) error {
 	// The kernel insists on this input, and uses it only for resizing.
-	return modify(kernel.DriverData{In: abi.Bytes(&abi.RxeModifySRQCmd{})})
+	_, err := modify(kernel.DriverData{In: abi.Bytes(&abi.RxeModifySRQCmd{})})
+	return err
 }
 
 func (s *srq) Close() { s.device.kernel.Unmap(s.ring.memory) }
-
-// sharedIndex stands in a shared receive's ID for the QP, which is unknown when
-// it is posted. The completion's QP number tells.
-const sharedIndex = driver.MaxQPIndex + 1
-
-func (d *device) addSharer(q *qp) {
-	d.sharersMu.Lock()
-	defer d.sharersMu.Unlock()
-	d.sharers[q.number] = q
-}
-
-func (d *device) removeSharer(q *qp) {
-	d.sharersMu.Lock()
-	defer d.sharersMu.Unlock()
-	if d.sharers[q.number] == q {
-		delete(d.sharers, q.number)
-	}
-}
-
-// claim fills in the QP of a shared receive's ticket.
-func (d *device) claim(ticket uint64, number driver.QPN) uint64 {
-	index, slot := driver.SplitTicket(ticket)
-	if index != sharedIndex {
-		return ticket
-	}
-	d.sharersMu.RLock()
-	defer d.sharersMu.RUnlock()
-	if q := d.sharers[number]; q != nil {
-		index = q.index
-	}
-	return driver.Ticket(index, slot)
-}

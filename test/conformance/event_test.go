@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"context"
+	"errors"
 	"os"
 	"slices"
 	"testing"
@@ -24,12 +25,16 @@ func TestResponderEvents(t *testing.T) {
 		event  uverbs.EventType
 		access uverbs.Access
 		wr     uverbs.SendWR
-	}{{uverbs.EventQPAccessError, 0, badKey}, {uverbs.EventQPRequestError, uverbs.NoAccess, write}} {
+		words  string
+	}{{uverbs.EventQPAccessError, 0, badKey, "wrong key"}, {uverbs.EventQPRequestError, uverbs.NoAccess, write, "invalid request"}} {
 		t.Run(c.event.String(), func(t *testing.T) {
 			l.reconnect(t, uverbs.ConnectOptions{Access: c.access})
 			l.b.Recv(t, uverbs.RecvWR{ID: 1})
+			equal(t, "a failure", hasFailed(l.b.QP), false)
 			l.a.Send(t, c.wr)
 			expectEvent(t, dev, uverbs.Event{Type: c.event, QP: l.b.QP})
+			eventually(t, "the failure", func() bool { return hasFailed(l.b.QP) })
+			expectError(t, l.b.QP.Err(), uverbs.StatusFlushed, c.words)
 			expect(t, l.b, flushed(1, uverbs.OpRecv))
 			equal(t, "the state", stateOf(t, l.b.QP), uverbs.StateError)
 		})
@@ -62,29 +67,50 @@ func TestSendQueueDrained(t *testing.T) {
 	l.ping(t)
 }
 
-// overrun returns a side whose CQ has been given more completions than it holds.
-func overrun(t *testing.T, dev *uverbs.Device) *rdmatest.Side {
+// overrun returns a side whose CQ has been given more completions than it holds, and
+// an idle QP on the same CQ.
+func overrun(t *testing.T, dev *uverbs.Device) (*rdmatest.Side, *uverbs.QP) {
 	t.Helper()
 	cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))(t)
 	s := loopback(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{}), uverbs.QPConfig{SendCQ: cq})
+	bystander := loopback(t, s, uverbs.QPConfig{SendCQ: cq})
 	s.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpWrite}}, cq.Depth()+2)...)
-	return s
+	return s, bystander.QP
 }
 
 func TestOverrun(t *testing.T) {
 	dev := rdmatest.Open(t)
-	cq := overrun(t, dev).CQ
+	s, bystander := overrun(t, dev)
+	cq := s.CQ
 	expectEvent(t, dev, uverbs.Event{Type: uverbs.EventCQError, CQ: cq})
 	wcs := make([]uverbs.Completion, 64)
 	expectError(t, errorOf(cq.Poll(wcs)), uverbs.ErrOverrun)
 	expectError(t, errorOf(cq.Wait(rdmatest.Context(t), wcs)), uverbs.ErrOverrun)
+	expectError(t, cq.Resize(1024), uverbs.ErrOverrun)
+	expectError(t, errorOf(s.PD.NewQP(uverbs.QPConfig{SendCQ: cq})), uverbs.ErrOverrun)
+	for range 2 {
+		equal(t, "the bystander's failure", hasFailed(bystander), true)
+		expectError(t, bystander.Err(), uverbs.ErrOverrun)
+		expectError(t, errorOf(bystander.PostSend(uverbs.SendWR{Op: uverbs.OpWrite})), uverbs.ErrOverrun)
+		expectError(t, errorOf(bystander.PostRecv(uverbs.RecvWR{})), uverbs.ErrOverrun)
+		rdmatest.Check(t, bystander.Reset())
+	}
+}
+
+func hasFailed(qp *uverbs.QP) bool {
+	select {
+	case <-qp.Failed():
+		return true
+	default:
+		return false
+	}
 }
 
 func TestEventsOfClosedObjects(t *testing.T) {
 	dev := rdmatest.Open(t)
-	gone := overrun(t, dev)
+	gone, bystander := overrun(t, dev)
 	eventually(t, "the overrun", func() bool { return errorOf(gone.CQ.Poll(nil)) != nil })
-	rdmatest.Check(t, gone.QP.Close())
+	rdmatest.Check(t, errors.Join(gone.QP.Close(), bystander.Close()))
 	rdmatest.Check(t, gone.CQ.Close())
 
 	result := asleep(rdmatest.Context(t), t, func(ctx context.Context) error {

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -23,9 +24,7 @@ func TestOverrunIsAStickyError(t *testing.T) {
 	a, b := rdmatest.NewSide(t, dev, uverbs.QPConfig{SendCQ: cq}), rdmatest.NewSide(t, dev, uverbs.QPConfig{})
 	rdmatest.Connect(t, a.QP, b.QP, patient)
 	l := newLoan(t, a.PD)
-	for range cq.Depth() + 8 {
-		a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: l.Slice(0, 8), Remote: b.MR.Remote()})
-	}
+	a.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpWrite, Local: l.Slice(0, 8), Remote: b.MR.Remote()}}, cq.Depth()+8)...)
 	if event := awaitEvent(t, dev, uverbs.EventCQError); event.CQ != cq {
 		t.Errorf("the event is about CQ %p, want %p", event.CQ, cq)
 	}

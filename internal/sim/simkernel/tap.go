@@ -24,48 +24,38 @@ type tappedDevice struct {
 	node *node
 }
 
-// record returns the one at the address in a request that has just succeeded.
-func (d *tappedDevice) record(address uint64) *record {
-	d.node.fabric.mu.Lock()
-	defer d.node.fabric.mu.Unlock()
-	return d.node.records[address]
+// tap wraps the command that creates a queue, to learn its record. The requests for
+// all three kinds start with the addresses of the ring and of the record.
+func (d *tappedDevice) tap(create driver.Command, found **record) driver.Command {
+	return func(data kernel.DriverData) (driver.Reply, error) {
+		reply, err := create(data)
+		d.node.fabric.mu.Lock()
+		defer d.node.fabric.mu.Unlock()
+		*found = d.node.records[abi.View[struct{ ring, record uint64 }](data.In).record]
+		return reply, err
+	}
 }
 
-func (d *tappedDevice) NewCQ(config driver.CQConfig, create func(kernel.DriverData) (kernel.Handle, error)) (driver.CQ, error) {
-	var address uint64
-	cq, err := d.Device.NewCQ(config, func(data kernel.DriverData) (kernel.Handle, error) {
-		address = abi.View[abi.Mlx5CreateCQ](data.In).DBAddr
-		return create(data)
-	})
-	if err != nil {
-		return nil, err
-	}
-	return &tappedCQ{cq, &d.node.fabric.bus, d.record(address)}, nil
+func (d *tappedDevice) NewCQ(config driver.CQConfig, create driver.Command) (_ driver.CQ, depth int, err error) {
+	c := &tappedCQ{bus: &d.node.fabric.bus}
+	c.CQ, depth, err = d.Device.NewCQ(config, d.tap(create, &c.record))
+	return c, depth, err
 }
 
-func (d *tappedDevice) NewQP(config driver.QPConfig, create func(kernel.DriverData) (kernel.Handle, driver.QPN, error)) (driver.QP, driver.QPInfo, error) {
-	var address uint64
-	qp, info, err := d.Device.NewQP(config, func(data kernel.DriverData) (kernel.Handle, driver.QPN, error) {
-		address = abi.View[abi.Mlx5CreateQP](data.In).DBAddr
-		return create(data)
-	})
-	if err != nil {
-		return nil, info, err
-	}
-	return &tappedQP{qp, &d.node.fabric.bus, d.record(address)}, info, nil
+func (d *tappedDevice) NewQP(config driver.QPConfig, create driver.Command) (_ driver.QP, info driver.QPInfo, err error) {
+	q := &tappedQP{bus: &d.node.fabric.bus}
+	q.QP, info, err = d.Device.NewQP(config, d.tap(create, &q.record))
+	return q, info, err
 }
 
-func (d *tappedDevice) NewSRQ(config driver.SRQConfig, create driver.Command) (driver.SRQ, error) {
-	var address uint64
-	srq, err := d.Device.NewSRQ(config, func(data kernel.DriverData) error {
-		address = abi.View[abi.Mlx5CreateSRQ](data.In).DBAddr
-		return create(data)
-	})
-	if err != nil {
-		return nil, err
-	}
-	return &tappedSRQ{srq, &d.node.fabric.bus, d.record(address)}, nil
+func (d *tappedDevice) NewSRQ(config driver.SRQConfig, create driver.Command) (_ driver.SRQ, granted driver.Sizes, err error) {
+	s := &tappedSRQ{bus: &d.node.fabric.bus}
+	s.SRQ, granted, err = d.Device.NewSRQ(config, d.tap(create, &s.record))
+	return s, granted, err
 }
+
+// The queues lend their arguments on, as uverbs does, so that a test can see that
+// they keep none of them.
 
 type tappedCQ struct {
 	driver.CQ
@@ -74,7 +64,7 @@ type tappedCQ struct {
 }
 
 func (c *tappedCQ) Poll(wcs []driver.Completion) int {
-	n := c.CQ.Poll(wcs)
+	n := c.CQ.Poll(driver.Lend[driver.Completion](wcs))
 	if n != 0 {
 		c.record.update(recordCount)
 	} else if c.bus.busy.Load() {
@@ -87,7 +77,7 @@ func (c *tappedCQ) Arm(events uint32, solicitedOnly bool) error {
 	return c.bus.ring(c.record, func() error { return c.CQ.Arm(events, solicitedOnly) })
 }
 
-func (c *tappedCQ) Resize(depth int, resize driver.Command) ([]driver.Completion, error) {
+func (c *tappedCQ) Resize(depth int, resize driver.Command) ([]driver.Completion, int, error) {
 	defer c.record.update(recordCount)
 	return c.CQ.Resize(depth, resize)
 }
@@ -99,26 +89,29 @@ type tappedQP struct {
 }
 
 func (q *tappedQP) PostSend(wrs []driver.SendWR, signalLast bool) error {
-	return q.bus.ring(q.record, func() error { return q.QP.PostSend(wrs, signalLast) })
+	return q.bus.ring(q.record, func() error { return q.QP.PostSend(driver.Lend[driver.SendWR](wrs), signalLast) })
 }
 
-func (q *tappedQP) PostOrdinary(wrs []driver.SendWR, signalLast bool) error {
-	return q.bus.ring(q.record, func() error { return q.QP.PostOrdinary(wrs, signalLast) })
+func (q *tappedQP) PostFast(wrs []driver.SendWR, signalLast bool) error {
+	return q.bus.ring(q.record, func() error { return q.QP.PostFast(driver.Lend[driver.SendWR](wrs), signalLast) })
 }
 
 func (q *tappedQP) PostBind(bind driver.Bind) error {
 	return q.bus.ring(q.record, func() error { return q.QP.PostBind(bind) })
 }
 
-func (q *tappedQP) PostRecv(wrs []driver.RecvWR, ordinary bool) {
-	q.QP.PostRecv(wrs, ordinary)
+func (q *tappedQP) PostRecv(wrs []driver.RecvWR, fast bool) {
+	q.QP.PostRecv(driver.Lend[driver.RecvWR](wrs), fast)
 	q.bus.announce(q.record)
 }
 
-func (q *tappedQP) Reset() {
-	q.QP.Reset()
-	q.record.update(recordCount)
-	q.record.update(recordRung)
+func (q *tappedQP) Modify(change driver.Change, modify driver.Command) (uint32, error) {
+	taken, err := q.QP.Modify(change, modify)
+	if err == nil && change.To == driver.StateReset {
+		q.record.update(recordCount)
+		q.record.update(recordRung)
+	}
+	return taken, err
 }
 
 type tappedSRQ struct {
@@ -127,7 +120,7 @@ type tappedSRQ struct {
 	record *record
 }
 
-func (s *tappedSRQ) PostRecv(wrs []driver.RecvWR, slots driver.FreeSlots) {
-	s.SRQ.PostRecv(wrs, slots)
+func (s *tappedSRQ) PostRecv(wrs []driver.RecvWR) {
+	s.SRQ.PostRecv(driver.Lend[driver.RecvWR](wrs))
 	s.bus.announce(s.record)
 }

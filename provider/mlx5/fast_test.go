@@ -11,10 +11,10 @@ import (
 	"github.com/goverbs/goverbs/internal/driver"
 )
 
-func TestOrdinaryEncodersAgreeWithTheGeneralOnes(t *testing.T) {
+func TestFastEncodersAgreeWithTheGeneralOnes(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 4))
-	quick, general := testQP(t, driver.RC), testQP(t, driver.RC)
-	quick.send.requests, general.send.requests = make([]uint16, 4), make([]uint16, 4)
+	fast, general := testQP(t, driver.RC), testQP(t, driver.RC)
+	fast.send.requests, general.send.requests = make([]uint16, 4), make([]uint16, 4)
 	for range 5000 {
 		sends, receives := make([]driver.SendWR, 1+random.IntN(2)), []driver.RecvWR(nil)
 		for i := range sends {
@@ -33,16 +33,16 @@ func TestOrdinaryEncodersAgreeWithTheGeneralOnes(t *testing.T) {
 			}
 		}
 		signalLast := random.IntN(8) == 0
-		_, _ = quick.PostOrdinary(sends, signalLast), general.PostSend(sends, signalLast)
-		quick.PostRecv(receives, true)
+		_, _ = fast.PostFast(sends, signalLast), general.PostSend(sends, signalLast)
+		fast.PostRecv(receives, true)
 		general.PostRecv(receives, false)
 
-		q, g := &quick.send, &general.send
+		q, g := &fast.send, &general.send
 		if !bytes.Equal(q.bytes, g.bytes) || *q.record != *g.record || !slices.Equal(q.requests, g.requests) || q.bell.turn != g.bell.turn {
 			t.Fatalf("after %+v the rings are\n%x %v\n%x %v", sends, q.bytes, q.requests, g.bytes, g.requests)
 		}
-		if !slices.Equal(quick.recv.segments, general.recv.segments) || *quick.recv.record != *general.recv.record {
-			t.Fatalf("after %+v the rings are\n%x\n%x", receives, quick.recv.segments, general.recv.segments)
+		if !slices.Equal(fast.recv.segments, general.recv.segments) || *fast.recv.record != *general.recv.record {
+			t.Fatalf("after %+v the rings are\n%x\n%x", receives, fast.recv.segments, general.recv.segments)
 		}
 	}
 }

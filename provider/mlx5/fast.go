@@ -12,24 +12,30 @@ import (
 // shortInline is the most inline data that fits one block after a remote address.
 const shortInline = blockSize - 2*segmentSize - inlineHeaderSize
 
-// ordinaryOpcodes is a power of two above the operations that PostOrdinary takes.
-const ordinaryOpcodes = 8
-
-// form is how an ordinary operation's entry begins.
+// form is how PostFast begins an operation's entry. It takes only those that have one.
 type form struct {
 	// head is the control segment's first word, for one segment of data.
 	head        uint64
 	imm, remote bool
 }
 
-func newForms(qpn uint32) [ordinaryOpcodes]form {
-	return [ordinaryOpcodes]form{
+func newForms(qpn uint32) [driver.Opcodes]form {
+	return [driver.Opcodes]form{
 		driver.OpSend:     {controlHead(opSend, qpn, 2), false, false},
 		driver.OpSendImm:  {controlHead(opSendImm, qpn, 2), true, false},
 		driver.OpWrite:    {controlHead(opWrite, qpn, 3), false, true},
 		driver.OpWriteImm: {controlHead(opWriteImm, qpn, 3), true, true},
 		driver.OpRead:     {controlHead(opRead, qpn, 3), false, true},
 	}
+}
+
+func (r *sendRing) fastOperations() (set driver.Operations) {
+	for op, f := range r.forms {
+		if f.head != 0 && !r.datagram {
+			set |= driver.OperationsOf(driver.Opcode(op))
+		}
+	}
+	return set
 }
 
 // flagWords has the control segment's second word for each of controlFlagsFor.
@@ -40,10 +46,10 @@ var flagWords = func() (words [len(controlFlagsFor)]uint64) {
 	return words
 }()
 
-// PostOrdinary writes entries of one block, which cannot wrap, in a loop that makes
+// PostFast writes entries of one block, which cannot wrap, in a loop that makes
 // no calls. It leaves anything else to the general encoder; a test holds the two
 // to the same bytes.
-func (q *qp) PostOrdinary(wrs []driver.SendWR, signalLast bool) error {
+func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	r := &q.send
 	if signalLast || r.fence != 0 {
 		return r.post(wrs, signalLast, len(wrs) == 1)
@@ -55,7 +61,7 @@ func (q *qp) PostOrdinary(wrs []driver.SendWR, signalLast bool) error {
 		if n > shortInline {
 			return r.post(wrs[i:], false, len(wrs) == 1)
 		}
-		position, f := r.position, &r.forms[wr.Op%ordinaryOpcodes]
+		position, f := r.position, &r.forms[wr.Op]
 		r.position++
 		index := uint(position) & uint(len(r.blocks)-1)
 		if block = &r.blocks[index]; index < uint(len(r.requests)) {

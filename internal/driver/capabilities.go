@@ -1,0 +1,38 @@
+package driver
+
+// Features are the optional abilities of a device, which package uverbs documents.
+type Features uint64
+
+// The optional features.
+const (
+	FeatureAtomics Features = 1 << iota
+	FeatureGlobalAtomics
+	FeatureAtomicWrite
+	FeatureFlush
+	FeatureFlushPersistent
+	FeatureSRQ
+	FeatureWindowType1
+	FeatureWindowType2
+	FeatureMulticast
+	FeatureDMABuf
+	FeatureWideEntries
+	FeatureFreeRunningClock
+	FeatureRealTimeClock
+	FeatureStateSQD
+)
+
+// Capabilities are what a device can do through its provider.
+type Capabilities struct {
+	// Transports has each type of QP, with the operations that the provider encodes on it.
+	Transports map[QPType]Operations
+	// Features are the reported ones that the provider supports, and any that only it knows of.
+	Features Features
+	// Lackers says who is to blame if a feature is missing. By default that is the
+	// provider if the kernel reported it, and otherwise the device.
+	Lackers map[Features]Lacker
+	// MaxInline is the most that any QP can take, which may be none.
+	MaxInline int
+	// LastReceiveEvent says that a failed QP flushes what it took from its SRQ,
+	// and then raises the event.
+	LastReceiveEvent bool
+}

@@ -1,0 +1,168 @@
+package driver
+
+// Clock is the source of a CQ's timestamps.
+type Clock uint8
+
+// The clocks.
+const (
+	NoClock Clock = iota
+	FreeRunningClock
+	RealTimeClock
+)
+
+// CQConfig describes a completion queue.
+type CQConfig struct {
+	Depth int
+	Wide  bool
+	// Ethernet says that the device's ports are RoCE.
+	Ethernet bool
+	Clock    Clock
+}
+
+// CQ is a ring of completions.
+type CQ interface {
+	// Poll decodes and consumes up to len(wcs) entries.
+	Poll(wcs []Completion) int
+	// Arm asks for an event at the next completion, or at the next solicited
+	// one. It is told how many events have been read so far.
+	Arm(events uint32, solicitedOnly bool) error
+	// Resize replaces the ring. It returns any entries that the old one still
+	// held. After an error that matches [ErrRingLost], Poll finds nothing more.
+	Resize(depth int, resize Command) (left []Completion, granted int, err error)
+	// Close frees the ring, after the kernel's object is gone.
+	Close()
+}
+
+// Index is a small number by which completions name a QP or an SRQ.
+type Index uint32
+
+const (
+	// MaxIndex is the largest index of a QP.
+	MaxIndex Index = 1<<23 - 2
+	// FirstSRQ is the smallest index of an SRQ.
+	FirstSRQ Index = 1 << 24
+)
+
+// QPN is a queue pair number.
+type QPN uint32
+
+// Sizes are those of a QP's queues. An SRQ has only RecvDepth and RecvSGEs, and a
+// QP that uses one has only the others.
+type Sizes struct {
+	SendDepth, RecvDepth int
+	SendSGEs, RecvSGEs   int
+	MaxInline            int
+}
+
+// QPConfig describes a queue pair.
+type QPConfig struct {
+	Sizes
+	PD        PD
+	Index     Index
+	Transport *Transport
+	Windows   bool
+	// SendSlots and RecvSlots are set if the transport is [Slotted].
+	SendSlots, RecvSlots Slots
+}
+
+// ECE is an offer in enhanced connection establishment.
+type ECE struct{ Vendor, Options uint32 }
+
+// QPInfo is what uverbs needs to know of a provider's queue pair.
+type QPInfo struct {
+	// Granted may be more or less than was asked for. Less is the user's error,
+	// unless the size was a default.
+	Granted Sizes
+	// Fast has the operations that [QP.PostFast] takes.
+	Fast Operations
+	// SignalsAll says that every send has a completion, whatever its flags. On a
+	// [Slotted] transport, that goes without saying.
+	SignalsAll bool
+	// Requests, if not nil, holds the number of the request at each position of
+	// the send ring. Its length is a power of two, and the provider keeps it current.
+	Requests []uint16
+	// ECE is what the QP offers.
+	ECE ECE
+}
+
+// Change is a QP's move between states. One from the error state to itself also
+// follows receives that were posted to a QP that has failed, or may have. That one
+// must not allocate, and its command takes no driver's part.
+type Change struct {
+	Move
+	// Offer is the peer's, or zero.
+	Offer ECE
+}
+
+// QP is a send ring and a receive ring. Batches are never empty, and always fit.
+type QP interface {
+	// PostSend posts a batch with one doorbell. If signalLast is set, the last
+	// request completes visibly whatever its flags. Even after an error, the
+	// batch counts as posted.
+	PostSend(wrs []SendWR, signalLast bool) error
+	// PostFast is PostSend for the operations in [QPInfo.Fast], where each request
+	// has either inline bytes or a Local that is not empty, and no SGL.
+	PostFast(wrs []SendWR, signalLast bool) error
+	PostBind(bind Bind) error
+	// PostRecv is told whether each request has just a Local that is not empty.
+	PostRecv(wrs []RecvWR, fast bool)
+	// Unfinished returns how many posted sends the device still works on. A failed
+	// one whose completion may not have been written yet counts too. It is called
+	// only on a QP that has silent sends and lacks [OpNop].
+	Unfinished() uint32
+	// Modify returns the options of the offer that the device took. Posts may run
+	// beside it, except in a move to the reset state, after which requests are
+	// counted from zero again.
+	Modify(change Change, modify Command) (taken uint32, err error)
+	// Close frees the rings, after the kernel's object is gone.
+	Close()
+}
+
+// SRQConfig describes a shared receive queue.
+type SRQConfig struct {
+	Sizes
+	PD    PD
+	Index Index
+	Slots Slots
+}
+
+// SRQ is a receive ring whose requests complete in any order.
+type SRQ interface {
+	PostRecv(wrs []RecvWR)
+	// Modify sets the limit.
+	Modify(modify Command) error
+	// Close frees the ring, after the kernel's object is gone.
+	Close()
+}
+
+// Slots assigns the requests of a slotted queue to its slots, of which it has the
+// smallest power of two above its depth. So one is always spare, and a provider
+// may ask for the slot of the request after its batch.
+//
+// It is a ring of twice that length: ahead of the newest request are the free
+// slots, and behind it the slots that the latest requests took.
+type Slots []uint32
+
+// NewSlots returns the slots of an empty queue.
+func NewSlots(depth int) Slots {
+	s := make(Slots, 2*CeilPow2(depth+1))
+	s.Reset()
+	return s
+}
+
+// Reset frees every slot, and counts requests from zero again.
+func (s Slots) Reset() {
+	for i := range s.Count() {
+		s[i] = uint32(i)
+	}
+}
+
+// Count returns the number of slots.
+func (s Slots) Count() int { return len(s) / 2 }
+
+// Of returns the slot of the request with that number, which is at most Count
+// behind the next one.
+func (s Slots) Of(request uint32) uint32 { return s[request&uint32(len(s)-1)] }
+
+// Free gives back the slot of a request that retires after so many others.
+func (s Slots) Free(slot, retired uint32) { s[(retired+uint32(s.Count()))&uint32(len(s)-1)] = slot }
