@@ -174,7 +174,11 @@ func TestFaultAtEverySystemCallOfEveryConstructor(t *testing.T) {
 				// A constructor may do without, as mlx5 does without BlueFlame.
 				if err != nil {
 					wantError(t, err, fault)
-					made = must(c.make(f))(t)
+					made, err = c.make(f)
+				}
+				// TestFailedResizeLosesNoCompletionSilently has the fault that ends a CQ.
+				if c.name != "Resize" || !errors.Is(err, uverbs.ErrOverrun) {
+					check(t, err)
 				}
 				check(t, made.Close())
 				if c.needsCQ {
