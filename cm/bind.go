@@ -70,8 +70,9 @@ func blamePort(id cmid.ID, local cmid.Addr, err error) error {
 		return err
 	}
 	local.AddrPort = netip.AddrPortFrom(local.Addr(), 0)
-	if anyPort := id.Bind(local); anyPort != nil {
-		return err
+	portWasAtFault := id.Bind(local) == nil
+	if portWasAtFault {
+		return syscall.EADDRINUSE
 	}
-	return syscall.EADDRINUSE
+	return err
 }

@@ -183,8 +183,9 @@ func release[T interface {
 	if object == none {
 		return nil
 	}
-	if err := object.Close(); !errors.Is(err, uverbs.ErrInUse) {
-		return err
+	err := object.Close()
+	if errors.Is(err, uverbs.ErrInUse) {
+		return nil
 	}
-	return nil
+	return err
 }

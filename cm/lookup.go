@@ -46,7 +46,8 @@ func (l *Lookup) Reject(privateData []byte) error {
 
 func (l *Lookup) answer(op string, send func() error) error {
 	err := net.ErrClosed
-	if l.answered.CompareAndSwap(false, true) {
+	wasAnswered := l.answered.Swap(true)
+	if !wasAnswered {
 		err = cmp.Or(send(), l.id.Close())
 	}
 	return fail(op, l.remote.String(), err)

@@ -81,8 +81,9 @@ func counterOffer(asked uverbs.MTU, err error) uverbs.MTU {
 	var theirs uverbs.MTU
 	if refusal.Reason == rejectBadMTU {
 		theirs = asked / 2
-	} else if _, err := fmt.Sscanf(string(refusal.PrivateData), mtuRefusal, new(int), &theirs); err != nil {
-		return 0
+	} else {
+		// Any other text leaves theirs zero.
+		_, _ = fmt.Sscanf(string(refusal.PrivateData), mtuRefusal, new(int), &theirs)
 	}
 	if theirs >= asked || !isMTU(theirs) {
 		return 0

@@ -55,7 +55,8 @@ func (r *pending) NewQP(pd *uverbs.PD, config uverbs.QPConfig) (*uverbs.QP, erro
 // Close gives up, and closes the QP if there is one. Once the connection is made
 // it does nothing, so it can be deferred.
 func (r *pending) Close() error {
-	if !r.settled.CompareAndSwap(false, true) {
+	wasSettled := r.settled.Swap(true)
+	if wasSettled {
 		return nil
 	}
 	return r.fail("close", r.close())
@@ -63,10 +64,11 @@ func (r *pending) Close() error {
 
 // start claims the one Connect, Accept or Reject that r is good for.
 func (r *pending) start() error {
-	if r.started.CompareAndSwap(false, true) {
-		return nil
+	wasStarted := r.started.Swap(true)
+	if wasStarted {
+		return net.ErrClosed
 	}
-	return net.ErrClosed
+	return nil
 }
 
 func (r *pending) newHandshake() handshake {
@@ -82,10 +84,11 @@ func (r *pending) conclude(op string, shake func() (outcome, error)) (*Conn, err
 	if err != nil {
 		return nil, r.fail(op, withCleanup(r.blameRemoval(err), r.Close()))
 	}
-	if r.settled.CompareAndSwap(false, true) {
-		return newConn(r.binding, result), nil
+	wasClosed := r.settled.Swap(true)
+	if wasClosed {
+		return nil, r.fail(op, net.ErrClosed)
 	}
-	return nil, r.fail(op, net.ErrClosed)
+	return newConn(r.binding, result), nil
 }
 
 // blameRemoval corrects what the kernel says between the start of a device's

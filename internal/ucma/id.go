@@ -72,7 +72,8 @@ func openFresh(fill func(*file) error) (*file, error) {
 		if err != nil {
 			return nil, err
 		}
-		if err = fill(f); err == nil {
+		err = fill(f)
+		if err == nil {
 			return f, nil
 		}
 		_ = f.Close()

@@ -24,7 +24,8 @@ var shared struct {
 func holdThread() thread {
 	shared.Lock()
 	defer shared.Unlock()
-	if shared.holders++; shared.holders == 1 {
+	shared.holders++
+	if shared.holders == 1 {
 		shared.thread = thread{make(chan func())}
 		go shared.thread.serve()
 	}
@@ -34,7 +35,8 @@ func holdThread() thread {
 func (t thread) letGo() {
 	shared.Lock()
 	defer shared.Unlock()
-	if shared.holders--; shared.holders == 0 {
+	shared.holders--
+	if shared.holders == 0 {
 		close(t.jobs)
 	}
 }
