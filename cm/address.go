@@ -12,11 +12,14 @@ import (
 	"github.com/goverbs/goverbs/internal/netif"
 )
 
-// withHost gives a source that is only a port the wildcard of its destination's family.
+// withHost gives a source that has no host, or a wildcard, the wildcard of its
+// destination's family. Without a port either, it is no source at all.
 func withHost(source netip.AddrPort, destination netip.Addr) netip.AddrPort {
 	switch {
-	case source.IsValid() || source.Port() == 0:
+	case source.IsValid() && !source.Addr().Unmap().IsUnspecified():
 		return source
+	case source.Port() == 0:
+		return netip.AddrPort{}
 	case destination.Is4():
 		return netip.AddrPortFrom(netip.IPv4Unspecified(), source.Port())
 	}

@@ -321,6 +321,7 @@ func TestSource(t *testing.T) {
 	for source, want := range map[netip.AddrPort]netip.AddrPort{
 		netip.AddrPortFrom(other, 7001):                   netip.AddrPortFrom(other, 7001),
 		netip.AddrPortFrom(netip.IPv4Unspecified(), 7002): netip.AddrPortFrom(h.addr, 7002),
+		netip.AddrPortFrom(netip.IPv6Unspecified(), 7004): netip.AddrPortFrom(h.addr, 7004),
 		netip.AddrPortFrom(netip.Addr{}, 7003):            netip.AddrPortFrom(h.addr, 7003),
 	} {
 		client, server := connect(t, l, l.Addr().String(), cm.Options{Source: source})

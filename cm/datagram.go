@@ -7,8 +7,10 @@ import (
 	"net"
 	"net/netip"
 	"reflect"
+	"strconv"
 	"sync"
 
+	"github.com/goverbs/goverbs/internal/addresses"
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/netlink"
@@ -55,6 +57,10 @@ func ListenUD(address string, options Options) (*UDConn, error) {
 		lookups: make(chan *Lookup, min(cmp.Or(options.Backlog, defaultLookups), maxLookups)),
 	}
 	c.options.Source = netip.AddrPortFrom(p.local.Addr(), 0)
+	if p.local.Addr().Zone() != "" {
+		// The interface may be renamed.
+		c.options.Source = netip.AddrPortFrom(p.local.Addr().WithZone(strconv.Itoa(p.netInterface().Index)), 0)
+	}
 	go c.watch()
 	return c, nil
 }
@@ -118,7 +124,7 @@ func (c *UDConn) enqueue(event cmid.Event) {
 	if bound, err := event.Request.Binding(); err == nil {
 		remote := fromKernel(bound.Remote)
 		if lacksZone(remote.Addr()) {
-			remote = withZone(remote, c.b.netInterface().Name)
+			remote = withZone(remote, place{local: c.options.Source, id: c.b.id}.netInterface().Name)
 		}
 		select {
 		case c.lookups <- &Lookup{conn: c, id: event.Request, remote: remote, privateData: event.PrivateData}:
@@ -143,44 +149,64 @@ func (c *UDConn) needQP(ctx context.Context) error {
 	return c.withQP(ctx, func(*uverbs.QP) error { return nil })
 }
 
-// interrupted names a step that has failed, and blames c's end if that has come.
+// interrupted names a step if it has failed, and blames c's end if that has come.
 func (c *UDConn) interrupted(op, addr string, err error) error {
-	return fail(op, addr, cmp.Or(errors.Unwrap(c.Err()), err))
+	if err == nil || c.Err() == nil {
+		return fail(op, addr, err)
+	}
+	if named, ok := errors.AsType[*Error](err); ok {
+		op = named.Op
+	}
+	return fail(op, addr, errors.Unwrap(c.Err()))
 }
 
 // Lookup asks the service at address for its QP, with up to [MaxLookupData] bytes
 // for it to see, and returns the bytes of its answer too. The destination's address
-// handle is the caller's to close. A refusal is a [*RejectError].
+// handle is the caller's to close. A refusal is a [*RejectError]. A name's addresses
+// are tried as by [Dial].
 func (c *UDConn) Lookup(ctx context.Context, address string, privateData []byte) (to uverbs.Destination, answer []byte, err error) {
 	if err := cmp.Or(checkPrivateData(privateData, MaxLookupData), c.needQP(ctx)); err != nil {
 		return to, nil, fail("look up", address, err)
 	}
 	ctx, cancel := c.ending.limit(ctx)
 	defer cancel()
-	p, err := resolve(ctx, cmid.Datagram, address, c.options)
+	got, err := addresses.Try(ctx, address, func(ctx context.Context, addr netip.AddrPort) (found, error) {
+		got, err := c.lookUp(ctx, addr, privateData)
+		return got, markFinal(c.interrupted("look up", addr.String(), err))
+	})
+	return got.to, got.answer, c.interrupted("resolve address", address, err)
+}
+
+// found is the answer to a lookup.
+type found struct {
+	to     uverbs.Destination
+	answer []byte
+}
+
+func (f found) Close() error { return f.to.AH.Close() }
+
+func (c *UDConn) lookUp(ctx context.Context, addr netip.AddrPort, privateData []byte) (got found, err error) {
+	p, err := resolveOne(ctx, cmid.Datagram, addr, c.options)
 	if err != nil {
-		return to, nil, c.interrupted("resolve address", address, err)
+		return got, err
 	}
-	defer p.id.Close()
-	var event cmid.Event
+	defer p.Close()
 	if p.device != c.b.device || p.required.Port != c.b.required.Port {
-		err = invalid.Errorf("the route uses another device than %v does", c.b.local.Addr())
-	} else {
-		err = p.id.Connect(cmid.Params{PrivateData: privateData})
+		return got, invalid.Errorf("the route uses another device than %v does", c.b.local.Addr())
 	}
-	if err == nil {
-		event, err = await(ctx, p.id, cmid.Established)
+	if err := p.id.Connect(cmid.Params{PrivateData: privateData}); err != nil {
+		return got, err
 	}
-	if err == nil {
-		err = c.withQP(ctx, func(qp *uverbs.QP) (err error) {
-			to, err = destination(qp.PD(), event)
-			return err
-		})
-	}
+	event, err := await(ctx, p.id, cmid.Established)
 	if err != nil {
-		return to, nil, c.interrupted("look up", p.remote.String(), err)
+		return got, err
 	}
-	return to, event.PrivateData, nil
+	err = c.withQP(ctx, func(qp *uverbs.QP) (err error) {
+		got.to, err = destination(qp.PD(), event)
+		return err
+	})
+	got.answer = event.PrivateData
+	return got, err
 }
 
 func destination(pd *uverbs.PD, event cmid.Event) (uverbs.Destination, error) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"syscall"
 	"time"
 
@@ -31,19 +32,35 @@ func Dial(ctx context.Context, address string, privateData []byte, options Optio
 	// Attempts overlap, but the CQs in the options may allow only one user at a time.
 	turn := make(chan struct{}, 1)
 	conn, err := addresses.Try(ctx, address, func(ctx context.Context, addr netip.AddrPort) (*Conn, error) {
-		p, err := resolveOne(ctx, cmid.Connected, addr, options)
-		if err != nil {
-			return nil, err
+		for tries := 1; ; tries++ {
+			p, err := resolveOne(ctx, cmid.Connected, addr, options)
+			if err != nil {
+				return nil, err
+			}
+			route := newRoute(p, options)
+			route.turn = turn
+			conn, err := route.Connect(ctx, privateData)
+			refusal, refused := errors.AsType[*RejectError](err)
+			if !refused || refusal.Reason != RejectStale || tries == maxStaleTries {
+				return conn, markFinal(err)
+			}
 		}
-		route := newRoute(p, options)
-		route.turn = turn
-		conn, err := route.Connect(ctx, privateData)
-		if refusal, ok := errors.AsType[*RejectError](err); ok && refusal.isFromProgram() {
-			return nil, addresses.Final(err)
-		}
-		return conn, err
 	})
 	return conn, fail("resolve address", address, err)
+}
+
+// maxStaleTries is how many QPs Dial tries. After a reboot their numbers start
+// again, and a peer refuses one that it still has a connection to.
+const maxStaleTries = 8
+
+// markFinal keeps a name's other addresses from being tried after a refusal that
+// cannot be the peer's kernel's.
+func markFinal(err error) error {
+	refusal, ok := errors.AsType[*RejectError](err)
+	if ok && refusal.Reason == RejectByPeer && slices.ContainsFunc(refusal.PrivateData, func(b byte) bool { return b != 0 }) {
+		return addresses.Final(err)
+	}
+	return err
 }
 
 // Route is the way to a listener: its device is known, and nothing has been sent.

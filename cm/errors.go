@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"slices"
 	"strings"
 	"syscall"
 	"unicode"
@@ -54,7 +53,8 @@ type RejectReason uint16
 const (
 	// RejectNoListener means that nothing listens at the address.
 	RejectNoListener RejectReason = 8
-	// RejectStale means that the peer still has a connection to a QP of this number.
+	// RejectStale means that the peer still has a connection to a QP of this number,
+	// as after this host has rebooted. Try again with a new QP, as [Dial] does.
 	RejectStale RejectReason = 10
 	// RejectByPeer means that the peer's program refused, or closed the request.
 	// Linux also says so, without private data, if only its other addresses listen at the port.
@@ -83,11 +83,6 @@ type RejectError struct {
 
 func (e *RejectError) Error() string { return fmt.Sprintf("connection refused: %v", e.Reason) }
 func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
-
-// isFromProgram reports whether the refusal cannot be the peer's kernel's.
-func (e *RejectError) isFromProgram() bool {
-	return e.Reason == RejectByPeer && slices.ContainsFunc(e.PrivateData, func(b byte) bool { return b != 0 })
-}
 
 // fail wraps err, if there is one and it does not name its step yet.
 func fail(op, addr string, err error) error {
@@ -121,7 +116,7 @@ func withCleanup(err, cleanup error) error {
 func explainAddress(err error) error {
 	switch {
 	case errors.Is(err, syscall.EADDRNOTAVAIL):
-		return fmt.Errorf("%w: no interface in this network namespace has the source address", err)
+		return fmt.Errorf("%w: no interface in this network namespace has the source address, or IPv6 is still testing it", err)
 	case errors.Is(err, syscall.ENETUNREACH):
 		return fmt.Errorf("%w: this network namespace has no route to the address", err)
 	case errors.Is(err, syscall.ETIMEDOUT):

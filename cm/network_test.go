@@ -13,6 +13,7 @@ import (
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -177,4 +178,46 @@ func TestStalledHandshakesStarveNobody(t *testing.T) {
 	for _, accepted := range accepts {
 		wantError(t, errorOf(accepted()), "accept", context.Canceled)
 	}
+}
+
+func TestDialAfterAReboot(t *testing.T) {
+	h, ctx := setUp(t), patient(t)
+	if !h.isRxe() {
+		need.SoftRoCE.Skip(t, "only its QP numbers can be foreseen")
+	}
+	l := h.listen(t, cm.Options{})
+	last := must(keep(cm.Resolve(ctx, l.Addr().String(), cm.Options{}))(t).NewQP(nil, tiny))(t).Number()
+	halfConnectQP(t, l, uint32(last+1))
+	keep(l.Next(ctx))(t)
+	client, server := connect(t, l, l.Addr().String(), cm.Options{})
+	equal(t, "the QP that got through", client.QP().Number(), last+2)
+	exchange(t, client, server)
+}
+
+func TestRenamedInterface(t *testing.T) {
+	h, ctx := setUp(t), patient(t)
+	if !testenv.KernelAtLeast(6, 2) {
+		need.NewKernel.Skip(t, "to rename an interface that is up")
+	}
+	h.addLink(t, "before", "198.51.100.1/24")
+	run(t, "ip address add fe80::1/64 nodad dev before")
+	awaitGID(t, "before", netip.MustParseAddr("fe80::1"))
+	ud := keep(cm.ListenUD("[fe80::1%before]:0", cm.Options{}))(t)
+	must(ud.NewQP(nil, tiny))(t)
+	run(t, "ip link set before name after")
+	t.Cleanup(func() { run(t, "ip link set after name before") })
+	renamed := netip.MustParseAddr("fe80::1%after")
+	asked := start(func() (*uverbs.AH, error) {
+		to, _, err := ud.Lookup(ctx, at(renamed, ud.LocalAddr().Port()), nil)
+		return to.AH, err
+	})
+	answered := start(func() (netip.Addr, error) {
+		lookup, err := ud.Next(ctx)
+		if err != nil {
+			return netip.Addr{}, err
+		}
+		return lookup.RemoteAddr().Addr(), lookup.Accept(nil)
+	})
+	keep(asked())(t)
+	equal(t, "who asked", must(answered())(t), renamed)
 }

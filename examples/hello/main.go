@@ -23,7 +23,8 @@ const size = 64 << 10
 
 func main() {
 	name := flag.String("d", "", "the RDMA `device` (default: the first with an active port)")
-	if flag.Parse(); flag.NArg() != 0 {
+	flag.Parse()
+	if flag.NArg() != 0 {
 		fmt.Fprintf(os.Stderr, "hello: unexpected argument %q; name a device with -d\n", flag.Arg(0))
 		os.Exit(2)
 	}

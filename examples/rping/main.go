@@ -25,7 +25,8 @@ const maxSize = 1<<16 - 1
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	err := run(ctx, os.Args[1:], os.Stdout)
-	if stop(); err != nil && !errors.Is(err, context.Canceled) {
+	stop()
+	if err != nil && !errors.Is(err, context.Canceled) {
 		fmt.Fprintln(os.Stderr, "rping:", err)
 		os.Exit(1)
 	}
