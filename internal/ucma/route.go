@@ -22,6 +22,8 @@ func (id *kernelID) Route() (cmid.Route, error) {
 		_       structs.HostLayout
 		_       [2]uint32
 		primary pathData
+		// Linux 5.10 writes a path only if there is room beyond it.
+		_ pathData
 	}
 	c := newCommand(abi.RDMA_USER_CM_CMD_QUERY, abi.Size[response](), func(response uint64) abi.RDMAUCMQuery {
 		return abi.RDMAUCMQuery{Response: response, ID: id.handle, Option: abi.RDMA_USER_CM_QUERY_PATH}

@@ -39,7 +39,7 @@ var (
 	shortStreams = except(rdmanet, "Thousand")
 
 	// What crosses the wire or the kernel's interface, for another byte order or word size.
-	cmLayouts     = only(cm, "KernelSees", "PrivateData", "ReadDepths", "Retries", "Timers", "TOS", "Addresses", "Lookup", "DialUD", "Multicast")
+	cmLayouts     = only(cm, "KernelSees", "PrivateData", "ReadDepths", "Retries", "Timers", "TOS", "MTUOptions", "Addresses", "Lookup", "DialUD", "Multicast")
 	streamLayouts = only(rdmanet, "BothDirections", "HalfClose", "NoAllocations", "GreetingLayout")
 
 	modelProfile = only(model, "Profile", "PingPong")
