@@ -44,7 +44,7 @@ const (
 var statusTexts = []string{
 	StatusSuccess:              "success",
 	StatusLocalLength:          "local length error (the message does not fit its receive)",
-	StatusLocalOperation:       "local QP operation error (on rxe, also a message that does not fit its receive)",
+	StatusLocalOperation:       "local QP operation error (on rxe, also a message that does not fit its receive, or a packet that the interface could not send)",
 	StatusLocalProtection:      "local protection error",
 	StatusFlushed:              "flushed (the QP is in the error state; see QP.Err)",
 	StatusBind:                 "memory window bind error",

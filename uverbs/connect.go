@@ -25,7 +25,7 @@ type ConnectOptions struct {
 	FlowLabel    uint32
 	HopLimit     uint8
 	ServiceLevel uint8
-	// MTU is by default the most that both ports carry. More is refused.
+	// MTU is by default the most that both ends carry. More is refused.
 	MTU MTU
 	// Access is what the peer may do. The default leaves the decision to each
 	// region; [NoAccess] allows only sends.
@@ -68,7 +68,7 @@ func (qp *QP) Endpoint() (endpoint Endpoint, err error) {
 			return err
 		}
 		endpoint = Endpoint{
-			QP: qp.number, PSN: qp.psn, Type: c.Type, MTU: port.MTU, LID: port.LID,
+			QP: qp.number, PSN: qp.psn, Type: c.Type, MTU: port.mtuFrom(qp.presented), LID: port.LID,
 			GID: qp.presented.GID, GIDType: qp.presented.Type, GRHRequired: port.GRHRequired,
 		}
 		if qp.transport.Takes(kernel.AttrResponderDepth) {
@@ -155,9 +155,14 @@ func (qp *QP) planConnection(peer Endpoint, o ConnectOptions) (rtr, rts QPChange
 	if err != nil {
 		return rtr, rts, err
 	}
-	mtu := min(port.MTU, cmp.Or(peer.MTU, port.MTU))
+	ours := port.MTU
+	// If there is no source, the move will say why.
+	if source, err := d.findGIDCheaply(port.Number, path.Source, path.GID); err == nil {
+		ours = port.mtuFrom(source)
+	}
+	mtu := min(ours, cmp.Or(peer.MTU, ours))
 	if o.MTU > mtu {
-		return rtr, rts, invalidf("MTU is %d, but the path carries only %d", o.MTU, mtu)
+		return rtr, rts, invalidf("MTU is %d, but the path carries only %d; this end's port and interface carry %d", o.MTU, mtu, ours)
 	}
 	rtr = QPChange{State: StateRTR, Path: &path, MTU: new(cmp.Or(o.MTU, mtu)), PeerQP: &peer.QP, RecvPSN: &peer.PSN}
 	rts = QPChange{State: StateRTS, SendPSN: &qp.psn}

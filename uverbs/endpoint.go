@@ -43,7 +43,8 @@ type Endpoint struct {
 	GIDType GIDType
 	// GRHRequired says that the port accepts only packets with a global route header.
 	GRHRequired bool
-	// MTU is the port's; a connection uses the smaller of its two.
+	// MTU is the port's, or less if the interface that has the GID carries less. A
+	// connection uses the smaller of its two.
 	MTU MTU
 	// ReadDepth is how many reads and atomics the QP serves at once. Unknown counts as 1.
 	ReadDepth int

@@ -110,25 +110,25 @@ func (d *Device) fail(op string, err error) error {
 		// The newest command that every program needs is the query of the GID table.
 		err = fmt.Errorf("%w (%w)", driver.Lacker("the kernel or its driver").Lacks("this command; goverbs needs at least Linux 5.10"), err)
 	case errors.As(err, &pin):
-		err = explainPinning(pin)
+		err = explainPinning(err, pin.Bytes)
 	}
 	return &Error{Op: op, Device: d.info.Name, Err: err}
 }
 
 // explainPinning names the locked-memory limit, which the kernel reports as
 // ENOMEM, or as EPERM if it is zero.
-func explainPinning(pin *driver.PinError) error {
-	if !errors.Is(pin, syscall.ENOMEM) && !errors.Is(pin, syscall.EPERM) {
-		return pin.Err
+func explainPinning(refusal error, bytes int) error {
+	if !errors.Is(refusal, syscall.ENOMEM) && !errors.Is(refusal, syscall.EPERM) {
+		return refusal
 	}
 	locked, err := sys.QueryLockedMemory()
 	if err != nil || locked.Unlimited {
-		return pin.Err
+		return refusal
 	}
 	pinned := ""
 	if locked.Pinned != "" {
 		pinned = ", with VmPin at " + locked.Pinned
 	}
-	return fmt.Errorf("%w: pinning %d bytes may exceed the locked-memory limit of %d bytes%s; "+
-		"raise RLIMIT_MEMLOCK (ulimit -l, or LimitMEMLOCK in systemd) or grant CAP_IPC_LOCK", pin.Err, pin.Bytes, locked.Limit, pinned)
+	return fmt.Errorf("%w; pinning %d bytes may exceed the locked-memory limit of %d bytes%s; "+
+		"raise RLIMIT_MEMLOCK (ulimit -l, or LimitMEMLOCK in systemd) or grant CAP_IPC_LOCK", refusal, bytes, locked.Limit, pinned)
 }

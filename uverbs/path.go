@@ -16,7 +16,7 @@ type Path struct {
 	GID GID
 	// LID is the destination on InfiniBand, or the router towards it.
 	LID LID
-	// Port is the local port. Zero means a QP's own, or the first active one.
+	// Port is the local port. Zero means a QP's own, or [Device.DefaultPort].
 	Port int
 	// Source selects the local address. Zero lets the library choose.
 	Source GIDEntry

@@ -6,6 +6,7 @@ import (
 	"math/bits"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/netif"
 )
 
 // PortState is the logical state of a port.
@@ -114,6 +115,23 @@ type Port struct {
 }
 
 func (p Port) active() bool { return p.State == PortActive }
+
+// mtuFrom returns the MTU for packets from an address. That may belong to a VLAN or
+// a macvlan which carries less than the port, and the kernel does not check.
+func (p Port) mtuFrom(source GIDEntry) MTU {
+	// The longest: IPv6, UDP, a write with immediate, and the checksum.
+	const headers = 40 + 8 + 32 + 4
+	if source.Interface == 0 {
+		return p.MTU
+	}
+	// An interface of another namespace is unknown here.
+	ifi, err := netif.ByIndex(source.Interface)
+	mtu := p.MTU
+	for err == nil && mtu > minMTU && int(mtu)+headers > ifi.MTU {
+		mtu /= 2
+	}
+	return mtu
+}
 
 // roceOff recognizes a port that carries only raw Ethernet, for which the driver
 // reports no GID table (hw/mlx5/main.c).

@@ -77,7 +77,7 @@ type QPConfig struct {
 	// SingleOwner must be as in the CQs and the SRQ. See [CQConfig.SingleOwner].
 	SingleOwner bool
 
-	// Port is the local port. The default is the first that is active.
+	// Port is the local port. The default is [Device.DefaultPort].
 	Port int
 	// Source selects the address that [QP.Endpoint] presents. By default the
 	// library chooses, as [Device.SourceGID] describes.

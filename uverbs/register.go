@@ -203,12 +203,15 @@ func (mr *MR) register(iova uint64) error {
 	}
 	return mr.create(driver.MRConfig{Start: start, IOVA: iova}, func(request abi.RegMR, data kernel.DriverData) (abi.RegMRResp, error) {
 		response, err := mr.res.dev.kernel.RegisterMR(request, data)
-		return response, mr.explainPinning(err)
+		return response, mr.explainRefusal(err)
 	})
 }
 
-func (mr *MR) explainPinning(err error) error {
+func (mr *MR) explainRefusal(err error) error {
 	switch {
+	case errors.Is(err, syscall.EFAULT) && sys.Inaccessible(mr.memory):
+		return fmt.Errorf("%w: the CPU cannot read this memory; if it is a GPU's, use RegisterDMABuf, "+
+			"or load the vendor's peer-memory module, such as nvidia-peermem", err)
 	case errors.Is(err, syscall.EFAULT) && mr.access&(LocalWrite|WindowBind) != 0:
 		return fmt.Errorf("%w: access %v needs memory that is mapped writable, and not from a shared file on disk", err, mr.access)
 	case errors.Is(err, syscall.EFAULT):

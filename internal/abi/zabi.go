@@ -647,6 +647,9 @@ const (
 	MLX5_IB_MMAP_DEVICE_MEM                            = 0x8
 	MLX5_IB_CLOCK_INFO_KERNEL_UPDATING                 = 0x1
 	MLX5_IB_CLOCK_INFO_V1                              = 0x0
+	MLX5_IB_METHOD_DEVX_OTHER                          = 0x1000
+	MLX5_IB_ATTR_DEVX_OTHER_CMD_IN                     = 0x1000
+	MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT                    = 0x1001
 	MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE                  = 0x1000
 	MLX5_IB_ATTR_UAR_OBJ_ALLOC_TYPE                    = 0x1001
 	MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_OFFSET             = 0x1002
@@ -655,6 +658,11 @@ const (
 	MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE                = 0x1000
 	MLX5_IB_METHOD_UAR_OBJ_ALLOC                       = 0x1000
 	MLX5_IB_METHOD_UAR_OBJ_DESTROY                     = 0x1001
+	MLX5_IB_OBJECT_DEVX                                = 0x1000
+	MLX5_IB_OBJECT_DEVX_OBJ                            = 0x1001
+	MLX5_IB_OBJECT_DEVX_UMEM                           = 0x1002
+	MLX5_IB_OBJECT_DEVX_ASYNC_CMD_FD                   = 0x1004
+	MLX5_IB_OBJECT_DEVX_ASYNC_EVENT_FD                 = 0x1005
 	MLX5_IB_OBJECT_UAR                                 = 0x1008
 	MLX5_IB_ATTR_CREATE_CQ_UAR_INDEX                   = 0x1002
 	RDMA_VERBS_IOCTL                                   = 0xc0181b01

@@ -1,6 +1,9 @@
 package kernel
 
 import (
+	"errors"
+	"syscall"
+
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ioctl"
 )
@@ -22,6 +25,11 @@ func (c *Context) DestroyPD(pd Handle) error {
 func (c *Context) RegisterMR(request abi.RegMR, data DriverData) (response abi.RegMRResp, err error) {
 	err = c.write(abi.IB_USER_VERBS_CMD_REG_MR, abi.Bytes(&request), abi.Bytes(&response), data)
 	return response, err
+}
+
+// HasDMABuf reports whether the kernel knows the command, by calling it with nothing.
+func (c *Context) HasDMABuf() bool {
+	return !errors.Is(c.Call(method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_REG_DMABUF_MR)), syscall.EPROTONOSUPPORT)
 }
 
 // RegisterDMABuf registers part of a dma-buf; request.Start is the offset.

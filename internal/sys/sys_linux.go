@@ -1,6 +1,7 @@
 package sys
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
 	"math"
@@ -122,11 +123,19 @@ func MapAnonymous(length int, backing Backing) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The seal leaves this mapping writable, and makes MADV_REMOVE fail.
-	if err := call("fcntl", func() error {
-		_, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_FUTURE_WRITE|unix.F_SEAL_SHRINK)
-		return err
-	}); err != nil {
+	seal := func(seals int) error {
+		return call("fcntl", func() error {
+			_, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals)
+			return err
+		})
+	}
+	// The first seal leaves this mapping writable, and makes MADV_REMOVE fail. It came
+	// with Linux 5.1, so RHEL 8 lacks it, though its RDMA stack is newer.
+	err = seal(unix.F_SEAL_FUTURE_WRITE | unix.F_SEAL_SHRINK)
+	if errors.Is(err, unix.EINVAL) {
+		err = seal(unix.F_SEAL_SHRINK)
+	}
+	if err != nil {
 		Unmap(memory)
 		return nil, err
 	}
@@ -156,6 +165,16 @@ func Unmap(memory []byte) {
 		// Unmapping a whole mapping cannot fail.
 		_ = unix.Munmap(memory)
 	}
+}
+
+// Inaccessible reports whether the CPU is known to be unable to read the first byte.
+func Inaccessible(memory []byte) bool {
+	local := unix.Iovec{Base: new(byte)}
+	local.SetLen(1)
+	// Sound: the kernel takes the address as a number, and checks it.
+	remote := unix.RemoteIovec{Base: uintptr(unsafe.Pointer(unsafe.SliceData(memory))), Len: 1}
+	_, err := unix.ProcessVMReadv(os.Getpid(), []unix.Iovec{local}, []unix.RemoteIovec{remote}, 0)
+	return err == unix.EFAULT
 }
 
 // QueryLockedMemory reports this process's limit and use.

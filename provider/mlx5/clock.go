@@ -20,13 +20,14 @@ type clock struct {
 	info *abi.Mlx5ClockInfo
 }
 
-func (c *clock) open(context *kernel.Context) (err error) {
+// open leaves info nil if the page cannot be mapped, which costs only the timestamps.
+func (c *clock) open(context *kernel.Context) {
 	const commandShift = 8
 	size := os.Getpagesize()
-	if c.page, err = context.Map(abi.MLX5_IB_MMAP_CLOCK_INFO<<commandShift*uint64(size), size, sys.Read); err == nil {
-		c.info = abi.View[abi.Mlx5ClockInfo](c.page)
+	page, err := context.Map(abi.MLX5_IB_MMAP_CLOCK_INFO<<commandShift*uint64(size), size, sys.Read)
+	if err == nil {
+		c.page, c.info = page, abi.View[abi.Mlx5ClockInfo](page)
 	}
-	return err
 }
 
 // read returns a copy that the kernel was not in the middle of changing.

@@ -30,6 +30,7 @@ type device struct {
 	kernel       *kernel.Context
 	limits       abi.Mlx5AllocUcontextResp
 	conservative bool
+	oldKernel    bool
 	uars         uars
 	records      recordPool
 	clock        clock
@@ -58,37 +59,13 @@ func open(config driver.Config, start driver.Command) (driver.Device, error) {
 	d.uars.init(config.Context, &d.limits, config.Conservative)
 	d.records.kernel, d.records.stride = config.Context, max(int(d.limits.CacheLineSize), blockSize)
 	if d.limits.ClockInfoVersions&(1<<abi.MLX5_IB_CLOCK_INFO_V1) != 0 {
-		if err := d.clock.open(config.Context); err != nil {
-			return nil, err
-		}
+		d.clock.open(config.Context)
 	}
+	d.oldKernel = !config.Context.HasDMABuf()
 	return d, nil
 }
 
 func (d *device) has(feature uint32) bool { return d.limits.CompMask&feature != 0 }
-
-// supported has the features that work here if the kernel reports them.
-const supported = driver.FeatureAtomics | driver.FeatureGlobalAtomics | driver.FeatureSRQ | driver.FeatureWindowType1 |
-	driver.FeatureWindowType2 | driver.FeatureMulticast | driver.FeatureDMABuf | driver.FeatureFreeRunningClock
-
-func (d *device) Query(query driver.Command) (driver.Capabilities, error) {
-	reply, err := query(kernel.DriverData{})
-	caps := driver.Capabilities{
-		Transports:       map[driver.QPType]driver.Operations{driver.RC: encoded, driver.UC: encoded, driver.UD: encoded},
-		Features:         reply.Features&supported | driver.FeatureWideEntries,
-		Lackers:          map[driver.Features]driver.Lacker{driver.FeatureStateSQD: "the kernel's mlx5 driver"},
-		MaxInline:        d.maxInline(driver.Connected),
-		LastReceiveEvent: true,
-	}
-	if d.clock.info == nil {
-		caps.Features &^= driver.FeatureFreeRunningClock
-		caps.Lackers[driver.FeatureFreeRunningClock] = driver.TheDevice
-	}
-	if d.has(abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS) {
-		caps.Features |= driver.FeatureRealTimeClock
-	}
-	return caps, err
-}
 
 func (*device) NewPD(create driver.Command) (driver.PD, error) {
 	var response abi.Mlx5AllocPDResp

@@ -1,6 +1,10 @@
 package rxe
 
 import (
+	"errors"
+	"os"
+	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -100,4 +104,15 @@ func FuzzCompletionRing(f *testing.F) {
 			}
 		}
 	})
+}
+
+// The real refusal comes with a warning from the kernel, which fails a guest.
+func TestRegionTooLargeForTheKernel(t *testing.T) {
+	limit := uint64(os.Getpagesize()) << 18
+	for config, named := range map[driver.MRConfig]bool{{Length: limit}: false, {Length: limit + 1}: true, {Start: 1, Length: limit}: true} {
+		_, err := new(device).NewMR(config, func(kernel.DriverData) (driver.Reply, error) { return driver.Reply{}, syscall.ENOMEM })
+		if !errors.Is(err, syscall.ENOMEM) || strings.Contains(err.Error(), "GiB") != named {
+			t.Errorf("%+v: got %v", config, err)
+		}
+	}
 }

@@ -22,9 +22,13 @@ import (
 func TestGuestProfile(t *testing.T) {
 	const (
 		common     = uverbs.FeatureAtomics | uverbs.FeatureSRQ | uverbs.FeatureWindowType1 | uverbs.FeatureWindowType2 | uverbs.FeatureMulticast
-		mlx5       = common | uverbs.FeatureDMABuf | uverbs.FeatureWideEntries | uverbs.FeatureFreeRunningClock
-		simulation = mlx5&^uverbs.FeatureDMABuf | uverbs.FeatureRealTimeClock
+		connectX   = common | uverbs.FeatureWideEntries | uverbs.FeatureFreeRunningClock
+		simulation = connectX | uverbs.FeatureRealTimeClock
 	)
+	mlx5 := connectX
+	if testenv.KernelAtLeast(5, 12) {
+		mlx5 |= uverbs.FeatureDMABuf
+	}
 	rxe := common | uverbs.FeatureStateSQD
 	if testenv.KernelAtLeast(6, 2) {
 		rxe |= uverbs.FeatureAtomicWrite | uverbs.FeatureFlush | uverbs.FeatureFlushPersistent
@@ -43,17 +47,18 @@ func TestGuestProfile(t *testing.T) {
 		profile = "simulated " + port.LinkLayer.String()
 	}
 	equal(t, profile, traits{dev.Attr().Features, port.LinkLayer, dev.Info().Ports, port.GRHRequired}, map[string]traits{
-		"rxe":           {rxe, uverbs.Ethernet, 1, true},
-		"mlx5":          {mlx5, uverbs.Ethernet, 1, true},
-		"mlx5-ece":      {mlx5, uverbs.Ethernet, 1, true},
-		"mlx5-nowc":     {mlx5, uverbs.Ethernet, 1, true},
-		"mlx5-fewuars":  {mlx5, uverbs.Ethernet, 1, true},
-		"mlx5-uar4k":    {mlx5, uverbs.Ethernet, 1, true},
-		"mlx5-noatomic": {mlx5 &^ uverbs.FeatureAtomics, uverbs.Ethernet, 1, true},
-		"mlx5-realtime": {mlx5 | uverbs.FeatureRealTimeClock, uverbs.Ethernet, 1, true},
-		"mlx5-ib":       {mlx5, uverbs.InfiniBand, 1, false},
-		"mlx5-grh":      {mlx5, uverbs.InfiniBand, 1, true},
-		"mlx5-2port":    {mlx5, uverbs.InfiniBand, 2, false},
+		"rxe":            {rxe, uverbs.Ethernet, 1, true},
+		"mlx5":           {mlx5, uverbs.Ethernet, 1, true},
+		"mlx5-ece":       {mlx5, uverbs.Ethernet, 1, true},
+		"mlx5-nowc":      {mlx5, uverbs.Ethernet, 1, true},
+		"mlx5-fewuars":   {mlx5, uverbs.Ethernet, 1, true},
+		"mlx5-uar4k":     {mlx5, uverbs.Ethernet, 1, true},
+		"mlx5-noatomic":  {mlx5 &^ uverbs.FeatureAtomics, uverbs.Ethernet, 1, true},
+		"mlx5-pciatomic": {mlx5 | uverbs.FeatureGlobalAtomics, uverbs.Ethernet, 1, true},
+		"mlx5-realtime":  {mlx5 | uverbs.FeatureRealTimeClock, uverbs.Ethernet, 1, true},
+		"mlx5-ib":        {mlx5, uverbs.InfiniBand, 1, false},
+		"mlx5-grh":       {mlx5, uverbs.InfiniBand, 1, true},
+		"mlx5-2port":     {mlx5, uverbs.InfiniBand, 2, false},
 
 		"simulated Ethernet":   {simulation, uverbs.Ethernet, 1, true},
 		"simulated InfiniBand": {simulation, uverbs.InfiniBand, 1, false},
@@ -90,7 +95,7 @@ func TestUnsupported(t *testing.T) {
 	} {
 		if !dev.Supports(c.feature) {
 			t.Run(c.feature.String(), func(t *testing.T) {
-				expectError(t, c.use(), errors.ErrUnsupported, dev.Name())
+				expectError(t, c.use(), errors.ErrUnsupported, dev.Name(), " lacks "+c.feature.String())
 				l.ping(t)
 			})
 		}

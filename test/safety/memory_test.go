@@ -5,10 +5,12 @@ package safety_test
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"runtime/debug"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"weak"
@@ -17,6 +19,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -311,5 +314,61 @@ func TestMappingOutlivesEveryRegionOnIt(t *testing.T) {
 			}
 			check(t, a.QP.Close())
 		})
+	}
+}
+
+// A GPU's driver reserves its addresses in this way.
+func TestMemoryThatTheCPUCannotRead(t *testing.T) {
+	pd := must(rdmatest.Open(t).NewPD())(t)
+	memory := must(unix.Mmap(-1, 0, 1<<20, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))(t)
+	defer func() { check(t, unix.Munmap(memory)) }()
+	wantError(t, errorOf(pd.Register(memory, readWrite)), unix.EFAULT, "RegisterDMABuf", "peer-memory")
+}
+
+// failOnce makes the next call of a kind fail.
+func failOnce(t *testing.T, kind sys.Call, err error) {
+	var failed atomic.Bool
+	t.Cleanup(sys.InjectFaults(func(call sys.Call) error {
+		if call == kind && !failed.Swap(true) {
+			return err
+		}
+		return nil
+	}))
+}
+
+func TestOffHeapWithoutTheWriteSeal(t *testing.T) {
+	a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{})
+	failOnce(t, "fcntl", unix.EINVAL)
+	l := newLoan(t, a.PD)
+	want := readInto(t, a, b, l.MR, 2)
+	wantBytes(t, "the region", l.Bytes(), want)
+}
+
+func TestOpenWithoutTheClockPage(t *testing.T) {
+	rdmatest.Open(t, uverbs.FeatureFreeRunningClock)
+	failOnce(t, "mmap", unix.EOPNOTSUPP)
+	dev := rdmatest.Open(t)
+	wantError(t, errorOf(dev.NewCQ(uverbs.CQConfig{Clock: uverbs.FreeRunningClock})), errors.ErrUnsupported, "clock's page")
+	a, b := newPair(t, dev, uverbs.QPConfig{})
+	exchange(t, a, b, 1)
+}
+
+// Huge pages are contiguous, which lets the kernel describe them as larger pages.
+func TestIOVALessAlignedThanItsMemory(t *testing.T) {
+	const size = 2 * messageSize
+	reserveHugePages(t)
+	dev := rdmatest.Open(t)
+	a, b := newPair(t, dev, uverbs.QPConfig{})
+	memory := must(a.PD.AllocWithOptions(size, 0, uverbs.AllocOptions{Memory: uverbs.HugePages}))(t).Bytes()
+	page := uint64(os.Getpagesize())
+	for _, iova := range []uint64{0, page, 2 * page, 4 * page} {
+		mr, err := a.PD.RegisterAt(memory, iova, uverbs.LocalWrite)
+		if !isRxe(dev) && !testenv.KernelAtLeast(5, 12) && iova%size != 0 {
+			wantError(t, err, errors.ErrUnsupported, "Linux 5.12", fmt.Sprint("a multiple of ", size))
+			continue
+		}
+		check(t, err)
+		want := readInto(t, a, b, mr, uint8(iova/page))
+		wantBytes(t, fmt.Sprintf("at IOVA %#x", iova), memory[:messageSize], want)
 	}
 }

@@ -83,7 +83,8 @@ func TestDeviceRemoval(t *testing.T) {
 	wantCensus(t, before)
 }
 
-// The kernel waits for the last descriptor and mapping of a Soft-RoCE device.
+// Up to Linux 6.12, the kernel waits for the last descriptor and mapping of a
+// Soft-RoCE device. The newest takes the device away.
 func TestCloseLetsSoftRoCEBeDeleted(t *testing.T) {
 	if testenv.Guest(t); !isRxe(rdmatest.Open(t)) {
 		need.SoftRoCE.Skip(t)
@@ -93,7 +94,13 @@ func TestCloseLetsSoftRoCEBeDeleted(t *testing.T) {
 	exchange(t, a, b, 1)
 	deleted := inBackground(t, exec.CommandContext(t.Context(), testenv.Program(t, "rdma"), "link", "delete", spare).Run)
 	eventually(t, "the deletion to begin", func() bool { return !exists(dev.Info().Node) })
-	must(a.QP.Query())(t)
+	if testenv.KernelAtLeast(7, 3) {
+		awaitEvent(t, dev, uverbs.EventDeviceFatal)
+		wantError(t, errorOf(a.QP.Query()), uverbs.ErrDeviceRemoved)
+		wantError(t, errorOf(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend})), uverbs.ErrDeviceRemoved)
+	} else if err := errorOf(a.QP.Query()); !testenv.KernelAtLeast(6, 13) {
+		check(t, err)
+	}
 	check(t, dev.Close())
 	check(t, deleted())
 }

@@ -70,6 +70,14 @@ static void needs_grh(void)
 	printf("%d", !ibv_create_ah(pd, &(struct ibv_ah_attr){.port_num = 1, .dlid = 1}));
 }
 
+static void bus_atomics(void)
+{
+	struct ibv_device_attr_ex attr;
+
+	EQUAL(ibv_query_device_ex(ctx, NULL, &attr), 0);
+	printf("%d", !!(attr.pci_atomic_caps.fetch_add & attr.pci_atomic_caps.compare_swap & IBV_PCI_ATOMIC_OPERATION_8_BYTE_SIZE_SUP));
+}
+
 /* wall_clock prints a completion's time as libmlx5 gives it. */
 static void wall_clock(void)
 {
@@ -85,7 +93,7 @@ int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
 		CASE(one_of_each), CASE(many_writes), CASE(three_writes), CASE(link_flap), CASE(count_uars),
-		CASE(needs_grh), CASE(wall_clock),
+		CASE(needs_grh), CASE(bus_atomics), CASE(wall_clock),
 	};
 	return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -164,6 +164,7 @@ func TestProfile(t *testing.T) {
 		{"InfiniBand", strings.Contains(info, "link_layer: InfiniBand"), a.InfiniBand},
 		{"a second port", strings.Contains(info, "phys_port_cnt: 2"), a.SecondPort},
 		{"atomics", strings.Contains(info, "atomic_cap: ATOMIC_HCA"), !a.NoAtomics},
+		{"PCIe atomics", a.runCase(t, "model_remote", a.gid(t), "bus_atomics") == "1", a.BusAtomics},
 		{"BlueFlame", doorbell.Value("blueflame_bytes") == 64, !a.NoBlueFlame},
 		{"a real-time clock", slices.ContainsFunc(wallClock, func(r record.Record) bool { return r.Value("ts_format") == 2 }), a.RealTime},
 		{"a required GRH", a.runCase(t, "model_remote", a.gid(t), "needs_grh") == "1", a.NeedsGRH || !a.InfiniBand},

@@ -104,6 +104,7 @@ var methods = map[ioctl.Method]handler{
 	method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_CREATE):                  (*node).createCQ,
 	method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_CREATE):                  (*node).createQP,
 	method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_CREATE):                (*node).createSRQ,
+	method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_REG_DMABUF_MR):              func(*node, ioctl.Call) error { return syscall.EOPNOTSUPP },
 
 	method(abi.UVERBS_OBJECT_PD, abi.UVERBS_METHOD_PD_DESTROY):   (*node).destroyObject,
 	method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_MR_DESTROY):   (*node).destroyObject,

@@ -118,6 +118,7 @@ var matrix = []row{
 	{kernel: "6.12", device: "mlx5-fewuars", suites: []suite{conforms(doorbells), modelProfile}},
 	{kernel: "6.12", device: "mlx5-uar4k", suites: []suite{conforms(doorbells), modelProfile}},
 	{kernel: "6.1", device: "mlx5-noatomic", suites: []suite{conforms(atomics), modelProfile}},
+	{kernel: "6.12", device: "mlx5-pciatomic", suites: []suite{only(conformance, "GuestProfile", "Atomics"), modelProfile}},
 	{kernel: "6.12", device: "mlx5-ece", suites: []suite{conforms(paths), only(cm, "ECE"), only(model, "Profile", "PingPong", "RPing")}},
 	{kernel: "6.12", device: "rxe,mlx5", suites: []suite{only(cm, "TwoDevices", "Mlx5Removed")}},
 	{kernel: "6.12", device: "mlx5", env: []string{"GOVERBS_CONSERVATIVE=1"}, suites: []suite{conforms(doorbells, polling)}},

@@ -96,6 +96,8 @@ func (f *Firmware) generalCapabilities() []byte {
 		{"device_frequency_khz", 0x4e0, 32, engine.ClockKHz},
 	}, when(!p.NoAtomics,
 		capability{"atomic", 0x21e, 1, 1},
+	), when(p.BusAtomics,
+		capability{"log_max_uctx", 0x463, 5, 4},
 	), when(p.UAR4K,
 		capability{"uar_4k", 0x240, 1, 1},
 		capability{"num_of_uars_per_page", 0x520, 32, 1}, // guests have 4 KiB pages
@@ -150,6 +152,13 @@ var atomics = []capability{
 	{"atomic_size_qp", 0xb0, 16, 8},
 }
 
+// The bits stand for 4 and 8 bytes. Only rdma-core's mlx5_ifc.h has these fields.
+var busAtomics = []capability{
+	{"fetch_add_pci_atomic", 0x280, 16, 0b11},
+	{"swap_pci_atomic", 0x290, 16, 0b11},
+	{"compare_swap_pci_atomic", 0x2a0, 16, 0b11},
+}
+
 var roce = []capability{
 	{"l3_type", 0x8c, 4, 0b111},      // GRH, IPv4, IPv6
 	{"roce_version", 0x98, 8, 0b101}, // v1, v2
@@ -167,7 +176,7 @@ func (f *Firmware) queryCapabilities(r request) error {
 	case groupEthernet:
 		group = encode(ethernetOffloads)
 	case groupAtomic:
-		group = encode(when(!f.config.NoAtomics, atomics...))
+		group = encode(when(!f.config.NoAtomics, atomics...), when(f.config.BusAtomics, busAtomics...))
 	case groupRoCE:
 		group = encode(roce, when(f.config.RealTime, capability{"qp_ts_format", 0x1e, 2, bothClocks}))
 	case groupFlowTable:

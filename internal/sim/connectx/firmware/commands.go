@@ -74,6 +74,8 @@ var commands = map[uint16]command{
 	0x801: accepted("DEALLOC_PD"),
 	0x802: {"ALLOC_UAR", short, short, func(f *Firmware, r request) error { return r.created(f.device.AllocUAR()) }},
 	0x803: destroys("DEALLOC_UAR", (*engine.Device).FreeUAR),
+	0xa04: numbered("CREATE_UCTX"),
+	0xa06: accepted("DESTROY_UCTX"),
 
 	0x500: {"CREATE_QP", withContext, short, (*Firmware).createQP},
 	0x501: {"DESTROY_QP", short, short, (*Firmware).destroyQP},

@@ -26,6 +26,7 @@ type Profile struct {
 	NeedsGRH    bool // InfiniBand only
 	NoBlueFlame bool
 	NoAtomics   bool
+	BusAtomics  bool // atomics are PCIe's own, which only a user context can ask about
 	UAR4K       bool
 	RealTime    bool
 	ECE         bool
