@@ -56,7 +56,8 @@ func TestRing(t *testing.T) {
 func TestOffsetBeyond32Bits(t *testing.T) {
 	testenv.Guest(t) // qemu-user 7.2 truncates such an offset.
 	register, read := fileRegisterAt(t, 1<<33, 8)
-	if register.Ring(new(uint32), 0, 1); read()[0] != 1 {
+	register.Ring(new(uint32), 0, 1)
+	if read()[0] != 1 {
 		t.Fatal("the store went elsewhere")
 	}
 }
@@ -95,7 +96,8 @@ func TestPublish(t *testing.T) {
 	var records [2]uint32
 	LoadFence()
 	Acquire()
-	if Publish(&records[0], 0x81020304); records != [2]uint32{0x81020304} {
+	Publish(&records[0], 0x81020304)
+	if records != [2]uint32{0x81020304} {
 		t.Fatalf("records %#x", records)
 	}
 }

@@ -185,7 +185,8 @@ func (qp *QP) planConnection(peer Endpoint, o ConnectOptions) (rtr, rts QPChange
 
 func (qp *QP) planPath(peer Endpoint, o ConnectOptions) (Path, error) {
 	path := peer.Path()
-	if path.Source = o.Source; o.Source.selectsAny() {
+	path.Source = o.Source
+	if o.Source.selectsAny() {
 		path.Source = qp.source()
 	}
 	if ours := path.Source.Type; ours != 0 && peer.GIDType != 0 && ours != peer.GIDType {

@@ -152,7 +152,8 @@ func TestFastRetirementAgreesWithTheFullOne(t *testing.T) {
 					sends++
 				}
 			}
-			if i += n; i < len(fast.wcs) {
+			i += n
+			if i < len(fast.wcs) {
 				if !slices.Equal(fast.wcs[i:], full.wcs[i:]) {
 					t.Fatalf("seed %d: the fast path changed what it left: %+v", seed, fast.wcs[i:])
 				}

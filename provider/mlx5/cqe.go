@@ -89,7 +89,8 @@ func (t trailer) is(kind cqeKind, owner uint32) bool { return uint32(t)&0xf1 == 
 // decode fills wc, which is not of a successful send, from a ready entry.
 func (e *cqe) decode(wc *driver.Completion, t trailer, ethernet bool) {
 	operand := binary.BigEndian.Uint32(e.operand[:])
-	switch wc.Op = driver.OpRecv; t.kind() {
+	wc.Op = driver.OpRecv
+	switch t.kind() {
 	case kindRecv:
 	case kindRecvWrite:
 		wc.Op, wc.Flags, wc.Imm = driver.OpRecvWrite, driver.HasImm, operand
@@ -109,12 +110,14 @@ func (e *cqe) decode(wc *driver.Completion, t trailer, ethernet bool) {
 		wc.ID = driver.Ticket(driver.MaxIndex+1, 0)
 		return
 	}
-	if wc.Len = int(binary.BigEndian.Uint32(e.length[:])); !e.isDatagram() {
+	wc.Len = int(binary.BigEndian.Uint32(e.length[:]))
+	if !e.isDatagram() {
 		return
 	}
 	from := source(binary.BigEndian.Uint32(e.source[:]))
 	// On RoCE, the fields for InfiniBand's addressing hold other things.
-	if wc.SourceQP = from.qpn(); !ethernet {
+	wc.SourceQP = from.qpn()
+	if !ethernet {
 		wc.ServiceLevel, wc.SourceLID, wc.PathBits = from.serviceLevel(), binary.BigEndian.Uint16(e.slid[:]), e.pathBits&0x7f
 	}
 	if from.hasGRH() {

@@ -64,7 +64,8 @@ func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 		position, f := r.position, &r.forms[wr.Op]
 		r.position++
 		index := uint(position) & uint(len(r.blocks)-1)
-		if block = &r.blocks[index]; index < uint(len(r.requests)) {
+		block = &r.blocks[index]
+		if index < uint(len(r.requests)) {
 			r.requests[index] = uint16(r.posted)
 			r.posted++
 		}

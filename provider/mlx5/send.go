@@ -145,7 +145,8 @@ func (r *sendRing) finish(op driver.Opcode, flags driver.SendFlags, segments, op
 		control |= r.fence
 	}
 	r.at(0).setControl(controlHead(opcodes[op], r.qpn, segments)|controlPosition(r.position), control, operand)
-	if r.fence = 0; opcodes[op] == opUMR {
+	r.fence = 0
+	if opcodes[op] == opUMR {
 		r.fence = controlSmallFence
 	}
 	block := r.position & uint32(len(r.blocks)-1)

@@ -67,7 +67,8 @@ func decode(wc *driver.Completion, entry *abi.WC) {
 	if entry.WRID&receiveBit == 0 {
 		return
 	}
-	if wc.Op = driver.OpRecv; wc.Status != driver.StatusSuccess {
+	wc.Op = driver.OpRecv
+	if wc.Status != driver.StatusSuccess {
 		return
 	}
 	if entry.Opcode == wcRecvWrite {

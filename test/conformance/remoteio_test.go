@@ -256,7 +256,8 @@ func TestRemoteIOSharesItsQP(t *testing.T) {
 		return nil
 	})
 	for id := range uint64(messages) {
-		if wantReceives = append(wantReceives, done(id, uverbs.OpRecv, 0)); id%2 == 0 {
+		wantReceives = append(wantReceives, done(id, uverbs.OpRecv, 0))
+		if id%2 == 0 {
 			wantSends = append(wantSends, done(id, uverbs.OpSend, 0))
 		}
 	}

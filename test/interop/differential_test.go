@@ -233,7 +233,8 @@ func (s scenario) compare(t *testing.T, ours, theirs transcript, seen map[string
 		}
 		if !slices.Equal(our.Fields, their.Fields) || !bytes.Equal(our.Bytes, their.Bytes) {
 			t.Errorf("record %d:\n   ours: %v\nlibmlx5: %v", i, our, their)
-			if reported++; reported == enough {
+			reported++
+			if reported == enough {
 				t.FailNow()
 			}
 		}

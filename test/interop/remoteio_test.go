@@ -21,7 +21,8 @@ func (b bench) testRemoteIO(t *testing.T) {
 	theirs.check("the write")
 
 	got := make([]byte, regionSize)
-	if rdmatest.Must(r.ReadAt(got, 0))(t); !bytes.Equal(got, theirs.want) {
+	rdmatest.Must(r.ReadAt(got, 0))(t)
+	if !bytes.Equal(got, theirs.want) {
 		t.Error("the read differs from the C peer's region")
 	}
 }

@@ -36,7 +36,8 @@ func takeCensus(t testing.TB) census {
 	// The runtime may grow while it is measured.
 	for {
 		last := c
-		if c.SharedBytes, c.PrivateBytes = mappedBytes(t); c == last {
+		c.SharedBytes, c.PrivateBytes = mappedBytes(t)
+		if c == last {
 			return c
 		}
 	}

@@ -164,7 +164,8 @@ func exists(path string) bool { return errorOf(os.Stat(path)) == nil }
 // that goes down loses addresses, so for rxe it is a new one.
 func switchedDevice(t *testing.T) (dev *uverbs.Device, setLink func(up bool)) {
 	testenv.Guest(t)
-	if dev = rdmatest.Open(t); isRxe(dev) {
+	dev = rdmatest.Open(t)
+	if isRxe(dev) {
 		return openSpare(t), func(up bool) {
 			run(t, "ip", "link", "set", spare, map[bool]string{true: "up", false: "down"}[up])
 		}

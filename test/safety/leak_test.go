@@ -143,7 +143,8 @@ func TestDeviceCloseReleasesEverything(t *testing.T) {
 // that, or "" if there were fewer.
 func failNth(n int, fault error, call func()) (failed sys.Call) {
 	defer sys.InjectFaults(func(name sys.Call) error {
-		if n--; n != 0 {
+		n--
+		if n != 0 {
 			return nil
 		}
 		failed = name
@@ -199,7 +200,8 @@ func TestFaultAtEverySystemCallOfEveryConstructor(t *testing.T) {
 				calls = append(calls, failed)
 			}
 			wantKernelObjects(t, beforeKernel)
-			if t.Log(calls); len(calls) == 0 {
+			t.Log(calls)
+			if len(calls) == 0 {
 				t.Error("no system call was made to fail")
 			}
 		})

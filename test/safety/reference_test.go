@@ -67,7 +67,8 @@ func (r *reference) withdraw(id uint64) error {
 
 func (r *reference) take(id uint64) *request {
 	req := r.open[id]
-	if delete(r.open, id); req != nil && !req.silent {
+	delete(r.open, id)
+	if req != nil && !req.silent {
 		req.session.owed--
 	}
 	return req
@@ -87,7 +88,8 @@ func (r *reference) complete(wc uverbs.Completion) error {
 	case wc.QP != req.qp || wc.Op != req.op:
 		wrong = fmt.Sprintf("was a %v on QP %d", req.op, req.qp)
 	case wc.Status != uverbs.StatusSuccess:
-		if r.tally["failure"]++; !req.session.harmed || !slices.Contains(harmless, wc.Status) {
+		r.tally["failure"]++
+		if !req.session.harmed || !slices.Contains(harmless, wc.Status) {
 			wrong = "had no reason to fail so"
 		}
 	case req.silent:
@@ -95,11 +97,13 @@ func (r *reference) complete(wc uverbs.Completion) error {
 	case wc.Op == uverbs.OpRecv:
 		length, sent := req.session.undelivered[wc.Imm]
 		delete(req.session.undelivered, wc.Imm)
-		if r.tally["message"]++; !sent || wc.Len != req.length+length {
+		r.tally["message"]++
+		if !sent || wc.Len != req.length+length {
 			wrong = "took a message that nobody sent, or took it again"
 		}
 	default:
-		if r.tally["success"]++; wc.Len != req.length {
+		r.tally["success"]++
+		if wc.Len != req.length {
 			wrong = fmt.Sprintf("had %d bytes", req.length)
 		}
 	}

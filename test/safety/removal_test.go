@@ -86,7 +86,8 @@ func TestDeviceRemoval(t *testing.T) {
 // Up to Linux 6.12, the kernel waits for the last descriptor and mapping of a
 // Soft-RoCE device. The newest takes the device away.
 func TestCloseLetsSoftRoCEBeDeleted(t *testing.T) {
-	if testenv.Guest(t); !isRxe(rdmatest.Open(t)) {
+	testenv.Guest(t)
+	if !isRxe(rdmatest.Open(t)) {
 		need.SoftRoCE.Skip(t)
 	}
 	dev := openSpare(t)

@@ -21,7 +21,8 @@ func postSilently(t *testing.T, s *rdmatest.Side, count, batch int) {
 	ctx := rdmatest.Context(t)
 	for posted := 0; posted < count; {
 		n, err := s.QP.PostSend(wrs[:min(batch, count-posted)]...)
-		if posted += n; err == nil {
+		posted += n
+		if err == nil {
 			continue
 		}
 		wantError(t, err, uverbs.ErrQueueFull)

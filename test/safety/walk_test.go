@@ -155,7 +155,8 @@ func (k *walker) step() error {
 		{60, k.send}, {40, k.receive}, {60, k.poll}, {12, k.wait}, {8, k.drain}, {8, k.replaceRegion},
 		{2, k.replaceHandle}, {2, k.resize}, {3, k.query}, {1, k.trespass}, {4, k.renew},
 	} {
-		if n -= choice.weight; n < 0 {
+		n -= choice.weight
+		if n < 0 {
 			return choice.do()
 		}
 	}

@@ -52,7 +52,8 @@ func TestIdle(t *testing.T) {
 		}
 
 		silent.Recv(t, uverbs.RecvWR{})
-		if synctest.Wait(); goroutinesCreated() == before {
+		synctest.Wait()
+		if goroutinesCreated() == before {
 			t.Error("a post is not counted as a wake-up")
 		}
 	})

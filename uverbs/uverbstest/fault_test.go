@@ -302,7 +302,8 @@ func sawEndFirst(t *testing.T, a, b host, rounds int) bool {
 			runtime.Gosched()
 		}
 		early := first.Load() != number
-		if a.Succeed(t); first.Load() != number {
+		a.Succeed(t)
+		if first.Load() != number {
 			t.Fatal("a write completed before all its bytes were there")
 		}
 		if early {

@@ -98,7 +98,8 @@ func (e *end) await(sent, received uint64) {
 				e.sent++
 				continue
 			}
-			if e.received++; wc.Len != size || binary.NativeEndian.Uint64(e.inbox.Bytes()) != e.received {
+			e.received++
+			if wc.Len != size || binary.NativeEndian.Uint64(e.inbox.Bytes()) != e.received {
 				log.Fatalf("message %d is wrong", e.received)
 			}
 			must(e.qp.PostRecv(uverbs.RecvWR{Local: e.inbox}))

@@ -52,7 +52,8 @@ func (e *end) send(message []byte) {
 
 func (e *end) receive(message []byte) {
 	must(io.ReadFull(e.conn, message))
-	if e.received++; binary.NativeEndian.Uint64(message[len(message)-stampSize:]) != e.received {
+	e.received++
+	if binary.NativeEndian.Uint64(message[len(message)-stampSize:]) != e.received {
 		log.Fatalf("message %d is wrong", e.received)
 	}
 }
@@ -94,7 +95,8 @@ func measure(address string, message []byte, burst, rounds int) {
 func main() {
 	log.SetFlags(0)
 	serving := flag.Bool("serve", false, "be the server, which the client starts")
-	if flag.Parse(); flag.NArg() != 4 {
+	flag.Parse()
+	if flag.NArg() != 4 {
 		log.Fatal("usage: stream ADDRESS SIZE BURST ROUNDS")
 	}
 	number := func(i int) int { return must(strconv.Atoi(flag.Arg(i))) }

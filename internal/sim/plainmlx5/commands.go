@@ -88,7 +88,8 @@ func (n *node) write(c ioctl.Call) error {
 		const stateReset = 0
 		request := ioctl.Input[abi.ModifyQP](c, in)
 		q := n.qps[request.QPHandle]
-		if q.state = request.QPState; q.state == stateReset {
+		q.state = request.QPState
+		if q.state == stateReset {
 			q.sent, q.received = 0, 0
 		}
 	case abi.IB_USER_VERBS_CMD_QUERY_QP:

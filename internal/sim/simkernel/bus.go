@@ -102,7 +102,8 @@ func (b *bus) collect(r *record, offset int) {
 	p := b.add(r, recordRung)
 	p.offset = offset
 	for i, written := range register {
-		if p.written[i], register[i] = written, blank; written != blank {
+		p.written[i], register[i] = written, blank
+		if written != blank {
 			p.length = (i + 1) * wordSize
 		}
 	}
