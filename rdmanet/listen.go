@@ -47,7 +47,11 @@ func (c *Config) listen(address string) (*cm.Listener, error) {
 	// Given the QP's sizes, the connection manager checks them against the device.
 	options := c.CM
 	options.QP = c.qp()
-	return cm.Listen(address, options)
+	requests, err := cm.Listen(address, options)
+	if _, verb := errors.AsType[*uverbs.Error](err); verb && errors.Is(err, syscall.EINVAL) {
+		err = fmt.Errorf("QueueDepth %d is more than the device grants: %w", c.QueueDepth, err)
+	}
+	return requests, err
 }
 
 type listener struct {

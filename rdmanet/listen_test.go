@@ -5,13 +5,16 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/rdmanet"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -81,6 +84,43 @@ func TestCanceledDial(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	wantError(t, errorOf(rdmanet.Dial(ctx, listen(t, smallest).Addr().String())), context.Canceled)
+}
+
+func TestSettingsBeyondTheDevice(t *testing.T) {
+	for _, address := range []string{anyPort(t), ":0"} {
+		wantError(t, errorOf(rdmanet.Config{CM: cm.Options{ReadDepth: 255}}.Listen(address)), syscall.EINVAL, "ReadDepth")
+		wantError(t, errorOf(rdmanet.Config{QueueDepth: 32768}.Listen(address)), syscall.EINVAL, "QueueDepth")
+	}
+}
+
+// Each verb of a handshake fails in turn. The dialer uses none.
+func TestAcceptReportsOurOwnFailures(t *testing.T) {
+	pair(t, smallest) // This keeps the device open.
+	l := listen(t, smallest)
+	var last error
+	for n := int32(1); ; n++ {
+		var calls atomic.Int32
+		restore := sys.InjectFaults(func(call sys.Call) error {
+			if call == "ioctl" && calls.Add(1) == n {
+				return syscall.EIO
+			}
+			return nil
+		})
+		answer := ask(t, l)(cmid.Rejected, cmid.ConnectResponse)
+		restore()
+		if calls.Load() < n {
+			break
+		}
+		if answer == cmid.Rejected {
+			last = background(t, func() error { return errorOf(l.Accept()) })()
+			wantError(t, last, syscall.EIO)
+			if !temporary(last) {
+				t.Errorf("%v is not temporary", last)
+			}
+		}
+	}
+	wantError(t, last, syscall.EIO, "cm: accept")
+	wantServed(t, l)
 }
 
 // A bad Config is refused before the address is looked at, on any machine.

@@ -199,13 +199,14 @@ func TestKeysOpenNothingElse(t *testing.T) {
 		"reading":                     func(m *mock) (uverbs.Opcode, uverbs.Remote) { return uverbs.OpRead, m.theirs.Buffer.at(0) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			_, m := withMock(t, smallest)
+			conn, m := withMock(t, smallest)
 			op, remote := request(m)
 			m.Send(t, uverbs.SendWR{Op: op, Local: m.MR.Slice(0, 8), Remote: remote})
 			// The disconnection that follows may overtake the refusal.
 			if status := m.failure(t); status != uverbs.StatusRemoteAccess && status != uverbs.StatusFlushed {
 				t.Errorf("the request ended with %v", status)
 			}
+			wantError(t, readError(conn), syscall.ECONNRESET)
 		})
 	}
 	check(t, receive(victim, 8))

@@ -56,10 +56,11 @@ func TestTwoHosts(t *testing.T) {
 	running.Wait()
 }
 
+// run also works in a cleanup, when the test's context has ended.
 func run(t *testing.T, command string) string {
 	t.Helper()
 	args := strings.Fields(command)
-	out, err := exec.CommandContext(t.Context(), testenv.Program(t, args[0]), args[1:]...).CombinedOutput()
+	out, err := exec.CommandContext(context.WithoutCancel(t.Context()), testenv.Program(t, args[0]), args[1:]...).CombinedOutput()
 	if err != nil {
 		t.Fatalf("%s: %v\n%s", command, err, out)
 	}

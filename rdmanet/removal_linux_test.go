@@ -5,21 +5,13 @@ import (
 	"os/exec"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 // rxe waits for its users to let go, which connections must do without being closed.
 func TestDeviceRemoval(t *testing.T) {
-	if testenv.Guest(t) != "rxe" {
-		need.SoftRoCE.Skip(t, "it adds and removes a device")
-	}
-	run(t, "ip link add doomed0 up type dummy")
-	defer run(t, "ip link delete doomed0")
-	run(t, "ip address add 198.51.100.1/24 dev doomed0")
-	run(t, "rdma link add doomed type rxe netdev doomed0")
-
+	addPort(t, "doomed", "198.51.100.1/24")
 	l := must(smallest.Listen("198.51.100.1:0"))(t)
 	defer l.Close()
 	a, b := dial(t, smallest, l.Addr().String()), accept(t, l)

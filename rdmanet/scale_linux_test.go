@@ -1,6 +1,7 @@
 package rdmanet_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/throttle"
 	"github.com/goverbs/goverbs/netlink"
 	"github.com/goverbs/goverbs/rdmanet"
 	"github.com/goverbs/goverbs/uverbs"
@@ -166,6 +168,46 @@ func TestThousandConnectionsAtOnce(t *testing.T) {
 		if threads > limit {
 			t.Errorf("that is more than %d", limit)
 		}
+	})
+}
+
+// Every turn to set something up is taken, as in a storm of connections.
+func TestCanceledDialsDoNotWaitTheirTurn(t *testing.T) {
+	isolated(t, func() {
+		before := takeCensus(t)
+		l := listen(t, rdmanet.Config{})
+		a, b := dial(t, rdmanet.Config{}, l.Addr().String()), accept(t, l)
+		open := pinnedKiB(t)
+
+		var hogs sync.WaitGroup
+		storm, endStorm := context.WithCancel(t.Context())
+		defer endStorm()
+		for range 64 {
+			hogs.Go(func() { _ = throttle.Do(storm, func() error { <-storm.Done(); return nil }) })
+		}
+		eventually(t, "every turn to be taken", func() bool {
+			ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+			defer cancel()
+			return throttle.Do(ctx, func() error { return nil }) != nil
+		})
+		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
+		defer cancel()
+		var dials []func() error
+		for range 20 {
+			dials = append(dials, background(t, func() error { return errorOf(rdmanet.Dial(ctx, l.Addr().String())) }))
+		}
+		for _, result := range dials {
+			wantTimeout(t, result(), context.DeadlineExceeded)
+		}
+		// Buffers that wait to be locked hold up neither the stream nor Close.
+		writeAhead(t, a, b)
+		if kib := pinnedKiB(t); kib != open {
+			t.Errorf("%d KiB more are locked", kib-open)
+		}
+		check(t, background(t, func() error { return errors.Join(a.Close(), b.Close(), l.Close()) })())
+		endStorm()
+		hogs.Wait()
+		wantCensus(t, before)
 	})
 }
 

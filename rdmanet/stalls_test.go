@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"net"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -17,15 +18,17 @@ import (
 
 // ask asks for a connection and never confirms the answer, like a dialer that is
 // suspended. Package cm cannot.
-func ask(t *testing.T, l net.Listener) (await func(cmid.EventType)) {
+func ask(t *testing.T, l net.Listener) (await func(...cmid.EventType) cmid.EventType) {
 	t.Helper()
 	id := must(ucma.New(cmid.Connected))(t)
 	t.Cleanup(func() { check(t, id.Close()) })
-	await = func(want cmid.EventType) {
+	await = func(anyOf ...cmid.EventType) cmid.EventType {
 		t.Helper()
-		if event := must(id.Next(rdmatest.Context(t)))(t); event.Type != want {
-			t.Fatalf("got %+v, want event %d", event, want)
+		event := must(id.Next(rdmatest.Context(t)))(t)
+		if !slices.Contains(anyOf, event.Type) {
+			t.Fatalf("got %+v, want an event of %v", event, anyOf)
 		}
+		return event.Type
 	}
 	check(t, id.ResolveAddr(cmid.Addr{}, cmid.Addr{AddrPort: netip.MustParseAddrPort(l.Addr().String())}, time.Minute))
 	await(cmid.AddrResolved)
@@ -41,7 +44,7 @@ func ask(t *testing.T, l net.Listener) (await func(cmid.EventType)) {
 var lastQP uint32 = 1 << 22
 
 // stall is ask, once the listener has answered.
-func stall(t *testing.T, l net.Listener) (await func(cmid.EventType)) {
+func stall(t *testing.T, l net.Listener) (await func(...cmid.EventType) cmid.EventType) {
 	t.Helper()
 	await = ask(t, l)
 	await(cmid.ConnectResponse)
