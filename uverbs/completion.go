@@ -122,10 +122,8 @@ func (c Completion) Err() error {
 	if c.Status == StatusSuccess {
 		return nil
 	}
-	return c.failure("")
+	return c.wrap("", c.statusError())
 }
-
-func (c Completion) failure(device string) error { return c.wrap(device, c.statusError()) }
 
 func (c Completion) wrap(device string, err error) error {
 	return &Error{Op: fmt.Sprintf("%v with ID %d on QP %d", c.Op, c.ID, c.QP), Device: device, Err: err}

@@ -19,7 +19,13 @@ type failure struct {
 	// suspicion is an event that has yet to be held against the QP's state, since it
 	// may be from before a reset.
 	suspicion error
-	announced bool
+	// deliberate says that the program asked for the error state before any failure.
+	deliberate bool
+	// source is the connection's address. If looked is set, circumstance is what was found.
+	source       GIDEntry
+	looked       bool
+	circumstance error
+	announced    bool
 	// channel is made when Failed is first called.
 	channel chan struct{}
 }
@@ -32,11 +38,14 @@ type failure struct {
 // With two CQs, a flush may be polled from one before its cause is from the other.
 func (qp *QP) Err() error {
 	first, name := qp.cause(), qp.res.dev.info.Name
-	if reason := qp.flushedBy(); reason != nil && (first.Status == StatusSuccess || first.Status == StatusFlushed) {
-		return &Error{Op: qp.res.name, Device: name, Err: reason}
+	if first.Status != StatusSuccess && first.Status != StatusFlushed {
+		return first.wrap(name, qp.explainStatus(first))
 	}
-	if first.Status != StatusSuccess {
-		return first.failure(name)
+	if cause := qp.flushedBy(); cause != nil {
+		return &Error{Op: qp.res.name, Device: name, Err: cause}
+	}
+	if first.Status == StatusFlushed {
+		return first.wrap(name, qp.explainFlush())
 	}
 	return nil
 }
@@ -124,9 +133,9 @@ func (f flushed) Unwrap() []error { return []error{StatusFlushed, f.cause} }
 // whyFlushed returns StatusFlushed, with as much of its cause as is known.
 func (qp *QP) whyFlushed(first Completion) error {
 	if first.Status != StatusSuccess && first.Status != StatusFlushed {
-		return flushed{fmt.Errorf("after a failed %v: %w", first.Op, first.statusError())}
+		return flushed{fmt.Errorf("after a failed %v: %w", first.Op, qp.explainStatus(first))}
 	}
-	return firstError(qp.flushedBy(), StatusFlushed)
+	return qp.explainFlush()
 }
 
 func (qp *QP) cause() Completion {
@@ -179,6 +188,7 @@ func (qp *QP) recovered() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.first, f.reason, f.event, f.suspicion = Completion{}, nil, nil, nil
+	f.deliberate, f.source, f.looked = false, GIDEntry{}, false
 	if f.announced && (qp.send.gate.Load()|qp.recv.gate.Load())&(gateOverrun|gateRemoved) == 0 {
 		f.announced, f.channel = false, nil
 	}

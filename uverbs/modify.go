@@ -114,6 +114,12 @@ func (qp *QP) modify(change QPChange) error {
 	if m.to == StateReset {
 		qp.stop(gateState)
 	}
+	if m.to == StateError {
+		// This must be known before the first flush can be polled.
+		qp.failure.mu.Lock()
+		qp.failure.deliberate = qp.failure.deliberate || !qp.failure.announced
+		qp.failure.mu.Unlock()
+	}
 	result, err := qp.command(m, mask, encoded.request, valueOf(change.ECE))
 	if result.moved {
 		qp.moved(m, change, &encoded)
@@ -161,6 +167,9 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 	qp.port.Store(int32(encoded.request.PortNum))
 	if !encoded.route.source.GID.IsZero() {
 		qp.presented = encoded.route.source
+		qp.failure.mu.Lock()
+		qp.failure.source = qp.presented
+		qp.failure.mu.Unlock()
 	}
 	if encoded.maxLength != 0 {
 		qp.send.maxLength.Store(encoded.maxLength)

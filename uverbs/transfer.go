@@ -145,7 +145,7 @@ func (r *RemoteIO) finish(b *buffer, op Opcode) error {
 	case hiddenSucceeded:
 		return nil
 	case hiddenFailed:
-		return r.fail(op, h.cause.statusError())
+		return r.fail(op, r.qp.explainStatus(h.cause))
 	case hiddenDropped:
 		return r.fail(op, r.whyStopped())
 	default:

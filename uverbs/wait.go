@@ -26,10 +26,14 @@ func (cq *CQ) Next(ctx context.Context) (Completion, error) {
 		return Completion{}, err
 	}
 	wc := wcs[0]
-	if wc.Status == StatusFlushed {
-		if qp := cq.res.dev.numberedQP(wc.QP); qp != nil {
-			return wc, wc.wrap("", qp.whyFlushed(qp.cause()))
-		}
+	if wc.Status == StatusSuccess {
+		return wc, nil
+	}
+	switch qp := cq.res.dev.numberedQP(wc.QP); {
+	case qp != nil && wc.Status == StatusFlushed:
+		return wc, wc.wrap("", qp.whyFlushed(qp.cause()))
+	case qp != nil:
+		return wc, wc.wrap("", qp.explainStatus(wc))
 	}
 	return wc, wc.Err()
 }

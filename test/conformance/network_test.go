@@ -103,6 +103,13 @@ func TestChangingAddresses(t *testing.T) {
 		expectError(t, errorOf(old.a.PD.NewAH(uverbs.Path{GID: last.GID, Source: remembered})), uverbs.ErrNoGID, first.String(), third.String())
 		qp := rdmatest.NewSide(t, dev, uverbs.QPConfig{}).QP
 		expectError(t, qp.ConnectWithOptions(uverbs.Endpoint{QP: qp.Number(), GID: last.GID}, uverbs.ConnectOptions{Source: remembered}), uverbs.ErrNoGID)
+		if isRXE(dev) { // An adapter keeps the entry for as long as a QP holds it.
+			old.a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite})
+			wc, err := old.a.CQ.Next(rdmatest.Context(t))
+			for _, err := range []error{err, old.a.QP.Err()} {
+				expectError(t, err, wc.Status, first.String()+" was removed or replaced")
+			}
+		}
 	})
 
 	t.Run("moved", func(t *testing.T) {
@@ -141,6 +148,7 @@ func TestLinkDown(t *testing.T) {
 		eventually(t, "the port to go down", func() bool { return !active() })
 		if !isRXE(dev) { // Its messages to itself never reach the link.
 			l.expectFailure(t, uverbs.SendWR{Op: uverbs.OpWrite}, uverbs.StatusRetryExceeded)
+			expectError(t, l.a.QP.Err(), uverbs.StatusRetryExceeded, "port 1 is down")
 		}
 	})
 	setLink(true)

@@ -116,6 +116,13 @@ func TestFlushesNameTheirCause(t *testing.T) {
 	if _, err := a.CQ.Next(ctx); !errors.Is(err, uverbs.StatusFlushed) || !errors.Is(err, uverbs.StatusRemoteAccess) {
 		t.Errorf("the flush after a refused write gave %v", err)
 	}
+
+	rdmatest.Check(t, a.QP.Reset())
+	a.Recv(t, uverbs.RecvWR{})
+	rdmatest.Check(t, a.QP.Modify(uverbs.QPChange{State: uverbs.StateError}))
+	for _, err := range []error{errorOf(a.CQ.Next(ctx)), a.QP.Err()} {
+		expectError(t, err, uverbs.StatusFlushed, "the program moved")
+	}
 }
 
 func TestSplit(t *testing.T) {
