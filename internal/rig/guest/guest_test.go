@@ -200,7 +200,7 @@ func TestBadNetworks(t *testing.T) {
 		networks []guest.Network
 	}{
 		"from 1 to 16":   {},
-		"takes no bond":  {networks: []guest.Network{{Router: true, Bond: true}}},
+		"takes no bond":  {networks: []guest.Network{{Router: true, Bond: guest.Balanced}}},
 		"only rxe sends": {guest.Config{Devices: []string{"mlx5"}}, guest.Networks},
 	} {
 		_, err := guest.BootNetworks(t.Context(), c.cfg, c.cfg, c.networks...)

@@ -24,11 +24,21 @@ type Network struct {
 	// VLAN, if set, puts the addresses on this VLAN of the port, with VLANMTU or
 	// else the port's.
 	VLAN, VLANMTU int
-	// Bond makes each port an active-backup bond of two links to one switch.
-	Bond bool
+	// Bond, if set, makes each port a bond of two links.
+	Bond BondMode
 	// Router puts the guests in different subnets, with a router between.
 	Router bool
 }
+
+// A BondMode is a mode of Linux's bonding driver.
+type BondMode string
+
+// An active-backup bond's links go to one switch, so that each guest can fail over
+// by itself. A balanced one's go straight to the other guest's.
+const (
+	ActiveBackup BondMode = "active-backup"
+	Balanced     BondMode = "balance-xor"
+)
 
 // A Family is a kind of address.
 type Family int
@@ -47,8 +57,9 @@ var Networks = []Network{
 	{Name: "mixed-mtu", MTU: [2]int{1500, 9000}},
 	{Name: "vlan", VLAN: 100},
 	{Name: "narrow-vlan", MTU: [2]int{9000, 9000}, VLAN: 100, VLANMTU: 1500},
-	{Name: "bond", Bond: true},
-	{Name: "bond-vlan", Bond: true, VLAN: 100},
+	{Name: "bond", Bond: ActiveBackup},
+	{Name: "bond-vlan", Bond: ActiveBackup, VLAN: 100},
+	{Name: "bond-xor", Bond: Balanced},
 	{Name: "ipv6", Family: IPv6},
 	{Name: "link-local", Family: LinkLocal},
 	{Name: "router", Router: true},

@@ -33,11 +33,11 @@ func planNetworks(networks []Network) (plans []networkPlan, cables int, err erro
 		return nil, 0, fmt.Errorf("%d networks: two guests take from 1 to %d", len(networks), maxNetworks)
 	}
 	for i, n := range networks {
-		if n.Router && (n.Bond || n.VLAN != 0 || n.Family == LinkLocal) {
+		if n.Router && (n.Bond != "" || n.VLAN != 0 || n.Family == LinkLocal) {
 			return nil, 0, fmt.Errorf("network %q: the router takes no bond, VLAN or link-local address", n.Name)
 		}
 		p := networkPlan{Network: n, index: i, cables: []string{fmt.Sprint("eth", cables)}}
-		if n.Bond {
+		if n.Bond != "" {
 			p.cables = append(p.cables, fmt.Sprint("eth", cables+1))
 		}
 		plans, cables = append(plans, p), cables+len(p.cables)
@@ -110,7 +110,7 @@ func networkScript(plans []networkPlan, side int) string {
 	var sh, ip, rdma script
 	for _, p := range plans {
 		links := p.cables
-		if side == 1 && (p.Bond || p.Router) {
+		if side == 1 && (p.Bond == ActiveBackup || p.Router) {
 			links = p.interpose(&sh)
 		}
 		p.addPort(&ip, side, links)
@@ -127,7 +127,7 @@ func networkScript(plans []networkPlan, side int) string {
 func (p networkPlan) interpose(sh *script) (links []string) {
 	var outside, inside script
 	outside.add("netns add %s", p.namespace())
-	if p.Bond {
+	if p.Bond != "" {
 		inside.add("link add switch up type bridge mcast_snooping 0")
 	}
 	for _, cable := range p.cables {
@@ -137,7 +137,7 @@ func (p networkPlan) interpose(sh *script) (links []string) {
 		outside.add("link add %s type veth peer name %[1]s netns %s", link, p.namespace())
 		for side, name := range [2]string{cable, link} {
 			inside.add("link set %s mtu %d up", name, p.mtu(side))
-			if p.Bond {
+			if p.Bond != "" {
 				inside.add("link set %s master switch", name)
 			} else {
 				inside.add("address add %s dev %s%s", p.gateway(side), name, p.addressFlags())
@@ -153,8 +153,8 @@ func (p networkPlan) interpose(sh *script) (links []string) {
 }
 
 func (p networkPlan) addPort(ip *script, side int, links []string) {
-	if p.Bond {
-		ip.add("link add %s address %s type bond mode active-backup miimon 50", p.port(), p.mac(side))
+	if p.Bond != "" {
+		ip.add("link add %s address %s type bond mode %s miimon 50", p.port(), p.mac(side), p.Bond)
 		for _, link := range links {
 			ip.add("link set %s master %s", link, p.port())
 		}
