@@ -32,6 +32,7 @@ var parts = map[part][]string{
 		"internal/invalid",
 		"internal/ioctl",
 		"internal/kernel",
+		"internal/lock",
 		"internal/netif",
 		"internal/race",
 		"internal/sys",
