@@ -50,10 +50,14 @@ func (n *node) Ioctl(message []byte) error {
 		ioctl.Output(c, abi.MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_LENGTH, uint32(os.Getpagesize()))
 	case method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_CREATE):
 		n.createCQ(c)
+	case method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_CREATE):
+		n.createSRQ(c)
 	case method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_CREATE):
 		n.createQP(c)
 	case method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_DESTROY):
 		delete(n.cqs, uint32(c.Object(abi.UVERBS_ATTR_DESTROY_CQ_HANDLE)))
+	case method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_DESTROY):
+		delete(n.srqs, uint32(c.Object(abi.UVERBS_ATTR_DESTROY_SRQ_HANDLE)))
 	case method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_DESTROY):
 		delete(n.qps, uint32(c.Object(abi.UVERBS_ATTR_DESTROY_QP_HANDLE)))
 	case method(abi.UVERBS_OBJECT_PD, abi.UVERBS_METHOD_PD_DESTROY),
@@ -74,6 +78,7 @@ func (n *node) write(c ioctl.Call) error {
 		ioctl.Output(c, out, abi.QueryDeviceResp{
 			MaxMRSize: 1<<64 - 1, MaxQP: qpCount, MaxQPWR: maxQPDepth, MaxCQE: maxCQDepth, MaxSGE: maxSGEs, MaxSGERd: maxSGEs,
 			MaxQPRdAtom: maxReadDepth, MaxQPInitRdAtom: maxReadDepth, AtomicCap: atomicHCA, PhysPortCnt: 1,
+			MaxSRQ: qpCount, MaxSRQWR: maxQPDepth - 1, MaxSRQSGE: maxSGEs,
 		})
 	case abi.IB_USER_VERBS_CMD_ALLOC_PD:
 		ioctl.Output(c, out, abi.AllocPDResp{PDHandle: n.newNumber()})
@@ -105,6 +110,7 @@ func getContext(c ioctl.Call) {
 	ioctl.Output(c, abi.UVERBS_ATTR_UHW_OUT, abi.Mlx5AllocUcontextResp{
 		QPTabSize: qpCount, MaxSendWqebb: maxQPDepth, MaxRecvWR: maxQPDepth, MaxSQDescSz: 1024, MaxRQDescSz: 512,
 		BfRegSize: 512, CacheLineSize: 64, NumPorts: 1, CQEVersion: 1, NumUarsPerPage: uint32(os.Getpagesize() / uarSize),
+		CompMask: abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS,
 	})
 }
 
@@ -130,6 +136,17 @@ func (n *node) createCQ(c ioctl.Call) {
 	ioctl.Output(c, abi.UVERBS_ATTR_UHW_OUT, abi.Mlx5CreateCQResp{CQN: number})
 }
 
+// createSRQ works out the ring's shape as hw/mlx5/srq.c does.
+func (n *node) createSRQ(c ioctl.Call) {
+	request := ioctl.Input[abi.Mlx5CreateSRQ](c, abi.UVERBS_ATTR_UHW_IN)
+	entries := driver.CeilPow2(int(ioctl.Input[uint32](c, abi.UVERBS_ATTR_CREATE_SRQ_MAX_WR)) + 1)
+	segments := driver.CeilPow2(int(ioctl.Input[uint32](c, abi.UVERBS_ATTR_CREATE_SRQ_MAX_SGE)) + 1)
+	number := n.newObject(c, abi.UVERBS_ATTR_CREATE_SRQ_HANDLE)
+	n.srqs[number] = &SRQ{Ring: Ring{request.BufAddr, entries, segments * segmentSize}, Record: request.DBAddr}
+	ioctl.Output(c, abi.UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR, uint32(entries-1))
+	ioctl.Output(c, abi.UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE, uint32(segments-1))
+}
+
 func (n *node) createQP(c ioctl.Call) {
 	request := ioctl.Input[abi.Mlx5CreateQP](c, abi.UVERBS_ATTR_UHW_IN)
 	recv := Ring{request.BufAddr, int(request.RQWQECount), 1 << request.RQWQEShift}
@@ -139,6 +156,9 @@ func (n *node) createQP(c ioctl.Call) {
 		RecvRing: recv, SendRing: Ring{recv.Addr + uint64(recv.Size()), int(request.SQWQECount), blockSize},
 		SendCQ: n.cqs[uint32(c.Object(abi.UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE))],
 		RecvCQ: n.cqs[uint32(c.Object(abi.UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE))],
+	}
+	if c.Has(abi.UVERBS_ATTR_CREATE_QP_SRQ_HANDLE) {
+		n.qps[number].SRQ = n.srqs[uint32(c.Object(abi.UVERBS_ATTR_CREATE_QP_SRQ_HANDLE))]
 	}
 	ioctl.Output(c, abi.UVERBS_ATTR_CREATE_QP_RESP_QP_NUM, number)
 }

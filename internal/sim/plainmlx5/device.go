@@ -4,8 +4,7 @@
 // taking requests from a [QP] and completing them.
 //
 // Nothing happens by itself: no data moves, doorbells reach nobody, and commands
-// are not validated. There are no SRQs, windows or address handles. Package
-// connectx is the faithful model.
+// are not validated. There are no windows. Package connectx is the faithful model.
 package plainmlx5
 
 import (
@@ -30,6 +29,7 @@ type Device struct {
 	// handle, and as its QP number or key.
 	last uint32
 	cqs  map[uint32]*CQ
+	srqs map[uint32]*SRQ
 	qps  map[uint32]*QP
 }
 
@@ -37,7 +37,7 @@ var devices atomic.Uint32
 
 // New makes a device that uverbs.Open finds by its name, until it is closed.
 func New() *Device {
-	d := &Device{name: fmt.Sprint("plainmlx5_", devices.Add(1)), cqs: map[uint32]*CQ{}, qps: map[uint32]*QP{}}
+	d := &Device{name: fmt.Sprint("plainmlx5_", devices.Add(1)), cqs: map[uint32]*CQ{}, srqs: map[uint32]*SRQ{}, qps: map[uint32]*QP{}}
 	d.remove = driver.AddVirtual(d.name, driver.Virtual{
 		Driver: abi.RDMA_DRIVER_MLX5, ABI: abi.MLX5_IB_UVERBS_ABI_VERSION, Ports: 1, Open: d.open,
 	})

@@ -56,6 +56,8 @@ type QP struct {
 	// Record is the address of the doorbell record.
 	Record         uint64
 	SendCQ, RecvCQ *CQ
+	// SRQ, if not nil, takes the place of RecvRing.
+	SRQ *SRQ
 
 	sent, received uint16
 	state          uint8
@@ -73,7 +75,8 @@ type Send struct {
 // Recv is a request from a receive ring.
 type Recv struct {
 	Position uint16
-	Entry    []byte
+	// Entry is the request's data segments.
+	Entry []byte
 }
 
 // control is the start of struct mlx5_wqe_ctrl_seg.
@@ -106,11 +109,42 @@ func (q *QP) TakeSend() (Send, bool) {
 
 // TakeRecv returns the next receive that the doorbell record announces, if any.
 func (q *QP) TakeRecv() (Recv, bool) {
+	if q.SRQ != nil {
+		return q.SRQ.take()
+	}
 	if q.received == uint16(counter(q.Record, recordRecv)) {
 		return Recv{}, false
 	}
 	recv := Recv{q.received, q.RecvRing.from(uint32(q.received))[:q.RecvRing.EntrySize]}
 	q.received++
+	return recv, true
+}
+
+// SRQ is the adapter's side of a shared receive queue, whose entries form a list.
+type SRQ struct {
+	Ring Ring
+	// Record is the address of the doorbell record.
+	Record uint64
+
+	head, received uint16
+}
+
+// link is struct mlx5_wqe_srq_next_seg, with which an SRQ's entry starts.
+type link struct {
+	_    structs.HostLayout
+	_    [2]byte
+	next [2]byte
+	_    [12]byte
+}
+
+func (s *SRQ) take() (Recv, bool) {
+	if s.received == uint16(counter(s.Record, recordRecv)) {
+		return Recv{}, false
+	}
+	entry := s.Ring.from(uint32(s.head))[:s.Ring.EntrySize]
+	recv := Recv{s.head, entry[abi.Size[link]():]}
+	s.head = binary.BigEndian.Uint16(abi.View[link](entry).next[:])
+	s.received++
 	return recv, true
 }
 
@@ -147,6 +181,8 @@ type CQ struct {
 	Ring Ring
 	// Record is the address of the doorbell record.
 	Record uint64
+	// Clock is the timestamp of the completions that are written next.
+	Clock uint64
 
 	produced uint32
 	channel  *os.File
@@ -165,15 +201,15 @@ type completion struct {
 	position                 uint16
 }
 
-// cqe is struct mlx5_cqe64, with the syndrome of struct mlx5_err_cqe.
+// cqe is struct mlx5_cqe64, or struct mlx5_err_cqe.
 type cqe struct {
-	_         structs.HostLayout
-	_         [32]byte
-	index     [4]byte
-	_         [8]byte
-	length    [4]byte
-	_         [7]byte
-	syndrome  Syndrome
+	_      structs.HostLayout
+	_      [32]byte
+	index  [4]byte
+	_      [8]byte
+	length [4]byte
+	// The last byte of the timestamp is a failure's syndrome.
+	timestamp [8]byte
 	opcodeQPN [4]byte
 	// last has the position, a signature, the kind and the owner bit.
 	last atomic.Uint32
@@ -191,7 +227,11 @@ func (q *CQ) push(c completion) error {
 	binary.BigEndian.PutUint32(e.index[:], c.index)
 	binary.BigEndian.PutUint32(e.length[:], c.length)
 	binary.BigEndian.PutUint32(e.opcodeQPN[:], c.opcodeQPN)
-	e.syndrome = c.syndrome
+	timestamp := q.Clock
+	if c.syndrome != Success {
+		timestamp = uint64(c.syndrome)
+	}
+	binary.BigEndian.PutUint64(e.timestamp[:], timestamp)
 	owner := uint8(min(q.produced&uint32(q.Ring.Entries), 1))
 	e.last.Store(binary.NativeEndian.Uint32([]byte{byte(c.position >> 8), byte(c.position), 0, c.kind<<4 | owner}))
 	q.produced++
