@@ -11,8 +11,8 @@ import (
 // so that it reads on dark pages too.
 func chart(results []result) []byte {
 	const (
-		width, margin                   = 680, 16
-		barsLeft, barsWidth             = 250, 325
+		width, margin                   = 730, 16
+		barsLeft, barsWidth             = 300, 325
 		top, rowHeight, barHeight       = 64, 34, 13
 		baseline, gap                   = 11, 6
 		legendTop, legendStep           = 36, 100
@@ -20,7 +20,7 @@ func chart(results []result) []byte {
 	)
 	longest := 0.0
 	for _, r := range results {
-		longest = max(longest, r.goverbs.total(), r.c.total())
+		longest = max(longest, r.Go.total(), r.C.total())
 	}
 	var svg bytes.Buffer
 	text := func(x float64, y int, text string) {
@@ -37,8 +37,8 @@ func chart(results []result) []byte {
 	bar(barsLeft, legendTop, barHeight, ourColour, "goverbs")
 	bar(barsLeft+legendStep, legendTop, barHeight, theirColour, "libmlx5, from C")
 	for i, r := range results {
-		y, ours, theirs := top+i*rowHeight, r.goverbs.total(), r.c.total()
-		text(margin, y+barHeight/2, r.String())
+		y, ours, theirs := top+i*rowHeight, r.Go.total(), r.C.total()
+		text(margin, y+barHeight/2, r.Name)
 		bar(barsLeft, y, ours/longest*barsWidth, ourColour, fmt.Sprintf("%.1f (%.2f×)", ours, ours/theirs))
 		bar(barsLeft, y+barHeight, theirs/longest*barsWidth, theirColour, fmt.Sprintf("%.1f", theirs))
 	}

@@ -4,6 +4,7 @@ package main
 
 import (
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/sim/plainmlx5"
@@ -11,7 +12,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-var remote = uverbs.Remote{Addr: remoteAddr, Len: messageSize, Key: remoteKey, Access: uverbs.RemoteWrite}
+var remote = uverbs.Remote{Addr: remoteAddr, Len: messageSize, Key: remoteKey, Access: uverbs.RemoteWrite | uverbs.RemoteAtomic}
 
 // host is an open device with a CQ, and a region that holds one message.
 type host struct {
@@ -22,7 +23,7 @@ type host struct {
 	cq    *uverbs.CQ
 }
 
-func openHost(singleOwner bool) (h *host, err error) {
+func openHost(config uverbs.CQConfig) (h *host, err error) {
 	h = &host{plain: plainmlx5.New()}
 	defer h.plain.Close()
 	if h.dev, err = uverbs.Open(h.plain.Name()); err != nil {
@@ -32,7 +33,8 @@ func openHost(singleOwner bool) (h *host, err error) {
 		h.mr, err = h.pd.Alloc(messageSize, uverbs.LocalWrite)
 	}
 	if err == nil {
-		h.cq, err = h.dev.NewCQ(uverbs.CQConfig{Depth: depth, SingleOwner: singleOwner})
+		config.Depth = depth
+		h.cq, err = h.dev.NewCQ(config)
 	}
 	if err != nil {
 		return nil, errors.Join(err, h.dev.Close())
@@ -42,6 +44,8 @@ func openHost(singleOwner bool) (h *host, err error) {
 
 func (h *host) close() { _ = h.dev.Close() }
 
+func (*host) idle() time.Duration { return timeNothing() }
+
 // connect makes a QP on the host's CQ that is ready to send.
 func (h *host) connect(config uverbs.QPConfig) (*uverbs.QP, error) {
 	config.SendCQ = h.cq
@@ -49,7 +53,10 @@ func (h *host) connect(config uverbs.QPConfig) (*uverbs.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	return qp, qp.Connect(uverbs.Endpoint{QP: qp.Number(), LID: 1})
+	if config.Type == uverbs.UD {
+		return qp, qp.Activate()
+	}
+	return qp, qp.Connect(uverbs.Endpoint{QP: remoteQP, LID: remoteLID})
 }
 
 func (h *host) adapter(qp *uverbs.QP, w work) *adapter {
@@ -60,9 +67,10 @@ func (h *host) adapter(qp *uverbs.QP, w work) *adapter {
 // goverbs uses the public API, as a program would.
 type goverbs struct {
 	*host
-	qp       *uverbs.QP
-	firstID  uint64
-	literals bool
+	benchCase
+	qp      *uverbs.QP
+	srq     *uverbs.SRQ
+	firstID uint64
 	// Either sends or recvs has a batch.
 	sends []uverbs.SendWR
 	recvs []uverbs.RecvWR
@@ -70,28 +78,52 @@ type goverbs struct {
 }
 
 func openGoverbs(c benchCase) (*goverbs, *adapter, error) {
-	h, err := openHost(c.singleOwner)
+	config := uverbs.CQConfig{SingleOwner: c.singleOwner}
+	if c.timestamps {
+		config.Clock = uverbs.RealTimeClock
+	}
+	h, err := openHost(config)
 	if err != nil {
 		return nil, nil, err
 	}
-	g := &goverbs{host: h, literals: c.literals, wcs: make([]uverbs.Completion, c.batch)}
-	if g.qp, err = h.connect(uverbs.QPConfig{
-		SendDepth: depth, RecvDepth: depth, SendSGEs: 1, RecvSGEs: 1, MaxInline: messageSize, SingleOwner: c.singleOwner,
-	}); err != nil {
+	g := &goverbs{host: h, benchCase: c, wcs: make([]uverbs.Completion, c.batch)}
+	if err := g.prepare(); err != nil {
 		h.close()
 		return nil, nil, err
 	}
-	for range c.batch {
-		switch local := h.mr.Slice(0, messageSize); c.work {
-		case write:
-			g.sends = append(g.sends, uverbs.SendWR{Op: uverbs.OpWrite, Local: local, Remote: remote})
-		case inlineWrite:
-			g.sends = append(g.sends, uverbs.SendWR{Op: uverbs.OpWrite, Inline: local.Bytes(), Remote: remote})
-		case recv:
-			g.recvs = append(g.recvs, uverbs.RecvWR{Local: local})
-		}
-	}
 	return g, h.adapter(g.qp, c.work), nil
+}
+
+// prepare makes the QP and the batch.
+func (g *goverbs) prepare() (err error) {
+	config := uverbs.QPConfig{SendDepth: depth, RecvDepth: depth, SendSGEs: 1, RecvSGEs: 1, MaxInline: messageSize, SingleOwner: g.singleOwner}
+	local := g.mr.Slice(0, messageSize)
+	var send uverbs.SendWR
+	switch g.work {
+	case write:
+		send = uverbs.SendWR{Op: uverbs.OpWrite, Local: local, Remote: remote}
+	case inlineWrite:
+		send = uverbs.SendWR{Op: uverbs.OpWrite, Inline: local.Bytes(), Remote: remote}
+	case fetchAdd:
+		send = uverbs.SendWR{Op: uverbs.OpFetchAdd, Local: g.mr.Slice(0, wordSize), Remote: remote, Value: addend}
+	case datagram:
+		config.Type = uverbs.UD
+		send = uverbs.SendWR{Op: uverbs.OpSend, Local: local, To: uverbs.Destination{QP: remoteQP, QKey: remoteQKey}}
+		send.To.AH, err = g.pd.NewAH(uverbs.Path{LID: remoteLID})
+	case sharedRecv:
+		g.srq, err = g.pd.NewSRQ(uverbs.SRQConfig{Depth: depth, SGEs: 1, SingleOwner: g.singleOwner})
+		config.SRQ, config.RecvDepth, config.RecvSGEs = g.srq, 0, 0
+	}
+	if err != nil {
+		return err
+	}
+	if g.work.receives() {
+		g.recvs = slices.Repeat([]uverbs.RecvWR{{Local: local}}, g.batch)
+	} else {
+		g.sends = slices.Repeat([]uverbs.SendWR{send}, g.batch)
+	}
+	g.qp, err = g.connect(config)
+	return err
 }
 
 func (g *goverbs) number(firstID uint64) {
@@ -104,45 +136,80 @@ func (g *goverbs) number(firstID uint64) {
 	}
 }
 
-func (*goverbs) idle() time.Duration { return timeNothing() }
-
 func (g *goverbs) post() (time.Duration, bool) {
-	qp, sends, recvs := g.qp, g.sends, g.recvs
-	if g.literals && sends != nil {
-		return g.postLiterals()
-	}
+	fill := [...]func() error{reused: g.postReused, literal: g.postLiterals, typed: g.postTyped}[g.style]
 	start := now()
-	if recvs != nil {
-		for n := 0; n < depth; n += len(recvs) {
-			if _, err := qp.PostRecv(recvs...); err != nil {
-				return 0, false
-			}
-		}
-	} else {
-		for n := 0; n < depth; n += len(sends) {
-			if _, err := qp.PostSend(sends...); err != nil {
-				return 0, false
-			}
-		}
-	}
-	return now() - start, true
+	err := fill()
+	return now() - start, err == nil
 }
 
-func (g *goverbs) postLiterals() (time.Duration, bool) {
-	qp, sends, local, inline := g.qp, g.sends, g.sends[0].Local, g.sends[0].Inline
-	start := now()
-	for n := 0; n < depth; n += len(sends) {
-		for i := range sends {
-			sends[i] = uverbs.SendWR{ID: g.firstID + uint64(i), Op: uverbs.OpWrite, Local: local, Inline: inline, Remote: remote}
+func (g *goverbs) postReused() (err error) {
+	qp, srq, sends, recvs := g.qp, g.srq, g.sends, g.recvs
+	switch g.work {
+	case recv:
+		for n := 0; n < depth && err == nil; n += len(recvs) {
+			_, err = qp.PostRecv(recvs...)
 		}
-		if _, err := qp.PostSend(sends...); err != nil {
-			return 0, false
+	case sharedRecv:
+		for n := 0; n < depth && err == nil; n += len(recvs) {
+			_, err = srq.PostRecv(recvs...)
+		}
+	default:
+		for n := 0; n < depth && err == nil; n += len(sends) {
+			_, err = qp.PostSend(sends...)
 		}
 	}
-	return now() - start, true
+	return err
+}
+
+func (g *goverbs) postLiterals() (err error) {
+	qp, sends, recvs, firstID := g.qp, g.sends, g.recvs, g.firstID
+	if g.work == recv {
+		local := recvs[0].Local
+		for n := 0; n < depth && err == nil; n += len(recvs) {
+			for i := range recvs {
+				recvs[i] = uverbs.RecvWR{ID: firstID + uint64(i), Local: local}
+			}
+			_, err = qp.PostRecv(recvs...)
+		}
+		return err
+	}
+	local, inline := sends[0].Local, sends[0].Inline
+	for n := 0; n < depth && err == nil; n += len(sends) {
+		for i := range sends {
+			sends[i] = uverbs.SendWR{ID: firstID + uint64(i), Op: uverbs.OpWrite, Local: local, Inline: inline, Remote: remote}
+		}
+		_, err = qp.PostSend(sends...)
+	}
+	return err
+}
+
+func (g *goverbs) postTyped() (err error) {
+	qp, id := g.qp, g.firstID
+	switch g.work {
+	case write:
+		local := g.sends[0].Local
+		for n := 0; n < depth && err == nil; n++ {
+			err = qp.Write(id, local, remote)
+		}
+	case inlineWrite:
+		data := g.sends[0].Inline
+		for n := 0; n < depth && err == nil; n++ {
+			err = qp.WriteInline(id, data, remote)
+		}
+	default:
+		local := g.recvs[0].Local
+		for n := 0; n < depth && err == nil; n++ {
+			err = qp.Recv(id, local)
+		}
+	}
+	return err
 }
 
 func (g *goverbs) poll() (time.Duration, bool) {
+	if g.timestamps {
+		return g.pollTimestamps()
+	}
 	cq, wcs, firstID := g.cq, g.wcs, g.firstID
 	start := now()
 	for n := 0; n < depth; n += len(wcs) {
@@ -151,6 +218,22 @@ func (g *goverbs) poll() (time.Duration, bool) {
 		}
 		for i := range wcs {
 			if wcs[i].Status != uverbs.StatusSuccess || wcs[i].ID != firstID+uint64(i) {
+				return 0, false
+			}
+		}
+	}
+	return now() - start, true
+}
+
+func (g *goverbs) pollTimestamps() (time.Duration, bool) {
+	cq, wcs, firstID := g.cq, g.wcs, g.firstID
+	start := now()
+	for n := 0; n < depth; n += len(wcs) {
+		if found, err := cq.Poll(wcs); err != nil || found != len(wcs) {
+			return 0, false
+		}
+		for i := range wcs {
+			if wcs[i].Status != uverbs.StatusSuccess || wcs[i].ID != firstID+uint64(i) || wcs[i].Timestamp != timestamp {
 				return 0, false
 			}
 		}

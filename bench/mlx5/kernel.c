@@ -58,7 +58,7 @@ static void get_context(struct ib_uverbs_get_context_resp *response)
 	response->num_comp_vectors = 1;
 	struct mlx5_ib_alloc_ucontext_resp *limits = (void *)response->driver_data;
 	limits->qp_tab_size = 1 << 18;
-	limits->max_send_wqebb = limits->max_recv_wr = 1 << 15;
+	limits->max_send_wqebb = limits->max_recv_wr = limits->max_srq_recv_wr = 1 << 15;
 	limits->max_sq_desc_sz = 1024;
 	limits->max_rq_desc_sz = limits->bf_reg_size = 512;
 	limits->tot_bfregs = REGISTERS;
@@ -69,8 +69,23 @@ static void get_context(struct ib_uverbs_get_context_resp *response)
 static void create_qp(const struct ib_uverbs_create_qp *request, struct ib_uverbs_create_qp_resp *response)
 {
 	created_index = ((const struct mlx5_ib_create_qp *)request->driver_data)->uidx;
-	response->qpn = 1;
+	static uint32_t last;
+	response->qpn = ++last;
 	((struct mlx5_ib_create_qp_resp *)response->driver_data)->bfreg_index = OWN_REGISTER;
+}
+
+// Only a CQ with timestamps needs an extended command. For the rest, libibverbs falls back.
+static bool write_extended(const struct ib_uverbs_cmd_hdr *header)
+{
+	if (header->command != (IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_CQ)) {
+		errno = EOPNOTSUPP;
+		return false;
+	}
+	const struct ib_uverbs_ex_cmd_hdr *extension = (const void *)(header + 1);
+	size_t words = header->out_words + extension->provider_out_words;
+	struct ib_uverbs_ex_create_cq_resp *response = memset((void *)(uintptr_t)extension->response, 0, words * sizeof(uint64_t));
+	response->base.cqe = ((const struct ib_uverbs_ex_create_cq *)(extension + 1))->cqe;
+	return true;
 }
 
 ssize_t write(int fd, const void *data, size_t length)
@@ -78,10 +93,8 @@ ssize_t write(int fd, const void *data, size_t length)
 	if (!is_node(fd))
 		return syscall(SYS_write, fd, data, length);
 	const struct ib_uverbs_cmd_hdr *header = data;
-	if (header->command & IB_USER_VERBS_CMD_FLAG_EXTENDED) {
-		errno = EOPNOTSUPP;
-		return -1;
-	}
+	if (header->command & IB_USER_VERBS_CMD_FLAG_EXTENDED)
+		return write_extended(header) ? length : -1;
 	if (header->out_words == 0)
 		return length;
 	// A command that has a response starts with its address.
@@ -90,6 +103,9 @@ ssize_t write(int fd, const void *data, size_t length)
 	switch (header->command) {
 	case IB_USER_VERBS_CMD_GET_CONTEXT:
 		get_context(response);
+		break;
+	case IB_USER_VERBS_CMD_QUERY_DEVICE:
+		((struct ib_uverbs_query_device_resp *)response)->atomic_cap = IBV_ATOMIC_HCA;
 		break;
 	case IB_USER_VERBS_CMD_CREATE_CQ:
 		((struct ib_uverbs_create_cq_resp *)response)->cqe = ((const struct ib_uverbs_create_cq *)request)->cqe;

@@ -1,10 +1,47 @@
 //go:build linux && cgo
 
+#include <pthread.h>
 #include <time.h>
 
 #include "libmlx5.h"
 
-static const char *create_queues(struct rig *r)
+// With one operation alone, an entry is as short as ours.
+static const struct {
+	enum ibv_wr_opcode opcode;
+	enum ibv_qp_create_send_ops_flags flag;
+} operations[] = {
+	[WORK_WRITE] = {IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
+	[WORK_INLINE] = {IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
+	[WORK_RECV] = {IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
+	[WORK_DATAGRAM] = {IBV_WR_SEND, IBV_QP_EX_WITH_SEND},
+	[WORK_SHARED_RECV] = {IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
+	[WORK_FETCH_ADD] = {IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD},
+};
+
+static void build_batch(struct rig *r)
+{
+	r->sge = (struct ibv_sge){.addr = (uintptr_t)r->message, .length = r->work == WORK_FETCH_ADD ? WORD : MESSAGE, .lkey = LOCAL_KEY};
+	struct ibv_send_wr send = {
+		.opcode = operations[r->work].opcode,
+		.send_flags = IBV_SEND_SIGNALED | (r->work == WORK_INLINE ? IBV_SEND_INLINE : 0),
+		.sg_list = &r->sge,
+		.num_sge = 1,
+	};
+	if (r->work == WORK_DATAGRAM)
+		send.wr.ud = (typeof(send.wr.ud)){.ah = r->ah, .remote_qpn = REMOTE_QP, .remote_qkey = REMOTE_QKEY};
+	else if (r->work == WORK_FETCH_ADD)
+		send.wr.atomic = (typeof(send.wr.atomic)){.remote_addr = REMOTE_ADDR, .rkey = REMOTE_KEY, .compare_add = ADDEND};
+	else
+		send.wr.rdma = (typeof(send.wr.rdma)){.remote_addr = REMOTE_ADDR, .rkey = REMOTE_KEY};
+	for (int i = 0; i < r->batch; i++) {
+		bool last = i == r->batch - 1;
+		r->recvs[i] = (struct ibv_recv_wr){.next = last ? NULL : &r->recvs[i + 1], .sg_list = &r->sge, .num_sge = 1};
+		r->sends[i] = send;
+		r->sends[i].next = last ? NULL : &r->sends[i + 1];
+	}
+}
+
+const char *rig_open(struct rig *r)
 {
 	struct ibv_device **devices = ibv_get_device_list(NULL);
 	if (!devices)
@@ -15,54 +52,54 @@ static const char *create_queues(struct rig *r)
 		return "ibv_open_device";
 	if (!(r->pd = ibv_alloc_pd(r->context)))
 		return "ibv_alloc_pd";
-	if (!(r->cqx = ibv_create_cq_ex(r->context, &(struct ibv_cq_init_attr_ex){.cqe = DEPTH})))
+	struct ibv_cq_init_attr_ex config = {.cqe = DEPTH, .wc_flags = r->timestamps ? IBV_WC_EX_WITH_COMPLETION_TIMESTAMP : 0};
+	if (!(r->cqx = ibv_create_cq_ex(r->context, &config)))
 		return "ibv_create_cq_ex";
 	r->cq = ibv_cq_ex_to_cq(r->cqx);
+	if (r->work == WORK_DATAGRAM && !(r->ah = ibv_create_ah(r->pd, &(struct ibv_ah_attr){.dlid = REMOTE_LID, .port_num = 1})))
+		return "ibv_create_ah";
+	if (r->work == WORK_SHARED_RECV && !(r->srq = ibv_create_srq(r->pd, &(struct ibv_srq_init_attr){.attr = {DEPTH, 1}})))
+		return "ibv_create_srq";
+	build_batch(r);
+	struct mlx5dv_obj raw = {.cq = {r->cq, &r->raw_cq}, .srq = {r->srq, &r->raw_srq}};
+	return mlx5dv_init_obj(&raw, MLX5DV_OBJ_CQ | (r->srq ? MLX5DV_OBJ_SRQ : 0)) ? "mlx5dv_init_obj" : NULL;
+}
+
+const char *rig_add_qp(struct rig *r, struct ibv_qp_cap sizes)
+{
 	struct ibv_qp_init_attr_ex config = {
-		.qp_type = IBV_QPT_RC,
+		.qp_context = r->qp,
+		.qp_type = r->work == WORK_DATAGRAM ? IBV_QPT_UD : IBV_QPT_RC,
 		.pd = r->pd,
 		.send_cq = r->cq,
 		.recv_cq = r->cq,
-		.cap = {.max_send_wr = DEPTH, .max_recv_wr = DEPTH, .max_send_sge = 1, .max_recv_sge = 1, .max_inline_data = MESSAGE},
-		// With writes alone, an entry is one block, as ours is.
-		.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE,
+		.srq = r->srq,
+		.cap = sizes,
+		.send_ops_flags = operations[r->work].flag,
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
 	};
-	if (!(r->qp = ibv_create_qp_ex(r->context, &config)))
+	struct ibv_qp *qp = ibv_create_qp_ex(r->context, &config);
+	if (!qp)
 		return "ibv_create_qp_ex";
-	r->qpx = ibv_qp_to_qp_ex(r->qp);
+	r->qp = qp;
+	r->qpx = ibv_qp_to_qp_ex(qp);
 	r->index = created_index;
 	for (struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT}; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
-		if (ibv_modify_qp(r->qp, &attr, IBV_QP_STATE))
+		if (ibv_modify_qp(qp, &attr, IBV_QP_STATE))
 			return "ibv_modify_qp";
-	struct mlx5dv_obj raw = {.qp = {r->qp, &r->raw_qp}, .cq = {r->cq, &r->raw_cq}};
-	return mlx5dv_init_obj(&raw, MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ) ? "mlx5dv_init_obj" : NULL;
-}
-
-const char *rig_open(struct rig *r, enum work work, int batch)
-{
-	r->work = work;
-	r->batch = batch;
-	r->sge = (struct ibv_sge){.addr = (uintptr_t)r->message, .length = MESSAGE, .lkey = LOCAL_KEY};
-	for (int i = 0; i < batch; i++) {
-		bool last = i == batch - 1;
-		r->recvs[i] = (struct ibv_recv_wr){.next = last ? NULL : &r->recvs[i + 1], .sg_list = &r->sge, .num_sge = 1};
-		r->sends[i] = (struct ibv_send_wr){
-			.next = last ? NULL : &r->sends[i + 1],
-			.opcode = IBV_WR_RDMA_WRITE,
-			.send_flags = IBV_SEND_SIGNALED | (work == WORK_INLINE ? IBV_SEND_INLINE : 0),
-			.sg_list = &r->sge,
-			.num_sge = 1,
-			.wr.rdma = {.remote_addr = REMOTE_ADDR, .rkey = REMOTE_KEY},
-		};
-	}
-	return create_queues(r);
+	return mlx5dv_init_obj(&(struct mlx5dv_obj){.qp = {qp, &r->raw_qp}}, MLX5DV_OBJ_QP) ? "mlx5dv_init_obj" : NULL;
 }
 
 void rig_close(struct rig *r)
 {
-	if (r->qp)
-		ibv_destroy_qp(r->qp);
+	for (struct ibv_qp *qp; (qp = r->qp);) {
+		r->qp = qp->qp_context;
+		ibv_destroy_qp(qp);
+	}
+	if (r->ah)
+		ibv_destroy_ah(r->ah);
+	if (r->srq)
+		ibv_destroy_srq(r->srq);
 	if (r->cq)
 		ibv_destroy_cq(r->cq);
 	if (r->pd)
@@ -94,11 +131,16 @@ int64_t time_nothing(void)
 int64_t time_post(struct rig *r)
 {
 	struct ibv_qp *qp = r->qp;
+	struct ibv_srq *srq = r->srq;
 	int batch = r->batch;
 	int64_t start = now();
 	if (r->work == WORK_RECV) {
 		for (int n = 0; n < DEPTH; n += batch)
 			if (ibv_post_recv(qp, r->recvs, &r->bad_recv))
+				return -1;
+	} else if (r->work == WORK_SHARED_RECV) {
+		for (int n = 0; n < DEPTH; n += batch)
+			if (ibv_post_srq_recv(srq, r->recvs, &r->bad_recv))
 				return -1;
 	} else {
 		for (int n = 0; n < DEPTH; n += batch)
@@ -108,8 +150,8 @@ int64_t time_post(struct rig *r)
 	return now() - start;
 }
 
-// The compiler makes one loop of this for each value of inlined.
-static inline __attribute__((always_inline)) int64_t time_wr_loop(struct rig *r, bool inlined)
+// The compiler makes one loop of this for each kind of work.
+static inline __attribute__((always_inline)) int64_t time_wr_loop(struct rig *r, enum work work)
 {
 	struct ibv_qp_ex *qp = r->qpx;
 	int batch = r->batch;
@@ -120,11 +162,18 @@ static inline __attribute__((always_inline)) int64_t time_wr_loop(struct rig *r,
 		ibv_wr_start(qp);
 		for (int i = 0; i < batch; i++) {
 			qp->wr_id = first_id + i;
-			ibv_wr_rdma_write(qp, REMOTE_KEY, REMOTE_ADDR);
-			if (inlined)
+			if (work == WORK_DATAGRAM) {
+				ibv_wr_send(qp);
+				ibv_wr_set_ud_addr(qp, r->ah, REMOTE_QP, REMOTE_QKEY);
+			} else if (work == WORK_FETCH_ADD) {
+				ibv_wr_atomic_fetch_add(qp, REMOTE_KEY, REMOTE_ADDR, ADDEND);
+			} else {
+				ibv_wr_rdma_write(qp, REMOTE_KEY, REMOTE_ADDR);
+			}
+			if (work == WORK_INLINE)
 				ibv_wr_set_inline_data(qp, r->message, MESSAGE);
 			else
-				ibv_wr_set_sge(qp, LOCAL_KEY, (uintptr_t)r->message, MESSAGE);
+				ibv_wr_set_sge(qp, LOCAL_KEY, (uintptr_t)r->message, work == WORK_FETCH_ADD ? WORD : MESSAGE);
 		}
 		if (ibv_wr_complete(qp))
 			return -1;
@@ -132,7 +181,19 @@ static inline __attribute__((always_inline)) int64_t time_wr_loop(struct rig *r,
 	return now() - start;
 }
 
-int64_t time_wr(struct rig *r) { return r->work == WORK_INLINE ? time_wr_loop(r, true) : time_wr_loop(r, false); }
+int64_t time_wr(struct rig *r)
+{
+	switch (r->work) {
+	case WORK_INLINE:
+		return time_wr_loop(r, WORK_INLINE);
+	case WORK_DATAGRAM:
+		return time_wr_loop(r, WORK_DATAGRAM);
+	case WORK_FETCH_ADD:
+		return time_wr_loop(r, WORK_FETCH_ADD);
+	default:
+		return time_wr_loop(r, WORK_WRITE);
+	}
+}
 
 int64_t time_poll(struct rig *r)
 {
@@ -150,7 +211,7 @@ int64_t time_poll(struct rig *r)
 	return now() - start;
 }
 
-int64_t time_start_poll(struct rig *r)
+static inline __attribute__((always_inline)) int64_t time_start_poll_loop(struct rig *r, bool timestamps)
 {
 	struct ibv_cq_ex *cq = r->cqx;
 	struct ibv_poll_cq_attr attr = {0};
@@ -161,11 +222,37 @@ int64_t time_start_poll(struct rig *r)
 		if (ibv_start_poll(cq, &attr))
 			return -1;
 		int good = 0;
-		while (cq->status == IBV_WC_SUCCESS && cq->wr_id == first_id + good && ++good < batch && !ibv_next_poll(cq))
+		while (cq->status == IBV_WC_SUCCESS && cq->wr_id == first_id + good &&
+		       (!timestamps || ibv_wc_read_completion_ts(cq) == TIMESTAMP) && ++good < batch && !ibv_next_poll(cq))
 			;
 		ibv_end_poll(cq);
 		if (good != batch)
 			return -1;
+	}
+	return now() - start;
+}
+
+int64_t time_start_poll(struct rig *r) { return r->timestamps ? time_start_poll_loop(r, true) : time_start_poll_loop(r, false); }
+
+int64_t time_burst(struct rig *r)
+{
+	struct ibv_cq *cq = r->cq;
+	int batch = r->batch;
+	int64_t start = now();
+	for (int n = 0; n < BURST; n += batch)
+		if (ibv_poll_cq(cq, batch, &r->wcs[n]) != batch)
+			return -1;
+	return now() - start;
+}
+
+int64_t time_spinlock(void)
+{
+	pthread_spinlock_t lock;
+	pthread_spin_init(&lock, PTHREAD_PROCESS_PRIVATE);
+	int64_t start = now();
+	for (int n = 0; n < DEPTH; n++) {
+		pthread_spin_lock(&lock);
+		pthread_spin_unlock(&lock);
 	}
 	return now() - start;
 }

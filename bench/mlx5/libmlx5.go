@@ -9,6 +9,8 @@ package main
 #cgo nocallback ibv_post_send
 #cgo noescape ibv_post_recv
 #cgo nocallback ibv_post_recv
+#cgo noescape ibv_post_srq_recv
+#cgo nocallback ibv_post_srq_recv
 #cgo noescape ibv_poll_cq
 #cgo nocallback ibv_poll_cq
 #include <stdlib.h>
@@ -26,16 +28,23 @@ import (
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/sim/plainmlx5"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // What the two libraries are asked to do is declared once, in libmlx5.h.
 const (
-	depth, messageSize    = C.DEPTH, C.MESSAGE
-	remoteKey, remoteAddr = C.REMOTE_KEY, C.REMOTE_ADDR
+	depth, messageSize              = C.DEPTH, C.MESSAGE
+	remoteKey, remoteAddr           = C.REMOTE_KEY, C.REMOTE_ADDR
+	remoteLID, remoteQP, remoteQKey = C.REMOTE_LID, C.REMOTE_QP, C.REMOTE_QKEY
+	wordSize, addend, timestamp     = C.WORD, C.ADDEND, C.TIMESTAMP
+	burst, burstBatch               = C.BURST, C.MAX_BATCH
 
 	write       work = C.WORK_WRITE
 	inlineWrite work = C.WORK_INLINE
 	recv        work = C.WORK_RECV
+	datagram    work = C.WORK_DATAGRAM
+	sharedRecv  work = C.WORK_SHARED_RECV
+	fetchAdd    work = C.WORK_FETCH_ADD
 )
 
 // withSysfs shows libibverbs a ConnectX-5 whose node has the number of /dev/zero.
@@ -63,36 +72,75 @@ func withSysfs(use func() error) error {
 	return use()
 }
 
-// libmlx5 posts with ibv_post_send or ibv_post_recv, from C.
-type libmlx5 struct{ rig *C.struct_rig }
+// libmlx5 posts with ibv_post_send or its like, from C.
+type libmlx5 struct {
+	rig *C.struct_rig
+	cq  *plainmlx5.CQ
+}
 
-func openLibmlx5(c benchCase) (libmlx5, *adapter, error) {
+func address(p unsafe.Pointer) uint64 { return uint64(uintptr(p)) }
+
+func ring(at unsafe.Pointer, entries, size C.uint32_t) plainmlx5.Ring {
+	return plainmlx5.Ring{Addr: address(at), Entries: int(entries), EntrySize: int(size)}
+}
+
+// openRig makes all that the case needs but QPs.
+func openRig(c benchCase) (libmlx5, error) {
 	// libmlx5 reads this when a device is opened, and its queues remember.
 	if err := os.Setenv("MLX5_SINGLE_THREADED", map[bool]string{false: "0", true: "1"}[c.singleOwner]); err != nil {
-		return libmlx5{}, nil, err
+		return libmlx5{}, err
 	}
 	r := (*C.struct_rig)(C.calloc(1, C.sizeof_struct_rig))
-	if failed, err := C.rig_open(r, C.enum_work(c.work), C.int(c.batch)); failed != nil {
-		libmlx5{r}.close()
-		return libmlx5{}, nil, fmt.Errorf("%s: %w", C.GoString(failed), err)
+	r.work, r.batch, r.timestamps = uint32(c.work), C.int(c.batch), C.bool(c.timestamps)
+	failed, err := C.rig_open(r)
+	if failed != nil {
+		libmlx5{rig: r}.close()
+		return libmlx5{}, fmt.Errorf("%s: %w", C.GoString(failed), err)
+	}
+	return libmlx5{r, &plainmlx5.CQ{Ring: ring(r.raw_cq.buf, r.raw_cq.cqe_cnt, r.raw_cq.cqe_size), Record: address(unsafe.Pointer(r.raw_cq.dbrec))}}, nil
+}
+
+// addQP makes a QP that is ready to send, with the sizes in config.
+func (l libmlx5) addQP(config uverbs.QPConfig) (*adapter, error) {
+	r := l.rig
+	failed, err := C.rig_add_qp(r, C.struct_ibv_qp_cap{
+		max_send_wr: C.uint32_t(config.SendDepth), max_recv_wr: C.uint32_t(config.RecvDepth),
+		max_send_sge: C.uint32_t(config.SendSGEs), max_recv_sge: C.uint32_t(config.RecvSGEs), max_inline_data: C.uint32_t(config.MaxInline),
+	})
+	if failed != nil {
+		return nil, fmt.Errorf("%s: %w", C.GoString(failed), err)
 	}
 	if r.raw_qp.bf.size == 0 {
-		libmlx5{r}.close()
-		return libmlx5{}, nil, errors.New("libmlx5 has not taken a BlueFlame register")
+		return nil, errors.New("libmlx5 has not taken a BlueFlame register")
+	}
+	sq, rq, srq := r.raw_qp.sq, r.raw_qp.rq, r.raw_srq
+	qp := &plainmlx5.QP{
+		Number: uint32(r.qp.qp_num), Index: uint32(r.index), Record: address(unsafe.Pointer(r.raw_qp.dbrec)),
+		SendRing: ring(sq.buf, sq.wqe_cnt, sq.stride), RecvRing: ring(rq.buf, rq.wqe_cnt, rq.stride), SendCQ: l.cq, RecvCQ: l.cq,
+	}
+	if r.srq != nil {
+		// The entries after the first tail are used only after a page fault.
+		qp.SRQ = &plainmlx5.SRQ{Ring: ring(srq.buf, srq.tail+1, srq.stride), Record: address(unsafe.Pointer(srq.dbrec))}
 	}
 	// Sound: the rig is C's memory, and lives until close.
-	message := unsafe.Slice((*byte)(&r.message[0]), messageSize)
-	ring := func(at unsafe.Pointer, entries, size C.uint32_t) plainmlx5.Ring {
-		return plainmlx5.Ring{Addr: uint64(uintptr(at)), Entries: int(entries), EntrySize: int(size)}
+	return newAdapter(qp, work(r.work), unsafe.Slice((*byte)(&r.message[0]), messageSize), C.LOCAL_KEY), nil
+}
+
+// openLibmlx5 makes one QP with the sizes in config.
+func openLibmlx5(c benchCase, config uverbs.QPConfig) (libmlx5, *adapter, error) {
+	l, err := openRig(c)
+	if err != nil {
+		return l, nil, err
 	}
-	cq := &plainmlx5.CQ{
-		Ring: ring(r.raw_cq.buf, r.raw_cq.cqe_cnt, r.raw_cq.cqe_size), Record: uint64(uintptr(unsafe.Pointer(r.raw_cq.dbrec))),
+	if c.work == fetchAdd {
+		// libmlx5 would leave room for inline data after an atomic's operands.
+		config.MaxInline = 0
 	}
-	sq, rq := r.raw_qp.sq, r.raw_qp.rq
-	return libmlx5{r}, newAdapter(&plainmlx5.QP{
-		Number: uint32(r.qp.qp_num), Index: uint32(r.index), Record: uint64(uintptr(unsafe.Pointer(r.raw_qp.dbrec))),
-		SendRing: ring(sq.buf, sq.wqe_cnt, sq.stride), RecvRing: ring(rq.buf, rq.wqe_cnt, rq.stride), SendCQ: cq, RecvCQ: cq,
-	}, c.work, message, C.LOCAL_KEY), nil
+	a, err := l.addQP(config)
+	if err != nil {
+		l.close()
+	}
+	return l, a, err
 }
 
 func (l libmlx5) close() {
@@ -106,8 +154,17 @@ func timed(nanoseconds C.int64_t) (time.Duration, bool) {
 
 func (l libmlx5) number(firstID uint64)       { C.rig_number(l.rig, C.uint64_t(firstID)) }
 func (l libmlx5) post() (time.Duration, bool) { return timed(C.time_post(l.rig)) }
-func (l libmlx5) poll() (time.Duration, bool) { return timed(C.time_poll(l.rig)) }
 func (libmlx5) idle() time.Duration           { return time.Duration(C.time_nothing()) }
+
+func (l libmlx5) poll() (time.Duration, bool) {
+	if l.rig.timestamps {
+		// ibv_poll_cq gives none.
+		return timed(C.time_start_poll(l.rig))
+	}
+	return timed(C.time_poll(l.rig))
+}
+
+func timeSpinlock() time.Duration { return time.Duration(C.time_spinlock()) }
 
 // libmlx5WR posts with ibv_wr_*.
 type libmlx5WR struct{ libmlx5 }
@@ -127,15 +184,22 @@ func (shim) idle() time.Duration { return timeNothing() }
 
 func (s shim) post() (time.Duration, bool) {
 	r := s.rig
-	qp, batch, sends, recvs, badSend, badRecv := r.qp, int(r.batch), &r.sends[0], &r.recvs[0], &r.bad_send, &r.bad_recv
+	qp, srq, batch, sends, recvs, badSend, badRecv := r.qp, r.srq, int(r.batch), &r.sends[0], &r.recvs[0], &r.bad_send, &r.bad_recv
 	start := now()
-	if work(r.work) == recv {
+	switch work(r.work) {
+	case recv:
 		for n := 0; n < depth; n += batch {
 			if C.ibv_post_recv(qp, recvs, badRecv) != 0 {
 				return 0, false
 			}
 		}
-	} else {
+	case sharedRecv:
+		for n := 0; n < depth; n += batch {
+			if C.ibv_post_srq_recv(srq, recvs, badRecv) != 0 {
+				return 0, false
+			}
+		}
+	default:
 		for n := 0; n < depth; n += batch {
 			if C.ibv_post_send(qp, sends, badSend) != 0 {
 				return 0, false
@@ -161,4 +225,28 @@ func (s shim) poll() (time.Duration, bool) {
 		}
 	}
 	return now() - start, true
+}
+
+// libmlx5Crowd is many QPs of libmlx5 on one CQ.
+type libmlx5Crowd struct {
+	libmlx5
+	qps []*C.struct_ibv_qp
+}
+
+func (l *libmlx5Crowd) join(config uverbs.QPConfig) (*adapter, error) {
+	a, err := l.addQP(config)
+	l.qps = append(l.qps, l.rig.qp)
+	return a, err
+}
+
+func (l *libmlx5Crowd) write(member int) bool {
+	l.rig.sends[0].wr_id, l.rig.sends[0].next = C.uint64_t(member), nil
+	return C.ibv_post_send(l.qps[member], &l.rig.sends[0], &l.rig.bad_send) == 0
+}
+
+func (l *libmlx5Crowd) pollBurst() (time.Duration, bool) { return timed(C.time_burst(l.rig)) }
+
+func (l *libmlx5Crowd) polled(i, member int) bool {
+	wc := &l.rig.wcs[i]
+	return wc.status == C.IBV_WC_SUCCESS && wc.wr_id == C.uint64_t(member) && wc.qp_num == l.qps[member].qp_num
 }

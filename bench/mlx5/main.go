@@ -30,17 +30,15 @@ type options struct {
 	rows         *regexp.Regexp
 	duration     time.Duration
 	profile, svg string
-	literals     bool
 }
 
 func main() {
 	log.SetFlags(0)
 	o := options{rows: regexp.MustCompile("")}
 	flag.TextVar(o.rows, "rows", regexp.MustCompile(""), "run only the rows that match this `regexp`, such as 'single.*16, RECV', QPs or memory")
-	flag.DurationVar(&o.duration, "time", 4*time.Second, "how long to compare the libraries, over all rows")
+	flag.DurationVar(&o.duration, "time", 8*time.Second, "how long to compare the libraries, over all rows")
 	flag.StringVar(&o.profile, "cpuprofile", "", "write a CPU profile to `file`")
 	flag.StringVar(&o.svg, "svg", "", "write a chart of the summary to `file`")
-	flag.BoolVar(&o.literals, "literals", false, "have Go assign a whole literal to each send inside the timed part")
 	flag.Parse()
 	if err := withSysfs(func() error { return run(os.Stdout, o) }); err != nil {
 		log.Fatal(err)
@@ -59,36 +57,59 @@ func run(w io.Writer, o options) error {
 		}
 		defer pprof.StopCPUProfile()
 	}
-	cases := slices.DeleteFunc(allCases(), func(c benchCase) bool { return !o.rows.MatchString(c.String()) })
-	for i := range cases {
-		cases[i].literals = o.literals
-	}
-	if len(cases) > 0 {
-		results, err := compare(cases, o.duration)
-		if err != nil {
-			return err
-		}
-		printResults(w, results)
-		if o.svg != "" {
-			if err := os.WriteFile(o.svg, chart(results), 0o644); err != nil {
-				return err
-			}
-		}
-	}
-	if err := printPollCosts(w, o); err != nil {
+	results, err := measure(o)
+	if err != nil {
 		return err
 	}
+	printResults(w, results)
+	if o.svg != "" {
+		// The chart is of post and poll together.
+		charted := slices.DeleteFunc(results, func(r result) bool { return r.Target == 0 || r.API == "" })
+		if err := os.WriteFile(o.svg, chart(charted), 0o644); err != nil {
+			return err
+		}
+	}
 	return printFootprints(w, o)
+}
+
+// measure compares the libraries in the chosen rows.
+func measure(o options) ([]result, error) {
+	cases := slices.DeleteFunc(allCases(), func(c benchCase) bool { return !o.rows.MatchString(c.name) })
+	results, err := compare(cases, o.duration)
+	if err != nil {
+		return nil, err
+	}
+	for _, c := range crowdCases {
+		if !o.rows.MatchString(c.name()) {
+			continue
+		}
+		r, err := compareCrowds(c, o.duration/8)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", c.name(), err)
+		}
+		results = append(results, r)
+	}
+	return results, nil
 }
 
 func printResults(w io.Writer, results []result) {
 	fmt.Fprintln(w, "case\tGo ns\tC ns\tratio\ttarget")
 	for _, r := range results {
-		fmt.Fprintf(w, "%v\t%.1f\t%.1f\t%.2f\t%.2f\n", r.benchCase, r.goverbs.total(), r.c.total(), r.goverbs.total()/r.c.total(), r.target())
+		if r.Target != 0 {
+			fmt.Fprintf(w, "%s\t%.1f\t%.1f\t%.2f\t%.2f\n", r.Name, r.Go.total(), r.C.total(), r.ratio(), r.Target)
+		}
+	}
+	fmt.Fprintln(w, "\ncase\tGo ns\tC ns\tratio")
+	for _, r := range results {
+		if r.Target == 0 {
+			fmt.Fprintf(w, "%s\t%.1f\t%.1f\t%.2f\n", r.Name, r.Go.total(), r.C.total(), r.ratio())
+		}
 	}
 	fmt.Fprintln(w, "\ncase\tGo post\tC post\tratio\tGo poll\tC poll\tratio\tcgo post\tcgo poll\tibv_start_poll\tC posts with")
 	for _, r := range results {
-		fmt.Fprintf(w, "%v\t%.1f\t%.1f\t%.2f\t%.1f\t%.1f\t%.2f\t%.1f\t%.1f\t%.1f\t%s\n", r.benchCase,
-			r.goverbs.post, r.c.post, r.goverbs.post/r.c.post, r.goverbs.poll, r.c.poll, r.goverbs.poll/r.c.poll, r.cgo.post, r.cgo.poll, r.lazy.poll, r.api)
+		if r.API != "" {
+			fmt.Fprintf(w, "%s\t%.1f\t%.1f\t%.2f\t%.1f\t%.1f\t%.2f\t%.1f\t%.1f\t%.1f\t%s\n", r.Name,
+				r.Go.Post, r.C.Post, r.Go.Post/r.C.Post, r.Go.Poll, r.C.Poll, r.Go.Poll/r.C.Poll, r.Cgo.Post, r.Cgo.Poll, r.Lazy.Poll, r.API)
+		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -28,7 +29,7 @@ func TestEveryRowRuns(t *testing.T) {
 		t.Fatal(err)
 	}
 	tables := strings.Split(strings.TrimSpace(output.String()), "\n\n")
-	wantRows := []int{12, 12, 3, 2}
+	wantRows := []int{25, 12, 34, 2}
 	if len(tables) != len(wantRows) {
 		t.Fatalf("want %d tables:\n%s", len(wantRows), &output)
 	}
@@ -46,38 +47,80 @@ func TestEveryRowRuns(t *testing.T) {
 	}
 }
 
-func TestFaultsAreCaught(t *testing.T) {
-	completeAll := func(c *contender, outcome plainmlx5.Syndrome) {
-		for send, ok := c.adapter.qp.TakeSend(); ok; send, ok = c.adapter.qp.TakeSend() {
-			if err := c.adapter.qp.CompleteSend(send, outcome); err != nil {
-				t.Error(err)
-			}
+// completeAll completes whatever is posted, without looking at it.
+func completeAll(t *testing.T, a *adapter, outcome plainmlx5.Syndrome) {
+	t.Helper()
+	for send, ok := a.qp.TakeSend(); ok; send, ok = a.qp.TakeSend() {
+		if err := a.qp.CompleteSend(send, outcome); err != nil {
+			t.Error(err)
 		}
 	}
-	polls := func(c *contender) bool {
+	for recv, ok := a.qp.TakeRecv(); ok; recv, ok = a.qp.TakeRecv() {
+		if err := a.qp.CompleteRecv(recv, messageSize, outcome); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+func TestFaultsAreCaught(t *testing.T) {
+	polls := func(c *contender, outcome plainmlx5.Syndrome) bool {
+		completeAll(t, c.adapter, outcome)
 		_, ok := c.poll()
 		return ok
 	}
 	// Each follows the post of a full queue, and reports whether all seemed well.
-	for name, passes := range map[string]func(*contender) bool{
-		"no completions": polls,
-		"wrong status":   func(c *contender) bool { completeAll(c, plainmlx5.Flushed); return polls(c) },
-		"wrong ID":       func(c *contender) bool { completeAll(c, plainmlx5.Success); c.number(depth); return polls(c) },
-		"wrong entry":    func(c *contender) bool { c.adapter.want[0]++; return c.adapter.complete() == nil },
-		"not polled":     func(c *contender) bool { completeAll(c, plainmlx5.Success); return c.adapter.settled() == nil },
+	faults := map[string]func(*contender) bool{
+		"none":            func(c *contender) bool { return polls(c, plainmlx5.Success) && c.adapter.settled() == nil },
+		"no completions":  func(c *contender) bool { _, ok := c.poll(); return ok },
+		"wrong status":    func(c *contender) bool { return polls(c, plainmlx5.Flushed) },
+		"wrong ID":        func(c *contender) bool { c.number(depth); return polls(c, plainmlx5.Success) },
+		"wrong timestamp": func(c *contender) bool { c.adapter.qp.SendCQ.Clock++; return polls(c, plainmlx5.Success) },
+		"wrong entry":     func(c *contender) bool { c.adapter.want[0]++; return c.adapter.complete() == nil },
+		"not taken":       func(c *contender) bool { return c.adapter.settled() == nil },
+		"not polled": func(c *contender) bool {
+			completeAll(t, c.adapter, plainmlx5.Success)
+			return c.adapter.settled() == nil
+		},
+	}
+	for _, benchCase := range allCases() {
+		for fault, passes := range faults {
+			r := row{benchCase: benchCase}
+			if err := r.open(); err != nil {
+				t.Fatal(err)
+			}
+			harmless := fault == "none" || fault == "wrong timestamp" && !r.timestamps
+			for _, c := range r.contenders {
+				c.number(0)
+				if _, ok := c.post(); !ok {
+					t.Errorf("%s: %s: a request was refused", r.name, c.name)
+				} else if passes(c) != harmless {
+					t.Errorf("%s: %s: with the fault %q, passed is %t", r.name, c.name, fault, !harmless)
+				}
+			}
+			r.close()
+		}
+	}
+}
+
+func TestFaultsAmongManyQPsAreCaught(t *testing.T) {
+	turns := slices.Repeat([]int{0, 1}, burst/2)
+	for fault, cause := range map[string]func(a, b *adapter){
+		"wrong entry": func(a, _ *adapter) { a.want[0]++ },
+		"wrong QP":    func(a, b *adapter) { *a, *b = *b, *a },
 	} {
-		r := row{benchCase: benchCase{batch: 16, work: write}}
-		if err := r.open(); err != nil {
+		both, err := openCrowds(2)
+		if err != nil {
 			t.Fatal(err)
 		}
-		for _, c := range r.contenders {
-			c.number(0)
-			if _, ok := c.post(); !ok {
-				t.Errorf("%s: a request was refused", c.name)
-			} else if passes(c) {
-				t.Errorf("%s: %s went unnoticed", c.name, name)
+		for _, c := range both {
+			if err := c.pass(turns, turns); err != nil {
+				t.Errorf("%s: %v", c.name, err)
 			}
-			c.close()
+			cause(c.adapters[0], c.adapters[1])
+			if c.pass(turns, turns) == nil {
+				t.Errorf("%s: %s went unnoticed", c.name, fault)
+			}
 		}
+		both.close()
 	}
 }

@@ -10,47 +10,6 @@ import (
 	"time"
 )
 
-type work int
-
-func (w work) String() string {
-	return [...]string{write: "WRITE", inlineWrite: "inline WRITE", recv: "RECV"}[w]
-}
-
-type benchCase struct {
-	singleOwner bool
-	batch       int
-	work        work
-	// literals has Go write each send anew as it posts, as ibv_wr_* must.
-	literals bool
-}
-
-func allCases() (cases []benchCase) {
-	for _, singleOwner := range []bool{true, false} {
-		for _, batch := range []int{1, 16} {
-			for _, w := range []work{write, inlineWrite, recv} {
-				cases = append(cases, benchCase{singleOwner: singleOwner, batch: batch, work: w})
-			}
-		}
-	}
-	return cases
-}
-
-func (c benchCase) String() string {
-	mode := "locked"
-	if c.singleOwner {
-		mode = "single owner"
-	}
-	return fmt.Sprintf("%s, batch %d, %v", mode, c.batch, c.work)
-}
-
-// target is the most that post and poll should cost, as a share of libmlx5's.
-func (c benchCase) target() float64 {
-	if !c.singleOwner && c.batch == 1 {
-		return 1
-	}
-	return 0.65
-}
-
 // library is one way to do the work of a case. Each reads the clock itself, so
 // that C does not pay for being called from Go.
 type library interface {
@@ -84,6 +43,11 @@ func (s samples) low() float64 {
 	return float64(s[len(s)/20])
 }
 
+func (s samples) median() float64 {
+	slices.Sort(s)
+	return float64(s[len(s)/2])
+}
+
 // contender is a library with its adapter and its times so far.
 type contender struct {
 	name string
@@ -114,19 +78,24 @@ func (c *contender) round() error {
 }
 
 // cost is in nanoseconds for each request.
-type cost struct{ post, poll float64 }
+type cost struct{ Post, Poll float64 }
 
-func (c cost) total() float64 { return c.post + c.poll }
+func (c cost) total() float64 { return c.Post + c.Poll }
 
 func (c *contender) cost() cost {
+	if c == nil {
+		return cost{}
+	}
 	return cost{(c.posts.low() - c.idles.low()) / depth, (c.polls.low() - c.idles.low()) / depth}
 }
 
-// row is a case with its contenders: goverbs, the cgo shim, the lazy poll, then
-// C's ways to post.
+// row is a case with its contenders.
 type row struct {
 	benchCase
 	contenders []*contender
+	// These are among the contenders. With timestamps there is no cgo or lazy.
+	ours, cgo, lazy *contender
+	waysToPost      []*contender
 }
 
 func (r *row) open() error {
@@ -134,41 +103,50 @@ func (r *row) open() error {
 	if err != nil {
 		return err
 	}
-	r.contenders = []*contender{{name: "goverbs", library: ours, adapter: adapter}}
-	add := func(name string, wrap func(libmlx5) library) error {
-		theirs, a, err := openLibmlx5(r.benchCase)
-		if err != nil {
-			return err
+	r.ours = &contender{name: "goverbs", library: ours, adapter: adapter}
+	r.contenders = []*contender{r.ours}
+	add := func(name string, wrap func(libmlx5) library) *contender {
+		theirs, a, failure := openLibmlx5(r.benchCase, ours.qp.Config())
+		if failure != nil {
+			err = cmp.Or(err, failure)
+			return nil
 		}
-		r.contenders = append(r.contenders, &contender{name: name, library: wrap(theirs), adapter: a})
-		if a.shape() != adapter.shape() {
-			return fmt.Errorf("the rings differ: ours are %v, and libmlx5's %v", adapter.shape(), a.shape())
-		}
-		return nil
+		c := &contender{name: name, library: wrap(theirs), adapter: a}
+		r.contenders = append(r.contenders, c)
+		err = cmp.Or(err, adapter.sameShape(a))
+		return c
 	}
-	plain := func(l libmlx5) library { return l }
-	if err := errors.Join(
-		add("cgo", func(l libmlx5) library { return shim{l} }),
-		add("ibv_start_poll", func(l libmlx5) library { return libmlx5Lazy{l} }),
-	); err != nil {
-		return err
+	if !r.timestamps {
+		r.cgo = add("cgo", func(l libmlx5) library { return shim{l} })
+		r.lazy = add("ibv_start_poll", func(l libmlx5) library { return libmlx5Lazy{l} })
 	}
-	if r.work == recv {
-		return add("ibv_post_recv", plain)
+	call := cmp.Or(map[work]string{recv: "ibv_post_recv", sharedRecv: "ibv_post_srq_recv"}[r.work], "ibv_post_send")
+	r.waysToPost = append(r.waysToPost, add(call, func(l libmlx5) library { return l }))
+	if !r.work.receives() {
+		r.waysToPost = append(r.waysToPost, add("ibv_wr_*", func(l libmlx5) library { return libmlx5WR{l} }))
 	}
-	return errors.Join(add("ibv_post_send", plain), add("ibv_wr_*", func(l libmlx5) library { return libmlx5WR{l} }))
+	return err
 }
 
-// result is what a case cost. C is libmlx5 with its cheaper way to post, and ibv_poll_cq.
-type result struct {
-	benchCase
-	goverbs, cgo, lazy, c cost
-	api                   string
+func (r *row) close() {
+	for _, c := range r.contenders {
+		c.close()
+	}
 }
+
+// result is what a case cost. C is libmlx5 with its cheaper way to post, API.
+type result struct {
+	Name             string
+	Target           float64
+	Go, Cgo, Lazy, C cost
+	API              string
+}
+
+func (r result) ratio() float64 { return r.Go.total() / r.C.total() }
 
 func (r *row) result() result {
-	best := slices.MinFunc(r.contenders[3:], func(a, b *contender) int { return cmp.Compare(a.cost().total(), b.cost().total()) })
-	return result{r.benchCase, r.contenders[0].cost(), r.contenders[1].cost(), r.contenders[2].cost(), best.cost(), best.name}
+	best := slices.MinFunc(r.waysToPost, func(a, b *contender) int { return cmp.Compare(a.cost().total(), b.cost().total()) })
+	return result{Name: r.name, Target: r.target, Go: r.ours.cost(), Cgo: r.cgo.cost(), Lazy: r.lazy.cost(), C: best.cost(), API: best.name}
 }
 
 // roundsPerTrial is enough to warm the caches, and short of a time slice.
@@ -180,18 +158,16 @@ func compare(cases []benchCase, duration time.Duration) ([]result, error) {
 	rows := make([]row, len(cases))
 	defer func() {
 		for _, r := range rows {
-			for _, c := range r.contenders {
-				c.close()
-			}
+			r.close()
 		}
 	}()
 	for i, c := range cases {
 		rows[i].benchCase = c
 		if err := rows[i].open(); err != nil {
-			return nil, fmt.Errorf("%v: %w", c, err)
+			return nil, fmt.Errorf("%s: %w", c.name, err)
 		}
 	}
-	for end, more := now()+duration, true; more; more = now() < end {
+	for end, more := now()+duration, len(rows) > 0; more; more = now() < end {
 		for _, r := range rows {
 			if err := r.trial(); err != nil {
 				return nil, err
@@ -209,7 +185,7 @@ func (r *row) trial() error {
 	for _, c := range r.contenders {
 		for range roundsPerTrial {
 			if err := c.round(); err != nil {
-				return fmt.Errorf("%v: %s: %w", r.benchCase, c.name, err)
+				return fmt.Errorf("%s: %s: %w", r.name, c.name, err)
 			}
 		}
 	}

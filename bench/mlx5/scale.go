@@ -5,159 +5,175 @@ package main
 import (
 	"errors"
 	"fmt"
-	"io"
 	"math/rand/v2"
-	"os"
-	"runtime"
 	"slices"
 	"time"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// burst is how many completions are polled at a stretch. One QP of the default
-// depth can supply them.
-const burst, pollBatch = 128, 16
-
-// member is one of many QPs on a CQ.
-type member struct {
-	qp      *uverbs.QP
-	adapter *adapter
+// crowdCase is a number of QPs of the default configuration on one locked CQ.
+type crowdCase struct {
+	qps    int
+	target float64
 }
 
-// pollCost returns Poll's nanoseconds for each completion, with so many QPs of the
-// default configuration on one CQ.
-func pollCost(qps int, duration time.Duration) (float64, error) {
-	h, err := openHost(false)
+var crowdCases = []crowdCase{{qps: 1}, {qps: 1000}, {qps: 10000, target: 0.8}}
+
+func (c crowdCase) name() string { return fmt.Sprintf("poll, QPs on one CQ: %d", c.qps) }
+
+// crowd is one library's QPs on a CQ. Its members are numbered as they join.
+type crowd interface {
+	join(config uverbs.QPConfig) (*adapter, error)
+	// write posts a write whose ID is the member's number.
+	write(member int) bool
+	// pollBurst reports false at a wrong count.
+	pollBurst() (time.Duration, bool)
+	// polled reports whether completion i of the burst is the success of the member's write.
+	polled(i, member int) bool
+	idle() time.Duration
+	close()
+}
+
+type goverbsCrowd struct {
+	*host
+	qps []*uverbs.QP
+	wcs [burst]uverbs.Completion
+}
+
+func (g *goverbsCrowd) join(config uverbs.QPConfig) (*adapter, error) {
+	qp, err := g.connect(config)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
-	defer h.close()
-	members := make([]member, qps)
-	for i := range members {
-		if members[i].qp, err = h.connect(uverbs.QPConfig{}); err != nil {
-			return 0, err
-		}
-		members[i].adapter = h.adapter(members[i].qp, write)
-	}
-	// Each QP has a turn, and some have more, so that the bursts are whole.
-	turns := slices.Repeat(members, burst/qps+2)[:(qps+burst-1)/burst*burst]
-	random := rand.New(rand.NewPCG(1, 1))
-	var passes, idles samples
-	for end, more := now()+duration, true; more; more = now() < end {
-		elapsed, err := h.pass(turns, random)
-		if err != nil {
-			return 0, err
-		}
-		passes, idles = append(passes, elapsed), append(idles, timeNothing())
-	}
-	return passes.low()/float64(len(turns)) - idles.low()/burst, nil
+	g.qps = append(g.qps, qp)
+	return g.adapter(qp, write), nil
 }
 
-// pass posts a write for every turn, and returns the time in Poll. The writes
-// complete in another order, so that neither posting nor prefetching warms the cache.
-func (h *host) pass(turns []member, random *rand.Rand) (elapsed time.Duration, err error) {
-	for _, m := range turns {
-		wr := uverbs.SendWR{ID: uint64(m.qp.Number()), Op: uverbs.OpWrite, Local: h.mr.Slice(0, messageSize), Remote: remote}
-		if _, err := m.qp.PostSend(wr); err != nil {
-			return 0, err
-		}
-	}
-	random.Shuffle(len(turns), func(i, j int) { turns[i], turns[j] = turns[j], turns[i] })
-	var wcs [burst]uverbs.Completion
-	for some := range slices.Chunk(turns, burst) {
-		for _, m := range some {
-			if err := m.adapter.complete(); err != nil {
-				return 0, err
-			}
-		}
-		start := now()
-		for n := 0; n < burst; n += pollBatch {
-			if found, err := h.cq.Poll(wcs[n:][:pollBatch]); found != pollBatch {
-				return 0, errors.Join(fmt.Errorf("a poll gave %d completions, not %d", found, pollBatch), err)
-			}
-		}
-		elapsed += now() - start
-		for i, wc := range wcs {
-			if want := some[i].qp.Number(); wc.Status != uverbs.StatusSuccess || wc.QP != want || wc.ID != uint64(want) {
-				return 0, fmt.Errorf("the completion for QP %d is %+v", want, wc)
-			}
-		}
-	}
-	return elapsed, nil
+func (g *goverbsCrowd) write(member int) bool {
+	return g.qps[member].Write(uint64(member), g.mr.Slice(0, messageSize), remote) == nil
 }
 
-func printPollCosts(w io.Writer, o options) error {
-	header := "\ncase\tGo poll ns\n"
-	for _, qps := range []int{1, 1000, 10000} {
-		name := fmt.Sprintf("QPs on one CQ: %d", qps)
-		if !o.rows.MatchString(name) {
-			continue
+func (g *goverbsCrowd) pollBurst() (time.Duration, bool) {
+	cq := g.cq
+	start := now()
+	for n := 0; n < burst; n += burstBatch {
+		if found, err := cq.Poll(g.wcs[n:][:burstBatch]); err != nil || found != burstBatch {
+			return 0, false
 		}
-		cost, err := pollCost(qps, o.duration/10)
-		if err != nil {
-			return fmt.Errorf("%s: %w", name, err)
+	}
+	return now() - start, true
+}
+
+func (g *goverbsCrowd) polled(i, member int) bool {
+	wc := &g.wcs[i]
+	return wc.Status == uverbs.StatusSuccess && wc.ID == uint64(member) && wc.QP == g.qps[member].Number()
+}
+
+// crowdContender is a crowd with its adapters and its times so far.
+type crowdContender struct {
+	name string
+	crowd
+	adapters      []*adapter
+	bursts, idles samples
+}
+
+// pass posts writes on the members in one order, and completes and polls them in another.
+func (c *crowdContender) pass(posting, completing []int) error {
+	for _, member := range posting {
+		if !c.write(member) {
+			return errors.New("a request was refused")
 		}
-		fmt.Fprintf(w, "%s%s\t%.1f\n", header, name, cost)
-		header = ""
+	}
+	for members := range slices.Chunk(completing, burst) {
+		for _, member := range members {
+			if err := c.adapters[member].complete(); err != nil {
+				return err
+			}
+		}
+		polling, ok := c.pollBurst()
+		for i, member := range members {
+			ok = ok && c.polled(i, member)
+		}
+		if !ok {
+			return errors.New("a poll gave the wrong count, ID, QP or status")
+		}
+		c.bursts, c.idles = append(c.bursts, polling), append(c.idles, c.idle())
 	}
 	return nil
 }
 
-// footprint is a QP's memory in bytes, without the kernel's and the adapter's.
-// The rings take whole pages.
-type footprint struct{ heap, rings, pages int }
+// crowds are goverbs and libmlx5, with QPs of the same shape.
+type crowds [2]*crowdContender
 
-func measureFootprint(config uverbs.QPConfig) (f footprint, err error) {
-	const qps = 1024
-	h, err := openHost(false)
+func openCrowds(qps int) (crowds, error) {
+	h, err := openHost(uverbs.CQConfig{})
 	if err != nil {
-		return f, err
+		return crowds{}, err
 	}
-	defer h.close()
-	before := liveHeap()
+	l, err := openRig(benchCase{work: write, batch: burstBatch})
+	if err != nil {
+		h.close()
+		return crowds{}, err
+	}
+	ours := &goverbsCrowd{host: h}
+	both := crowds{{name: "goverbs", crowd: ours}, {name: "libmlx5", crowd: &libmlx5Crowd{libmlx5: l}}}
+	err = both[0].grow(qps, uverbs.QPConfig{})
+	if err == nil {
+		err = both[1].grow(qps, ours.qps[0].Config())
+	}
+	if err == nil {
+		err = both[0].adapters[0].sameShape(both[1].adapters[0])
+	}
+	if err != nil {
+		both.close()
+	}
+	return both, err
+}
+
+func (c *crowdContender) grow(qps int, config uverbs.QPConfig) error {
 	for range qps {
-		qp, err := h.connect(config)
+		a, err := c.join(config)
 		if err != nil {
-			return f, err
+			return err
 		}
-		plain := h.plain.QP(uint32(qp.Number()))
-		f.rings = plain.SendRing.Size() + plain.RecvRing.Size()
-	}
-	// The pretended kernel's records are on the heap too, and do not count.
-	h.plain.Forget()
-	page := os.Getpagesize()
-	f.heap, f.pages = (liveHeap()-before)/qps, (f.rings+page-1)/page*page
-	return f, nil
-}
-
-func liveHeap() int {
-	// The second collection frees what pools held.
-	runtime.GC()
-	runtime.GC()
-	var stats runtime.MemStats
-	runtime.ReadMemStats(&stats)
-	return int(stats.HeapAlloc)
-}
-
-func printFootprints(w io.Writer, o options) error {
-	header := "\ncase\tGo heap bytes\tring bytes\tin whole pages\n"
-	for _, c := range []struct {
-		name   string
-		config uverbs.QPConfig
-	}{
-		{"memory per QP: default", uverbs.QPConfig{}},
-		{"memory per QP: smallest", uverbs.QPConfig{SendDepth: 1, RecvDepth: 1, SendSGEs: 1, RecvSGEs: 1, MaxInline: 1}},
-	} {
-		if !o.rows.MatchString(c.name) {
-			continue
-		}
-		f, err := measureFootprint(c.config)
-		if err != nil {
-			return fmt.Errorf("%s: %w", c.name, err)
-		}
-		fmt.Fprintf(w, "%s%s\t%d\t%d\t%d\n", header, c.name, f.heap, f.rings, f.pages)
-		header = ""
+		c.adapters = append(c.adapters, a)
 	}
 	return nil
+}
+
+func (both crowds) close() {
+	for _, c := range both {
+		c.close()
+	}
+}
+
+// compareCrowds times Poll alone. Both libraries see the same orders, which are
+// random, so that neither posting nor prefetching warms the cache.
+func compareCrowds(c crowdCase, duration time.Duration) (result, error) {
+	both, err := openCrowds(c.qps)
+	if err != nil {
+		return result{}, err
+	}
+	defer both.close()
+	// Each QP has a turn, and some have more, so that the bursts are whole.
+	turns := make([]int, (c.qps+burst-1)/burst*burst)
+	for i := range turns {
+		turns[i] = i % c.qps
+	}
+	random := rand.New(rand.NewPCG(1, 1))
+	for end, more := now()+duration, true; more; more = now() < end {
+		posting := slices.Clone(turns)
+		random.Shuffle(len(turns), func(i, j int) { turns[i], turns[j] = turns[j], turns[i] })
+		for _, contender := range both {
+			if err := contender.pass(posting, turns); err != nil {
+				return result{}, fmt.Errorf("%s: %w", contender.name, err)
+			}
+		}
+	}
+	// The cheapest bursts are those that happened to find their QPs in the cache.
+	costOf := func(c *crowdContender) cost {
+		return cost{Poll: (c.bursts.median() - c.idles.median()) / burst}
+	}
+	return result{Name: c.name(), Target: c.target, Go: costOf(both[0]), C: costOf(both[1])}, nil
 }
