@@ -28,6 +28,8 @@ static bool is_node(int fd)
 }
 
 int stat(const char *path, struct stat *result) { return fstatat(AT_FDCWD, redirect(path), result, 0); }
+// A library that was built for a glibc before 2.33 calls this for stat.
+int __xstat(int version, const char *path, struct stat *result) { return stat(path, result); }
 int __open_2(const char *path, int flags) { return openat(AT_FDCWD, redirect(path), flags, 0600); }
 int open(const char *path, int flags, ...) { return __open_2(path, flags); }
 

@@ -52,7 +52,13 @@ const char *rig_open(struct rig *r)
 		return "ibv_open_device";
 	if (!(r->pd = ibv_alloc_pd(r->context)))
 		return "ibv_alloc_pd";
-	struct ibv_cq_init_attr_ex config = {.cqe = DEPTH, .wc_flags = r->timestamps ? IBV_WC_EX_WITH_COMPLETION_TIMESTAMP : 0};
+	struct ibv_cq_init_attr_ex config = {
+		.cqe = DEPTH,
+		.wc_flags = r->timestamps ? IBV_WC_EX_WITH_COMPLETION_TIMESTAMP : 0,
+		// This spares ibv_start_poll even the check that MLX5_SINGLE_THREADED leaves.
+		.flags = r->single_owner ? IBV_CREATE_CQ_ATTR_SINGLE_THREADED : 0,
+		.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
+	};
 	if (!(r->cqx = ibv_create_cq_ex(r->context, &config)))
 		return "ibv_create_cq_ex";
 	r->cq = ibv_cq_ex_to_cq(r->cqx);

@@ -91,7 +91,7 @@ func openRig(c benchCase) (libmlx5, error) {
 		return libmlx5{}, err
 	}
 	r := (*C.struct_rig)(C.calloc(1, C.sizeof_struct_rig))
-	r.work, r.batch, r.timestamps = uint32(c.work), C.int(c.batch), C.bool(c.timestamps)
+	r.work, r.batch, r.single_owner, r.timestamps = uint32(c.work), C.int(c.batch), C.bool(c.singleOwner), C.bool(c.timestamps)
 	failed, err := C.rig_open(r)
 	if failed != nil {
 		libmlx5{rig: r}.close()
@@ -241,7 +241,8 @@ func (l *libmlx5Crowd) join(config uverbs.QPConfig) (*adapter, error) {
 
 func (l *libmlx5Crowd) write(member int) bool {
 	l.rig.sends[0].wr_id, l.rig.sends[0].next = C.uint64_t(member), nil
-	return C.ibv_post_send(l.qps[member], &l.rig.sends[0], &l.rig.bad_send) == 0
+	errno := C.ibv_post_send(l.qps[member], &l.rig.sends[0], &l.rig.bad_send)
+	return errno == 0
 }
 
 func (l *libmlx5Crowd) pollBurst() (time.Duration, bool) { return timed(C.time_burst(l.rig)) }

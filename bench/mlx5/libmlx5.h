@@ -15,7 +15,7 @@ enum { BURST = 128 };
 struct rig {
 	enum work work;
 	int batch;
-	bool timestamps;
+	bool single_owner, timestamps;
 
 	struct ibv_context *context;
 	struct ibv_pd *pd;
@@ -42,7 +42,7 @@ struct rig {
 // The user index in the latest command that created a QP.
 extern uint32_t created_index;
 
-// These return the name of the call that failed, or NULL. Set the rig's first three fields before.
+// These return the name of the call that failed, or NULL. Set the rig's first four fields before.
 const char *rig_open(struct rig *r);
 const char *rig_add_qp(struct rig *r, struct ibv_qp_cap sizes);
 

@@ -3,7 +3,10 @@
 package main
 
 import (
+	"debug/elf"
 	"encoding/xml"
+	"errors"
+	"fmt"
 	"log"
 	"os"
 	"path/filepath"
@@ -16,6 +19,11 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	// A run against another rdma-core starts this program again.
+	if slices.Contains(os.Args, "-json") {
+		main()
+		return
+	}
 	if err := withSysfs(func() error { m.Run(); return nil }); err != nil {
 		log.Fatal(err)
 	}
@@ -29,7 +37,7 @@ func TestEveryRowRuns(t *testing.T) {
 		t.Fatal(err)
 	}
 	tables := strings.Split(strings.TrimSpace(output.String()), "\n\n")
-	wantRows := []int{25, 12, 34, 2}
+	wantRows := []int{25, 12, 34, 37, 3, 2}
 	if len(tables) != len(wantRows) {
 		t.Fatalf("want %d tables:\n%s", len(wantRows), &output)
 	}
@@ -44,6 +52,55 @@ func TestEveryRowRuns(t *testing.T) {
 	}
 	if err := xml.Unmarshal(drawn, new(struct{})); err != nil {
 		t.Errorf("the chart is not XML: %v", err)
+	}
+}
+
+// prefixWith makes a prefix whose libmlx5 has these contents, and is of release 99.1.
+func prefixWith(t *testing.T, library []byte) string {
+	t.Helper()
+	const name = "libmlx5.so.1.2.99.1"
+	prefix := filepath.Join(t.TempDir(), "a prefix")
+	dir := filepath.Join(prefix, "lib")
+	if err := errors.Join(
+		os.MkdirAll(dir, 0o755), os.WriteFile(filepath.Join(dir, name), library, 0o644), os.Symlink(name, filepath.Join(dir, "libmlx5.so.1")),
+	); err != nil {
+		t.Fatal(err)
+	}
+	return prefix
+}
+
+func TestAnotherRelease(t *testing.T) {
+	system, err := measureHere(options{rows: regexp.MustCompile("^$")})
+	if err != nil {
+		t.Fatal(err)
+	}
+	library, err := os.ReadFile(system.Library)
+	if err != nil {
+		t.Fatal(err)
+	}
+	// The loader skips a file of the other word size.
+	foreign := slices.Clone(library)
+	foreign[elf.EI_CLASS] ^= byte(elf.ELFCLASS32 ^ elf.ELFCLASS64)
+	for prefix, want := range map[string]string{
+		prefixWith(t, library): "ratio to rdma-core " + system.Release + "\tratio to rdma-core 99.1\n",
+		prefixWith(t, foreign): "was loaded in place of",
+		t.TempDir():            "must be a prefix",
+	} {
+		var output strings.Builder
+		err := run(&output, options{rows: regexp.MustCompile("locked.*SRQ"), rdmaCore: prefix})
+		if got := fmt.Sprint(&output, err); !strings.Contains(got, want) {
+			t.Errorf("want %q in:\n%s", want, got)
+		}
+	}
+}
+
+func TestEachRowIsAgainstTheFaster(t *testing.T) {
+	costs := func(ours, theirs float64) result { return result{Go: cost{Post: ours}, C: cost{Post: theirs}} }
+	// The machine was twice as slow during the second run.
+	first, second := []result{costs(5, 10), costs(5, 10)}, []result{costs(10, 16), costs(10, 24)}
+	got := againstFastest([]report{{Results: first}, {Results: second}})
+	if want := []result{second[0], first[1]}; !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
 	}
 }
 
