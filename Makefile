@@ -27,6 +27,7 @@ test-guests:
 test-host:
 	@scripts/require guest foreign compiler peers
 	go -C bench run ./rxe -trips 10 -kib 64 -runs 1 >/dev/null
+	$(MAKE) --no-print-directory bench-mlx5 ARGS='-time 0' >/dev/null
 	$(MATRIX) -host -p 1 -rows ^host/
 
 test-emulated:
@@ -69,9 +70,12 @@ api:
 	go -C test/release test -count=1 -run Stays -update
 
 # The benchmarks take flags in ARGS, such as ARGS=-h. They run in bench/.
+# RDMA_CORE is the prefix of a second rdma-core to compare with, or empty for the system's alone.
+RDMA_CORE ?= $(shell scripts/rdma-core)
+
 bench-mlx5:
 	@scripts/require compiler
-	@CGO_ENABLED=1 go -C bench run ./mlx5 $(ARGS)
+	@CGO_ENABLED=1 go -C bench run ./mlx5 -rdma-core '$(RDMA_CORE)' $(ARGS)
 
 bench-rxe:
 	@scripts/require guest compiler
