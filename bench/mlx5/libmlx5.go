@@ -240,9 +240,9 @@ func (l *libmlx5Crowd) join(config uverbs.QPConfig) (*adapter, error) {
 }
 
 func (l *libmlx5Crowd) write(member int) bool {
-	l.rig.sends[0].wr_id, l.rig.sends[0].next = C.uint64_t(member), nil
-	errno := C.ibv_post_send(l.qps[member], &l.rig.sends[0], &l.rig.bad_send)
-	return errno == 0
+	wr, bad := &l.rig.sends[0], &l.rig.bad_send
+	wr.wr_id, wr.next = C.uint64_t(member), nil
+	return C.ibv_post_send(l.qps[member], wr, bad) == 0
 }
 
 func (l *libmlx5Crowd) pollBurst() (time.Duration, bool) { return timed(C.time_burst(l.rig)) }
