@@ -27,7 +27,7 @@ type operation struct {
 	feature Features
 	// answered says that the operation counts against the read depth.
 	answered bool
-	// fast says that admitFast knows all there is to check, given a connected QP.
+	// fast says that admitFast knows all there is to check.
 	fast bool
 }
 
@@ -38,8 +38,8 @@ var operations = [driver.Opcodes]operation{
 	OpWrite:           {shape: shapeSource, remote: RemoteWrite, fast: true},
 	OpWriteImm:        {shape: shapeSource, remote: RemoteWrite, fast: true},
 	OpRead:            {shape: shapeSink, remote: RemoteRead, answered: true, fast: true},
-	OpCompareSwap:     {shape: shapeResult, remote: RemoteAtomic, answered: true, feature: FeatureAtomics},
-	OpFetchAdd:        {shape: shapeResult, remote: RemoteAtomic, answered: true, feature: FeatureAtomics},
+	OpCompareSwap:     {shape: shapeResult, remote: RemoteAtomic, answered: true, feature: FeatureAtomics, fast: true},
+	OpFetchAdd:        {shape: shapeResult, remote: RemoteAtomic, answered: true, feature: FeatureAtomics, fast: true},
 	OpAtomicWrite:     {shape: shapeBare, remote: RemoteWrite, answered: true, feature: FeatureAtomicWrite},
 	OpFlush:           {shape: shapeBare, remote: RemoteFlush, answered: true, feature: FeatureFlush},
 	OpLocalInvalidate: {shape: shapeBare, feature: FeatureWindowType2},
@@ -67,12 +67,8 @@ func (qp *QP) allowOperations(readDepth int) {
 			why = refusedNoReads
 		}
 		s.refused[op], s.fastRules[op] = why, fastRule{}
-		if why != accepted || !rule.fast || !s.providerFast.Has(op) || s.datagram || !s.ordered {
-			continue
-		}
-		s.fastRules[op] = fastRule{maxLength: s.maxLength.Load(), remote: rule.remote}
-		if rule.shape == shapeSource {
-			s.fastRules[op].maxInline, s.fastRules[op].excused = s.maxInline, uint32(permitWrite)
+		if why == accepted && rule.fast && s.providerFast.Has(op) && s.ordered {
+			s.fastRules[op] = s.newFastRule(rule)
 		}
 	}
 }
@@ -80,48 +76,6 @@ func (qp *QP) allowOperations(readDepth int) {
 // encodes reports whether the provider has op on this type of QP.
 func (qp *QP) encodes(op driver.Opcode) bool {
 	return qp.res.dev.caps.Transports[driver.QPType(qp.config.Type)].Has(op)
-}
-
-// fastRule is the rule for an operation whose local side is one slice or inline
-// bytes. The zero rule admits nothing.
-type fastRule struct {
-	maxLength, maxInline uint32
-	// excused is permitWrite if the slice is only read.
-	excused uint32
-	remote  Access
-}
-
-// admitFast is admit for the batches that most programs post all day, in a
-// loop that makes no calls. It reports false if a request is unusual or wrong; a
-// test holds the two to the same verdicts.
-func (s *sendQueue) admitFast(wrs []SendWR) bool {
-	for i := range wrs {
-		wr := &wrs[i]
-		if wr.Op >= Opcode(driver.Opcodes) || len(wr.SGL) != 0 {
-			return false
-		}
-		rule, length, first := &s.fastRules[wr.Op], wr.Local.length, tag(0)
-		switch {
-		case len(wr.Inline) == 0:
-			mr := wr.Local.mr
-			if length-1 >= uint64(rule.maxLength) || permit(mr.permit.Load()|uint64(rule.excused)) != s.permit {
-				return false
-			}
-			first = mr.tag
-		case length == 0 && uint64(len(wr.Inline)) <= uint64(rule.maxInline):
-			length = uint64(len(wr.Inline))
-		default:
-			return false
-		}
-		if rule.remote != 0 && (length-1 > wr.Remote.Len-1 || wr.Remote.Access&rule.remote == 0 && wr.Remote.Access != 0) {
-			return false
-		}
-		request := s.head + uint32(i)
-		rec := &s.receipts[request&s.mask]
-		rec.id, rec.length, rec.next, rec.first = wr.ID, uint32(length), request+1, first
-		rec.op, rec.flags, rec.more = wr.Op, uint8(wr.Flags), 0
-	}
-	return true
 }
 
 // admit checks a request and writes its receipt.
@@ -182,7 +136,7 @@ func (s *sendQueue) admitOperands(slot uint32, wr *SendWR) reason {
 }
 
 func (s *sendQueue) admitLocal(slot uint32, wr *SendWR, shape shape) (uint64, reason) {
-	need := permitWrite
+	need := s.sinkNeeds
 	if shape == shapeSource || shape == shapeBare {
 		need = 0
 	}

@@ -9,7 +9,7 @@ import (
 )
 
 // bareQP is a connected QP with no device behind it, and regions of every kind:
-// writable, read-only, closed and of another PD.
+// writable, writable by the device alone, read-only, closed and of another PD.
 func bareQP(transport QPType, readDepth int) (*QP, []*MR) {
 	d := &Device{attr: DeviceAttr{Features: FeatureAtomics, MaxReadSGEs: 2}}
 	d.caps.Transports = map[driver.QPType]driver.Operations{driver.QPType(transport): math.MaxUint32}
@@ -19,14 +19,14 @@ func bareQP(transport QPType, readDepth int) (*QP, []*MR) {
 	other.res.init(d, other, "PD")
 	qp := &QP{config: QPConfig{Type: transport}, transport: transport.transport(), pd: pd}
 	qp.res.init(d, qp, "QP")
-	qp.send.init("send", &qp.res, pd, 4, 2, nil)
-	qp.recv.init("receive", &qp.res, pd, 4, 2, nil)
+	qp.send.init("send", &qp.res, pd, 4, 2, nil, new(progress))
+	qp.recv.init("receive", &qp.res, pd, 4, 2, nil, new(progress))
 	qp.send.maxInline, qp.send.maxReadSGEs, qp.send.datagram = 8, 2, transport == UD
 	qp.send.providerFast = math.MaxUint32
 	qp.send.maxLength.Store(64)
 	qp.allowOperations(readDepth)
 	var regions []*MR
-	for i, allowed := range []permit{pd.permit() | permitWrite, pd.permit(), 0, other.permit() | permitWrite} {
+	for i, allowed := range []permit{pd.permit() | permitRights, pd.permit() | permitWrite, pd.permit(), 0, other.permit() | permitRights} {
 		mr := &MR{tag: tag(i + 1)}
 		mr.permit.Store(uint64(allowed))
 		regions = append(regions, mr)
@@ -38,39 +38,50 @@ func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN
 
 func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
-	sends, receives := 0, 0
-	for range 200 {
-		qp, regions := bareQP(pick(random, RC, RC, UC, UD), random.IntN(2))
+	sends, receives, kinds := 0, 0, map[Opcode]bool{}
+	for range 400 {
+		qp, regions := bareQP(pick(random, RC, RC, UC, UD), 0)
 		s, r := &qp.send, &qp.recv
+		s.sinkNeeds, r.sinkNeeds = pick(random, permitWrite, permitRights), pick(random, permitWrite, permitRights)
+		qp.allowOperations(random.IntN(2))
+		addresses := []*AH{nil}
+		for _, mr := range regions {
+			addresses = append(addresses, &AH{tag: mr.tag + 10})
+			addresses[len(addresses)-1].permit.Store(mr.permit.Load() &^ uint64(permitRights))
+		}
 		slice := func() Slice {
 			return Slice{length: pick[uint64](random, 0, 0, 1, 8, 39, 40, 64, 65, 1<<31-1, 1<<31), mr: pick(random, regions...)}
 		}
 		for range 500 {
 			s.head, r.head = random.Uint32(), random.Uint32()
 			wr := SendWR{
-				ID: random.Uint64(), Op: pick(random, Opcode(random.IntN(8)), Opcode(random.IntN(2*int(driver.Opcodes)))), Flags: SendFlags(random.IntN(8)),
+				ID: random.Uint64(), Op: pick(random, Opcode(random.IntN(9)), Opcode(random.IntN(2*int(driver.Opcodes)))), Flags: SendFlags(random.IntN(8)),
 				Local: slice(), SGL: pick(random, nil, nil, []Slice{slice()}), Inline: make([]byte, pick(random, 0, 0, 1, 8, 9)),
-				Remote: Remote{Len: pick[uint64](random, 0, 7, 8, 64), Access: pick(random, 0, NoAccess, RemoteRead, RemoteWrite)},
+				To:     Destination{AH: pick(random, addresses...), QP: pick[QPN](random, 1, 1, 1<<24)},
+				Remote: Remote{Addr: pick[uint64](random, 0, 0, 4), Len: pick[uint64](random, 0, 7, 8, 64), Access: pick(random, 0, NoAccess, RemoteRead, RemoteWrite, RemoteAtomic)},
 			}
 			if s.admitFast([]SendWR{wr}) {
 				sends++
+				kinds[wr.Op] = true
 				fast := s.receipts[s.slot(s.head)]
 				if why := s.admit(s.head, &wr); why != accepted || s.receipts[s.slot(s.head)] != fast {
 					t.Fatalf("%+v took the fast path as %+v, but is %+v, %v", wr, fast, s.receipts[s.slot(s.head)], s.refuse(why))
 				}
 			}
-			recv, minLength := RecvWR{ID: wr.ID, Local: wr.Local, SGL: wr.SGL}, pick[uint64](random, 0, GRHLen)
-			if r.admitFastRecvs([]RecvWR{recv}, minLength) {
+			recv := RecvWR{ID: wr.ID, Local: wr.Local, SGL: wr.SGL}
+			r.minLength = pick[uint32](random, 0, GRHLen)
+			if r.admitFastRecvs([]RecvWR{recv}) {
 				receives++
 				fast := r.receipts[r.slot(r.head)]
-				fast.op = OpRecv // Only slotted queues look at a receive's.
-				if why := r.admitRecv(r.slot(r.head), &recv, minLength); why != accepted || r.receipts[r.slot(r.head)] != fast {
+				// An empty entry means nothing, but keeps the request off the fast path.
+				recv.SGL = []Slice{{}}
+				if why := r.admitRecv(r.slot(r.head), &recv); why != accepted || r.receipts[r.slot(r.head)] != fast {
 					t.Fatalf("%+v took the fast path as %+v, but is %+v, %v", recv, fast, r.receipts[r.slot(r.head)], r.refuse(why))
 				}
 			}
 		}
 	}
-	if sends < 1000 || receives < 1000 {
+	if sends < 1000 || receives < 1000 || !kinds[OpFetchAdd] {
 		t.Fatalf("only %d sends and %d receives took the fast path", sends, receives)
 	}
 }

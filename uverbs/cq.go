@@ -10,6 +10,7 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/internal/lock"
 )
 
 // CQConfig describes a completion queue.
@@ -50,13 +51,15 @@ const (
 // SingleOwner; each completion goes to one caller.
 type CQ struct {
 	// mu guards polling, unless the queue has a single owner.
-	mu        sync.Mutex
+	mu        lock.Mutex
 	locked    bool
 	attention atomic.Uint32
 	provider  driver.CQ
-	qps       *indexTable[QP]
+	qps       *driver.Table[lanes]
 	backlog   backlog
-	armed     arming
+	// warmed keeps the compiler from dropping the loads of warm.
+	warmed uint32
+	armed  arming
 
 	waiters waiters
 	// events counts the completion events read for this CQ.
@@ -86,7 +89,7 @@ func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
 	config.Depth = cmp.Or(config.Depth, min(2*defaultDepth, d.attr.MaxCQDepth))
 	pollError := func(cause error) Error { return Error{Op: "poll CQ", Device: d.info.Name, Err: cause} }
 	cq := &CQ{
-		locked: !config.SingleOwner, qps: &d.qps, config: config,
+		locked: !config.SingleOwner, qps: &d.qps.Table, config: config,
 		errClosed: pollError(errClosed), errRemoved: pollError(ErrDeviceRemoved), errOverrun: pollError(errOverrunAdvice),
 	}
 	cq.res.init(d, cq, "CQ")

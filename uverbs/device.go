@@ -53,7 +53,7 @@ type Device struct {
 	home      home
 	localGIDs localGIDs
 
-	qps     indexTable[QP]
+	qps     indexTable[lanes]
 	srqs    indexTable[SRQ]
 	removed atomic.Bool
 	events  eventQueue
@@ -79,8 +79,6 @@ func open(f found, options OpenOptions) (*Device, error) {
 	d := &Device{info: f.DeviceInfo, node: f.node, channels: map[int]*kernel.Channel{}, closed: make(chan struct{})}
 	d.ledger.init()
 	d.events.init()
-	d.qps.init()
-	d.srqs.init()
 	if err := d.start(f, options); err != nil {
 		err = d.fail("open", err)
 		_ = d.Close()

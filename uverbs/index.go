@@ -2,31 +2,18 @@ package uverbs
 
 import (
 	"sync"
-	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/invalid"
 )
 
-// indexTable finds the QP or SRQ that a completion names, without a lock.
+// indexTable gives out the indexes by which completions name their QP or SRQ.
 type indexTable[T any] struct {
-	current atomic.Pointer[indexView[T]]
+	driver.Table[T]
 
 	mu     sync.Mutex
 	used   driver.Index
 	vacant []driver.Index
-}
-
-// indexView is the table at one size. Growing replaces it.
-type indexView[T any] []atomic.Pointer[T]
-
-func (t *indexTable[T]) init() { t.current.Store(new(indexView[T])) }
-
-func (t *indexTable[T]) at(index driver.Index) *T {
-	if view := *t.current.Load(); uint(index) < uint(len(view)) {
-		return view[index].Load()
-	}
-	return nil
 }
 
 // reserve returns an unused index.
@@ -41,28 +28,15 @@ func (t *indexTable[T]) reserve() (driver.Index, error) {
 	if err := invalid.Range("the number of queues", int(t.used)+1, int(driver.MaxIndex)+1); err != nil {
 		return 0, err
 	}
-	if old := *t.current.Load(); int(t.used) == len(old) {
-		grown := make(indexView[T], 2*len(old)+1)
-		for i := range old {
-			grown[i].Store(old[i].Load())
-		}
-		t.current.Store(&grown)
-	}
 	t.used++
 	return t.used - 1, nil
 }
 
-func (t *indexTable[T]) set(index driver.Index, owner *T) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	(*t.current.Load())[index].Store(owner)
-}
-
 // vacate frees an index that no CQ mentions any more.
 func (t *indexTable[T]) vacate(index driver.Index) {
+	t.Set(index, nil)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	(*t.current.Load())[index].Store(nil)
 	t.vacant = append(t.vacant, index)
 }
 

@@ -1,37 +1,114 @@
 package uverbs
 
-// Write posts an [OpWrite].
+import (
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/race"
+)
+
+// Write posts an [OpWrite] of local to remote. Like the other calls named after an
+// operation, it is the simplest and cheapest way to post one request with no flags,
+// and is otherwise the same as [QP.PostSend], which is better for batches.
 func (qp *QP) Write(id uint64, local Slice, remote Remote) error {
-	return qp.postLone(SendWR{ID: id, Op: OpWrite, Local: local, Remote: remote})
+	return qp.postSlice(OpWrite, id, local, &remote)
 }
 
-// Read posts an [OpRead].
+// Read posts an [OpRead] from remote into local.
 func (qp *QP) Read(id uint64, local Slice, remote Remote) error {
-	return qp.postLone(SendWR{ID: id, Op: OpRead, Local: local, Remote: remote})
+	return qp.postSlice(OpRead, id, local, &remote)
 }
 
-// Send posts an [OpSend].
-func (qp *QP) Send(id uint64, local Slice) error {
-	return qp.postLone(SendWR{ID: id, Op: OpSend, Local: local})
-}
+// Send posts an [OpSend] of local on a connection. A datagram needs [QP.PostSend].
+func (qp *QP) Send(id uint64, local Slice) error { return qp.postSlice(OpSend, id, local, &noRemote) }
 
-// WriteInline posts an [OpWrite] of inline bytes.
+// WriteInline is [QP.Write] for up to MaxInline bytes, which need no registration
+// and are copied before it returns.
 func (qp *QP) WriteInline(id uint64, data []byte, remote Remote) error {
-	return qp.postLone(SendWR{ID: id, Op: OpWrite, Inline: data, Remote: remote})
+	return qp.postInline(OpWrite, id, data, &remote)
 }
 
-// SendInline posts an [OpSend] of inline bytes.
+// SendInline is to [QP.Send] what [QP.WriteInline] is to Write.
 func (qp *QP) SendInline(id uint64, data []byte) error {
-	return qp.postLone(SendWR{ID: id, Op: OpSend, Inline: data})
+	return qp.postInline(OpSend, id, data, &noRemote)
 }
 
-// Recv posts a receive.
-func (qp *QP) Recv(id uint64, local Slice) error {
-	_, err := qp.PostRecv(RecvWR{ID: id, Local: local})
+var noRemote Remote
+
+func (qp *QP) postSlice(op Opcode, id uint64, local Slice, remote *Remote) (err error) {
+	s := &qp.send
+	if s.locked {
+		s.mu.Lock()
+	}
+	rule := &s.fastRules[op]
+	if !s.fits(1) && !s.fitsNow(1) || rule.special || !rule.takesSlice(local.length, local.mr, s.permit) || !rule.takesRemote(local.length, remote) {
+		return qp.postLone(op, id, local, nil, remote)
+	}
+	s.note(s.head, id, op, 0, local.length, local.mr.tag)
+	s.head, s.silent = s.head+1, 0
+	race.ToDevice()
+	err = qp.provider.PostOne(driver.Opcode(op), local.addr, uint32(local.length), local.mr.region.LKey, remote.Addr, uint32(remote.Key))
+	if err != nil {
+		err = s.refuse(s.rang(err))
+	}
+	if s.locked {
+		s.mu.Unlock()
+	}
 	return err
 }
 
-func (qp *QP) postLone(wr SendWR) error {
-	_, err := qp.PostSend(wr)
+func (qp *QP) postInline(op Opcode, id uint64, data []byte, remote *Remote) (err error) {
+	s := &qp.send
+	if s.locked {
+		s.mu.Lock()
+	}
+	rule := &s.fastRules[op]
+	if !s.fits(1) && !s.fitsNow(1) || rule.special || !rule.takesInline(len(data)) || !rule.takesRemote(uint64(len(data)), remote) {
+		return qp.postLone(op, id, Slice{}, driver.Lend[byte](data), remote)
+	}
+	s.note(s.head, id, op, 0, uint64(len(data)), 0)
+	s.head, s.silent = s.head+1, 0
+	race.ToDevice()
+	err = qp.provider.PostInline(driver.Opcode(op), driver.Lend[byte](data), remote.Addr, uint32(remote.Key))
+	if err != nil {
+		err = s.refuse(s.rang(err))
+	}
+	if s.locked {
+		s.mu.Unlock()
+	}
+	return err
+}
+
+// postLone takes over from the fast path, and releases the queue's lock.
+func (qp *QP) postLone(op Opcode, id uint64, local Slice, data []byte, remote *Remote) error {
+	defer qp.send.unlock()
+	_, err := qp.postAnySend(driver.Lend[SendWR]([]SendWR{{ID: id, Op: op, Local: local, Inline: data, Remote: *remote}}))
+	return err
+}
+
+// Recv posts one receive into local, as [QP.PostRecv] would.
+func (qp *QP) Recv(id uint64, local Slice) error {
+	q := &qp.recv
+	if q.locked {
+		q.mu.Lock()
+	}
+	if !q.fits(1) && !q.fitsNow(1) || !q.ordered || !q.takesRecv(local.length, local.mr) {
+		return qp.recvLone(id, local)
+	}
+	q.noteRecv(q.head&q.mask, id, local.mr)
+	q.head++
+	race.ToDevice()
+	qp.provider.PostOneRecv(local.addr, uint32(local.length), local.mr.region.LKey)
+	if qp.failed.Load() {
+		qp.markAiling()
+	}
+	if q.locked {
+		q.mu.Unlock()
+	}
+	return nil
+}
+
+// recvLone takes over from the fast path, and releases the queue's lock.
+func (qp *QP) recvLone(id uint64, local Slice) error {
+	qp.recv.unlock()
+	_, err := qp.PostRecv(RecvWR{ID: id, Local: local})
 	return err
 }

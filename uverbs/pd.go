@@ -41,9 +41,14 @@ func (pd *PD) destroy() error { return pd.res.dev.kernel.DestroyPD(pd.res.handle
 func (pd *PD) free()          {}
 
 // permit says in one word where and how the data path may use an object: it is
-// the token of its PD, and a bit for being writable. A closed object has none.
+// the token of its PD, and bits for who may write it. A closed object has none.
 type permit uint64
 
-const permitWrite permit = 1
+const (
+	// permitWrite lets the device write, and permitCPU says that the CPU can too.
+	permitWrite permit = 1 << iota
+	permitCPU
+	permitRights = permitWrite | permitCPU
+)
 
-func (pd *PD) permit() permit { return permit(pd.res.token) << 1 }
+func (pd *PD) permit() permit { return permit(pd.res.token) << 2 }

@@ -12,14 +12,39 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 	if cq.locked {
 		cq.mu.Lock()
 	}
-	if cq.attention.Load() != 0 {
+	switch {
+	case cq.attention.Load() != 0:
 		n, err = cq.pollAttentively(wcs)
-	} else if found := cq.provider.Poll(providerCompletions(wcs)); found != 0 {
-		race.FromDevice()
-		n = cq.retireFast(wcs[:found])
-		if n < found {
-			n = cq.retireRest(wcs, n, found)
+	case len(wcs) != 1:
+		if found := cq.provider.Poll(providerCompletions(wcs)); found != 0 {
+			race.FromDevice()
+			n = cq.retireFast(wcs[:found])
+			if n < found {
+				n = cq.retireRest(wcs, n, found)
+			}
 		}
+	default:
+		// A lone completion stays in registers until it is the user's.
+		ticket, timestamp, length, op := cq.provider.PollOne()
+		if op == 0 {
+			break
+		}
+		race.FromDevice()
+		wc := &wcs[0]
+		*wc = Completion{}
+		wc.ID, wc.Op, wc.Len, wc.Timestamp = ticket, Opcode(op), int(length), Timestamp(timestamp)
+		index, position := driver.SplitTicket(ticket)
+		l := cq.qps.At(index)
+		n = 1
+		if l != nil && op == driver.OpSend {
+			if rec := l.sendAt(position); l.send.isPlain(rec) {
+				l.send.retireSend(rec, wc)
+				break
+			}
+		} else if l != nil && op == driver.OpRecv && l.recv.retireRecv(wc) {
+			break
+		}
+		n = cq.pollOther(wcs, op != driver.Unusual)
 	}
 	if cq.locked {
 		cq.mu.Unlock()
@@ -27,52 +52,16 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 	return n, err
 }
 
-// retireFast is retire for the completions that most programs see all day, in a
-// loop that makes no calls. It stops at one that is a failure, hidden, watched or
-// from a slotted queue, and returns how many came before that.
-func (cq *CQ) retireFast(wcs []Completion) int {
-	for i := 0; i < len(wcs); {
-		index, _ := driver.SplitTicket(wcs[i].ID)
-		qp := cq.qps.at(index)
-		if qp == nil || wcs[i].Status != StatusSuccess {
-			return i
-		}
-		if wc := &wcs[i]; wc.Op != OpSend {
-			q := &qp.recv
-			rec := &q.receipts[q.tail&q.mask]
-			if !q.ordered || wc.Flags&HasInvalidated != 0 || rec.watched {
-				return i
-			}
-			wc.ID, wc.QP = rec.id, q.qp
-			q.tail++
-			i++
-			continue
-		}
-		s := &qp.send
-		if !s.ordered {
-			return i
-		}
-		// Sends of one QP tend to complete together.
-		for wc := &wcs[i]; ; {
-			_, position := driver.SplitTicket(wc.ID)
-			rec := &s.receipts[s.requestAt(position)&s.mask]
-			// A watch may also be on a silent request that this one retires.
-			if rec.silent() || s.watches != 0 && (rec.watched || rec.next-s.tail != 1) {
-				return i
-			}
-			wc.ID, wc.Op, wc.Len, wc.QP = rec.id, rec.op, int(rec.length), s.qp
-			s.tail = rec.next
-			i++
-			if uint(i) >= uint(len(wcs)) {
-				return i
-			}
-			wc = &wcs[i]
-			if next, _ := driver.SplitTicket(wc.ID); next != index || wc.Status != StatusSuccess || wc.Op != OpSend {
-				break
-			}
-		}
+// pollOther finishes a lone poll, whose completion may be in wcs already.
+func (cq *CQ) pollOther(wcs []Completion, found bool) int {
+	if !found && cq.provider.Poll(providerCompletions(wcs)) == 0 {
+		return 0
 	}
-	return len(wcs)
+	race.FromDevice()
+	if cq.retireFast(wcs) == 1 {
+		return 1
+	}
+	return cq.retireRest(wcs, 0, 1)
 }
 
 // retireRest retires wcs[n:found], and fills the room that hidden ones leave.
@@ -147,12 +136,13 @@ func (cq *CQ) retire(wc *Completion) *workQueue {
 	d := cq.res.dev
 	index, position := driver.SplitTicket(wc.ID)
 	if index >= driver.FirstSRQ {
-		return d.srqs.at(index-driver.FirstSRQ).retire(wc, position)
+		return d.srqs.At(index-driver.FirstSRQ).retire(wc, position)
 	}
-	qp := cq.qps.at(index)
-	if qp == nil {
+	l := cq.qps.At(index)
+	if l == nil {
 		return nil
 	}
+	qp := l.owner
 	wc.QP = qp.number
 	q, deliver := &qp.recv, false
 	switch {

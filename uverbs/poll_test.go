@@ -20,8 +20,7 @@ func (idleCQ) Poll([]driver.Completion) int                         { return 0 }
 
 // bareCQ is a CQ with no device behind it, and the QPs that complete there.
 func bareCQ(count int) (*CQ, []*QP) {
-	cq := &CQ{provider: idleCQ{}, qps: &indexTable[QP]{}}
-	cq.qps.init()
+	cq := &CQ{provider: idleCQ{}, qps: &driver.Table[lanes]{}}
 	var qps []*QP
 	for i := range count {
 		qp, _ := bareQP(RC, 1)
@@ -29,8 +28,9 @@ func bareCQ(count int) (*CQ, []*QP) {
 		qp.send.cq, qp.recv.cq, qp.send.qp, qp.recv.qp = cq, cq, qp.number, qp.number
 		cq.res.dev = qp.res.dev
 		qp.config.SendCQ, qp.config.RecvCQ = cq, cq
-		qp.index, _ = cq.qps.reserve()
-		cq.qps.set(qp.index, qp)
+		l := &lanes{send: *qp.send.progress, recv: *qp.recv.progress, owner: qp}
+		qp.index, qp.send.progress, qp.recv.progress = driver.Index(i), &l.send, &l.recv
+		cq.qps.Set(qp.index, l)
 		qps = append(qps, qp)
 	}
 	return cq, qps
@@ -89,6 +89,7 @@ func (r *retirement) fillSends(random *rand.Rand, qp *QP) (wcs []Completion) {
 	r.fill(random, &s.workQueue)
 	if random.IntN(2) == 0 {
 		s.requests = make([]uint16, 2*s.depth)
+		r.cq.qps.At(qp.index).requests = s.requests
 	}
 	for request := s.tail; request != s.head; request++ {
 		rec, position := &s.receipts[s.slot(request)], request
@@ -174,7 +175,6 @@ func TestClosingForgetsRequestsOnce(t *testing.T) {
 		_, qps := bareCQ(1)
 		qp, d := qps[0], qps[0].res.dev
 		qp.config.Windows = windows
-		d.qps.init()
 		qp.index, _ = d.qps.reserve()
 		qp.shut()
 		qp.free()
@@ -187,7 +187,6 @@ func TestClosingForgetsRequestsOnce(t *testing.T) {
 func TestClosingSparesTheNextOwnerOfItsNumber(t *testing.T) {
 	cq, qps := bareCQ(1)
 	qp, d := qps[0], qps[0].res.dev
-	d.qps.init()
 	qp.index, _ = d.qps.reserve()
 	cq.backlog.add(&Completion{ID: 1, QP: qp.number}, qp.send.claim)
 	qp.shut()

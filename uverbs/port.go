@@ -171,8 +171,8 @@ func (d *Device) checkPort(number int) error {
 
 // The meanings of the bits of enum ib_port_width and enum ib_port_speed.
 var (
-	lanes    = map[uint8]int{1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
-	laneMbps = map[uint32]int{1: 2500, 2: 5000, 4: 10000, 8: 10000, 16: 14000, 32: 25000, 64: 50000, 128: 100000, 256: 200000}
+	laneCounts = map[uint8]int{1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
+	laneMbps   = map[uint32]int{1: 2500, 2: 5000, 4: 10000, 8: 10000, 16: 14000, 32: 25000, 64: 50000, 128: 100000, 256: 200000}
 )
 
 func (d *Device) queryPort(number int) (Port, error) {
@@ -188,7 +188,7 @@ func (d *Device) queryPort(number int) (Port, error) {
 		Number: number, State: PortState(base.State), PhysicalState: PhysicalState(base.PhysState),
 		LinkLayer: LinkLayer(base.LinkLayer),
 		MTU:       decodeMTU(base.ActiveMTU), MaxMTU: decodeMTU(base.MaxMTU), MaxMessage: base.MaxMsgSz,
-		Lanes: lanes[base.ActiveWidth], LaneMbps: laneMbps[max(reported.ActiveSpeedEx, uint32(base.ActiveSpeed))],
+		Lanes: laneCounts[base.ActiveWidth], LaneMbps: laneMbps[max(reported.ActiveSpeedEx, uint32(base.ActiveSpeed))],
 		GRHRequired: base.Flags&abi.IB_UVERBS_QPF_GRH_REQUIRED != 0,
 		GIDTableLen: count(base.GIDTblLen), PKeyTableLen: int(base.PkeyTblLen),
 		LID: LID(base.LID), ManagerLID: LID(base.SMLID), LMC: base.LMC,

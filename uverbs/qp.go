@@ -74,6 +74,13 @@ type QPConfig struct {
 	MaxInline int
 	// Windows makes room in the send queue for [QP.Bind] and [OpLocalInvalidate].
 	Windows bool
+	// ScatterToCQE lets the adapter put a short payload into the completion itself,
+	// which spares it a write on the bus: a message, or the result of a read or an
+	// atomic, of up to 32 bytes, or 64 with [CQConfig.WideEntries]. Polling then copies
+	// it, so it is in place only once it has been polled, even for a later request with
+	// [Fence]. On every device, such a QP refuses with [ErrAccess] to fill memory that the
+	// CPU cannot write, such as a dma-buf, and its SRQ must have the option too.
+	ScatterToCQE bool
 	// SingleOwner must be as in the CQs and the SRQ. See [CQConfig.SingleOwner].
 	SingleOwner bool
 
@@ -88,17 +95,27 @@ type QPConfig struct {
 	QKey QKey
 }
 
+// lanes is what Poll's fast path needs of a QP. It has an allocation of its own, of
+// two cache lines: one for sends and one for receives.
+type lanes struct {
+	send progress
+	// requests is the send queue's.
+	requests []uint16
+	recv     progress
+	srq      *SRQ
+	owner    *QP
+	_        [8]byte
+}
+
 // QP is a queue pair. It is safe for concurrent use, unless created with SingleOwner.
 type QP struct {
 	provider driver.QP
 	number   QPN
 	// failed says that the QP is known to be in the error state.
 	failed atomic.Bool
-	// minRecv is the shortest receive; only datagrams have one.
-	minRecv uint64
-	config  QPConfig
-	send    sendQueue
-	recv    workQueue
+	config QPConfig
+	send   sendQueue
+	recv   workQueue
 
 	transport *driver.Transport
 	index     driver.Index

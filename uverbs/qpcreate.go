@@ -47,6 +47,8 @@ func (c *QPConfig) check(d *Device) error {
 		return invalidf("SingleOwner must be the same for a QP, its CQs and its SRQ")
 	case c.SRQ != nil && (c.RecvDepth != 0 || c.RecvSGEs != 0):
 		return invalidf("a QP with an SRQ has no RecvDepth or RecvSGEs")
+	case c.ScatterToCQE && c.SRQ != nil && !c.SRQ.config.ScatterToCQE:
+		return invalidf("a QP with ScatterToCQE needs an SRQ that has it too")
 	case (send.Clock == RealTimeClock) != (recv.Clock == RealTimeClock):
 		return invalidf("if one of SendCQ and RecvCQ has the real-time clock, both must")
 	case c.Windows && !c.Type.transport().Operations.Has(driver.OpBind):
@@ -90,8 +92,11 @@ func (qp *QP) create() (err error) {
 		Sizes: driver.Sizes{
 			SendDepth: c.SendDepth, RecvDepth: c.RecvDepth, SendSGEs: c.SendSGEs, RecvSGEs: c.RecvSGEs, MaxInline: c.MaxInline,
 		},
-		PD: qp.pd.provider, Index: qp.index, Transport: qp.transport, Windows: c.Windows,
-		SendSlots: newSlots(qp.transport.Order, c.SendDepth), RecvSlots: newSlots(qp.transport.Order, c.RecvDepth),
+		PD: qp.pd.provider, Index: qp.index, Transport: qp.transport, Windows: c.Windows, ScatterToCQE: c.ScatterToCQE,
+		SendSlots: newSlots(qp.transport.Order, c.SendDepth, 0), RecvSlots: newSlots(qp.transport.Order, c.RecvDepth, 0),
+	}
+	if c.SRQ != nil {
+		config.SRQ = driver.FirstSRQ + c.SRQ.index
 	}
 	provider, info, err := d.provider.NewQP(config, qp.res.creating(qp.createInKernel))
 	if err != nil {
@@ -136,9 +141,14 @@ func (qp *QP) startQueues(config driver.QPConfig, info driver.QPInfo) {
 	d, c, s, r := qp.res.dev, &qp.config, &qp.send, &qp.recv
 	qp.res.name = fmt.Sprintf("QP %d", qp.number)
 	qp.ece = ECE{Vendor: info.ECE.Vendor, Options: info.ECE.Options}
-	qp.offered, qp.minRecv = qp.ece, uint64(qp.transport.Header)
-	s.init("send", &qp.res, qp.pd, c.SendDepth, c.SendSGEs, config.SendSlots)
-	r.init("receive", &qp.res, qp.pd, c.RecvDepth, c.RecvSGEs, config.RecvSlots)
+	qp.offered = qp.ece
+	l := &lanes{requests: info.Requests, srq: c.SRQ, owner: qp}
+	s.init("send", &qp.res, qp.pd, c.SendDepth, c.SendSGEs, config.SendSlots, &l.send)
+	r.init("receive", &qp.res, qp.pd, c.RecvDepth, c.RecvSGEs, config.RecvSlots, &l.recv)
+	r.minLength = uint32(qp.transport.Header)
+	if c.ScatterToCQE {
+		s.sinkNeeds, r.sinkNeeds = permitRights, permitRights
+	}
 	s.cq, r.cq, s.qp, r.qp = c.SendCQ, c.RecvCQ, qp.number, qp.number
 	s.locked, r.locked = !c.SingleOwner, !c.SingleOwner
 	s.maxInline, s.maxReadSGEs = uint32(c.MaxInline), uint32(d.attr.MaxReadSGEs)
@@ -157,7 +167,7 @@ func (qp *QP) startQueues(config driver.QPConfig, info driver.QPInfo) {
 	}
 	qp.allowOperations(0)
 	qp.addDemand(+1)
-	d.qps.set(qp.index, qp)
+	d.qps.Set(qp.index, l)
 	d.ledger.mu.Lock()
 	defer d.ledger.mu.Unlock()
 	d.ledger.qps[qp.number] = qp

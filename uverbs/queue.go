@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/lock"
 )
 
 // receipt is what the library keeps of a posted request. It has no pointers:
@@ -47,29 +48,32 @@ const (
 // Locks are taken in this order: a PD's uses, a QP's queue, a CQ, a shared queue,
 // a window, the ledger.
 type workQueue struct {
-	// Three groups of fields lie on different cache lines: those that the poster
-	// writes, those that nobody does, and those that the poller writes.
+	// The fields that the poster writes lie on other cache lines than those that
+	// nobody does, and than the progress, which the poller writes.
 
 	// mu guards posting, unless the queue has a single owner.
-	mu     sync.Mutex
+	mu     lock.Mutex
 	locked bool
 	gate   atomic.Uint32
 	// head is the next request's number. It may reach limit without a look at tail.
 	head, limit uint32
-	// permit is that of a writable region of the queue's PD.
-	permit   permit
-	refusals [reasons]refusal
+	// permit is that of a region of the queue's PD with all rights, of which a
+	// request needs sinkNeeds to fill a slice.
+	permit, sinkNeeds permit
+	refusals          [reasons]refusal
 
 	receipts []receipt
 	// requests is a send queue's [driver.QPInfo.Requests].
 	requests []uint16
-	mask     uint32
-	qp       QPN
+	*progress
+	mask uint32
 	// ordered is false if the queue has slots, and for the unused one of a QP with an SRQ.
 	ordered        bool
 	depth, maxSGEs uint32
 	maxInline      uint32
-	maxLength      atomic.Uint32
+	// minLength is the shortest receive; only datagrams have one.
+	minLength uint32
+	maxLength atomic.Uint32
 	// overflow has maxSGEs tags for each receipt.
 	overflow []tag
 	slots    driver.Slots
@@ -81,11 +85,8 @@ type workQueue struct {
 
 	// The next group is guarded by the CQ's lock, or by mu in a shared queue.
 
-	// tail counts the requests that have retired.
-	tail uint32
-	// watches counts the watched receipts. What is to be done for each is in holds
-	// or changes, by slot.
-	watches uint32
+	pool slotPool
+	// What is to be done for a watched receipt is in holds or changes, by slot.
 	holds   map[uint32][]*resource
 	changes []windowChange
 	hidden  hiddenSends
@@ -97,19 +98,37 @@ type workQueue struct {
 	doorbell   error
 }
 
+// progress is all that retiring an everyday request touches, beside its receipt. It
+// is guarded by the CQ's lock, or by mu in a shared queue.
+type progress struct {
+	// inOrder is the queue's receipts if it is ordered.
+	inOrder []receipt
+	// tail counts the requests that have retired, and watches the watched receipts.
+	tail, watches uint32
+	qp            QPN
+}
+
 // init makes the queue slotted if slots is not nil.
-func (q *workQueue) init(kind string, owner *resource, pd *PD, depth, sges int, slots driver.Slots) {
+func (q *workQueue) init(kind string, owner *resource, pd *PD, depth, sges int, slots driver.Slots, p *progress) {
 	count := max(driver.CeilPow2(depth), slots.Count())
-	q.kind, q.owner, q.pd, q.permit = kind, owner, pd, pd.permit()|permitWrite
+	q.kind, q.owner, q.pd, q.permit = kind, owner, pd, pd.permit()|permitRights
+	q.progress, q.sinkNeeds = p, permitWrite
 	q.depth, q.maxSGEs, q.slots, q.ordered = uint32(depth), uint32(sges), slots, slots == nil && depth > 0
 	q.maxLength.Store(maxRecvLength)
 	q.receipts, q.mask = make([]receipt, count), uint32(count-1)
 	q.overflow, q.claim = make([]tag, count*sges), new(claim)
+	if q.ordered {
+		q.inOrder = q.receipts
+	}
+	if slots != nil {
+		q.pool.reset(slots)
+	}
 	for why := range reasons {
 		q.refusals[why] = refusal{q, why}
 	}
 }
 
+// lock and unlock are too large to be inlined, so the fast paths spell them out.
 func (q *workQueue) lock() {
 	if q.locked {
 		q.mu.Lock()
@@ -194,18 +213,23 @@ func (q *workQueue) fit(n int) (int, reason) {
 // raiseLimit counts the room that polling has made. The caller keeps pollers out.
 func (q *workQueue) raiseLimit() {
 	q.limit = q.tail + q.depth
+	if q.slots != nil {
+		q.pool.assign(q.slots, q.limit)
+	}
 	q.markActive()
 }
 
-// allows checks an object's permit; need is permitWrite or zero.
+// allows checks an object's permit; need is sinkNeeds or zero.
 func (q *workQueue) allows(has uint64, need permit) reason {
 	switch p := permit(has); {
 	case p == 0:
 		return refusedUsedAfterClose
-	case p|permitWrite != q.permit:
+	case p|permitRights != q.permit:
 		return refusedForeign
-	case p&need != need:
+	case need&^p&permitWrite != 0:
 		return refusedReadOnly
+	case need&^p != 0:
+		return refusedNotCPU
 	}
 	return accepted
 }

@@ -18,9 +18,9 @@ func (qp *QP) PostRecv(wrs ...RecvWR) (n int, err error) {
 		q.mu.Lock()
 	}
 	n = len(wrs)
-	fast := q.ordered && (q.fits(n) || q.fitsNow(n)) && q.admitFastRecvs(wrs, qp.minRecv)
+	fast := q.ordered && (q.fits(n) || q.fitsNow(n)) && q.admitFastRecvs(wrs)
 	if !fast {
-		n, err = q.admitAnyRecvs(wrs, qp.minRecv)
+		n, err = q.admitAnyRecvs(wrs)
 	}
 	if n > 0 {
 		q.head += uint32(n)
@@ -38,24 +38,10 @@ func (qp *QP) PostRecv(wrs ...RecvWR) (n int, err error) {
 
 const maxRecvLength = math.MaxInt32
 
-// admitFastRecvs is to receives of one slice what admitFast is to sends.
-func (q *workQueue) admitFastRecvs(wrs []RecvWR, minLength uint64) bool {
-	for i := range wrs {
-		wr := &wrs[i]
-		length, mr := wr.Local.length, wr.Local.mr
-		if len(wr.SGL) != 0 || length <= minLength || length > maxRecvLength || permit(mr.permit.Load()) != q.permit {
-			return false
-		}
-		rec := &q.receipts[(q.head+uint32(i))&q.mask]
-		rec.id, rec.first, rec.more = wr.ID, mr.tag, 0
-	}
-	return true
-}
-
-func (q *workQueue) admitAnyRecvs(wrs []RecvWR, minLength uint64) (int, error) {
+func (q *workQueue) admitAnyRecvs(wrs []RecvWR) (int, error) {
 	n, why := q.fit(len(wrs))
 	for i := range wrs[:n] {
-		if refused := q.admitRecv(q.slot(q.head+uint32(i)), &wrs[i], minLength); refused != accepted {
+		if refused := q.admitRecv(q.slot(q.head+uint32(i)), &wrs[i]); refused != accepted {
 			return i, q.refuse(refused)
 		}
 	}
@@ -63,13 +49,17 @@ func (q *workQueue) admitAnyRecvs(wrs []RecvWR, minLength uint64) (int, error) {
 }
 
 // admitRecv checks a receive and writes its receipt.
-func (q *workQueue) admitRecv(slot uint32, wr *RecvWR, minLength uint64) reason {
+func (q *workQueue) admitRecv(slot uint32, wr *RecvWR) reason {
+	if len(wr.SGL) == 0 && q.takesRecv(wr.Local.length, wr.Local.mr) {
+		q.noteRecv(slot, wr.ID, wr.Local.mr)
+		return accepted
+	}
 	q.receipts[slot] = receipt{id: wr.ID}
-	length, _, why := q.gather(slot, &wr.Local, wr.SGL, permitWrite)
+	length, _, why := q.gather(slot, &wr.Local, wr.SGL, q.sinkNeeds)
 	switch {
 	case why != accepted:
 		return why
-	case length < minLength:
+	case length < uint64(q.minLength):
 		return refusedTooShort
 	}
 	q.receipts[slot].op = OpRecv

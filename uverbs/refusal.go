@@ -34,6 +34,7 @@ const (
 	refusedUsedAfterClose
 	refusedForeign
 	refusedReadOnly
+	refusedNotCPU
 	refusedRange
 	refusedRights
 	refusedAtomic
@@ -71,6 +72,7 @@ var explanations = [reasons]struct {
 	refusedUsedAfterClose: {errClosed, "a region, window or address handle of the request is closed"},
 	refusedForeign:        {syscall.EINVAL, "a region, window or address handle of the request belongs to another PD"},
 	refusedReadOnly:       {ErrAccess, "the local region lacks LocalWrite"},
+	refusedNotCPU:         {ErrAccess, "with ScatterToCQE, the CPU must be able to write the local region, which a dma-buf or a GPU's memory does not allow"},
 	refusedRange:          {ErrOutOfRange, "the request is longer than its Remote"},
 	refusedRights:         {ErrAccess, "the Remote is empty or does not allow the operation"},
 	refusedAtomic:         {syscall.EINVAL, "an atomic needs a Remote aligned to 8 bytes, and a Local of exactly 8 for any result"},

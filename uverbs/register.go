@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"runtime/debug"
 	"slices"
 	"syscall"
 
@@ -209,7 +210,7 @@ func (mr *MR) register(iova uint64) error {
 
 func (mr *MR) explainRefusal(err error) error {
 	switch {
-	case errors.Is(err, syscall.EFAULT) && sys.Inaccessible(mr.memory):
+	case errors.Is(err, syscall.EFAULT) && !reachable(mr.memory):
 		return fmt.Errorf("%w: the CPU cannot read this memory; if it is a GPU's, use RegisterDMABuf, "+
 			"or load the vendor's peer-memory module, such as nvidia-peermem", err)
 	case errors.Is(err, syscall.EFAULT) && mr.access&(LocalWrite|WindowBind) != 0:
@@ -241,6 +242,23 @@ func (mr *MR) create(config driver.MRConfig, register func(abi.RegMR, kernel.Dri
 	if mr.access&LocalWrite != 0 {
 		allowed |= permitWrite
 	}
+	if mr.access&LocalWrite != 0 && reachable(mr.memory) {
+		allowed |= permitCPU
+	}
 	mr.permit.Store(uint64(allowed))
 	return nil
 }
+
+// reachable reports whether the CPU can read memory, by trying its first byte. It
+// cannot read a GPU's.
+//
+//go:norace
+func reachable(memory []byte) (ok bool) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() { _ = recover() }()
+	return len(memory) != 0 && firstByte(memory) >= 0
+}
+
+//go:noinline
+//go:norace
+func firstByte(memory []byte) int { return int(memory[0]) }

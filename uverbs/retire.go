@@ -1,19 +1,9 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/internal/driver"
-
-// A queue is ordered or slotted, and this file is all that knows the difference.
+// A queue is ordered or slotted, which is what this file is about.
 // In an ordered one, a request's number gives its slot, and a completion retires
 // every request up to its own. In a slotted one, a request takes a free slot, and a
 // completion retires that alone. Either way, retiring settles the request's watch.
-
-// newSlots returns nil for an ordered queue.
-func newSlots(order driver.Order, depth int) driver.Slots {
-	if order == driver.Ordered || depth == 0 {
-		return nil
-	}
-	return driver.NewSlots(depth)
-}
 
 // slot returns that of a request which is about to be posted, or is among the latest.
 func (q *workQueue) slot(request uint32) uint32 {
@@ -56,11 +46,9 @@ func (q *workQueue) retire(position uint32, wc *Completion) (rec receipt, found 
 			return rec, false
 		}
 		q.settle(slot, succeeded)
-		q.receipts[slot] = receipt{}
-		q.slots.Free(slot, q.tail)
-		q.tail++
+		q.vacate(slot)
 	case wc.Op == OpSend:
-		rec = q.receipts[q.requestAt(position)&q.mask]
+		rec = q.receipts[requestAt(q.requests, position)&q.mask]
 		q.retireUpTo(rec.next, succeeded)
 	default:
 		rec = q.receipts[q.tail&q.mask]
@@ -69,9 +57,16 @@ func (q *workQueue) retire(position uint32, wc *Completion) (rec receipt, found 
 	return rec, true
 }
 
+// vacate retires a slotted queue's request, which has no watch.
+func (q *workQueue) vacate(slot uint32) {
+	q.receipts[slot].op = 0
+	q.pool.put(slot)
+	q.tail++
+}
+
 // requestAt returns the low bits of the number of the send at a provider's position.
-func (q *workQueue) requestAt(position uint32) uint32 {
-	if requests := q.requests; len(requests) != 0 {
+func requestAt(requests []uint16, position uint32) uint32 {
+	if len(requests) != 0 {
 		return uint32(requests[uint(position)&uint(len(requests)-1)])
 	}
 	return position
@@ -134,7 +129,7 @@ func (q *workQueue) restart() (doubtful []*MW) {
 	}
 	if q.slots != nil {
 		clear(q.receipts)
-		q.slots.Reset()
+		q.pool.reset(q.slots)
 	}
 	q.head, q.tail, q.limit, q.survey.reached = 0, 0, 0, 0
 	q.hidden.drop()

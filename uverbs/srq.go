@@ -13,6 +13,9 @@ type SRQConfig struct {
 	Depth int
 	// SGEs is how many slices a receive can have. The default is 2.
 	SGEs int
+	// ScatterToCQE lets QPs that have [QPConfig.ScatterToCQE] use the queue, which
+	// then refuses memory that the CPU cannot write.
+	ScatterToCQE bool
 	// SingleOwner must be as in the CQs of the QPs that use the queue, and all of
 	// them must have the same owner. See [CQConfig.SingleOwner].
 	SingleOwner bool
@@ -52,10 +55,11 @@ func (srq *SRQ) create(pd *PD) (err error) {
 	}
 	config := driver.SRQConfig{
 		Sizes: driver.Sizes{RecvDepth: c.Depth, RecvSGEs: c.SGEs},
-		PD:    pd.provider, Index: driver.FirstSRQ + srq.index, Slots: driver.NewSlots(c.Depth),
+		PD:    pd.provider, Index: driver.FirstSRQ + srq.index, Slots: newSlots(driver.Slotted, c.Depth, d.attr.MaxSRQDepth),
 	}
 	provider, granted, err := d.provider.NewSRQ(config, srq.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
-		request := kernel.SRQRequest{Token: srq.res.token, PD: pd.res.handle, Depth: uint32(c.Depth), SGEs: uint32(c.SGEs)}
+		// The kernel rounds the depth up to the number of slots.
+		request := kernel.SRQRequest{Token: srq.res.token, PD: pd.res.handle, Depth: uint32(max(c.Depth, config.Slots.Count()/2)), SGEs: uint32(c.SGEs)}
 		handle, depth, sges, err := d.kernel.CreateSRQ(request, data)
 		return driver.Reply{Handle: handle, Sizes: driver.Sizes{RecvDepth: count(depth), RecvSGEs: count(sges)}}, err
 	}))
@@ -65,9 +69,12 @@ func (srq *SRQ) create(pd *PD) (err error) {
 	}
 	err = accept(sizes, granted.RecvDepth, granted.RecvSGEs)
 	srq.provider = provider
-	srq.queue.init("receive", &srq.res, pd, c.Depth, c.SGEs, config.Slots)
+	srq.queue.init("receive", &srq.res, pd, c.Depth, c.SGEs, config.Slots, new(progress))
+	if c.ScatterToCQE {
+		srq.queue.sinkNeeds = permitRights
+	}
 	srq.queue.locked, srq.queue.claim = !c.SingleOwner, nil
-	d.srqs.set(srq.index, srq)
+	d.srqs.Set(srq.index, srq)
 	if err != nil {
 		_ = srq.res.destroy()
 		srq.free()
@@ -84,15 +91,36 @@ func (srq *SRQ) Config() SRQConfig { return srq.config }
 // is half way in when its QP ends.
 func (srq *SRQ) PostRecv(wrs ...RecvWR) (n int, err error) {
 	q := &srq.queue
-	q.lock()
-	n, err = q.admitAnyRecvs(wrs, 0)
+	if q.locked {
+		q.mu.Lock()
+	}
+	n, err = q.admitAnyRecvs(wrs)
 	if n > 0 {
 		q.head += uint32(n)
 		race.ToDevice()
 		srq.provider.PostRecv(providerRecvs(wrs[:n]))
 	}
-	q.unlock()
+	if q.locked {
+		q.mu.Unlock()
+	}
 	return n, err
+}
+
+// retireFast is [CQ.retireFast] for one successful receive.
+func (srq *SRQ) retireFast(wc *Completion, position uint32) (retired bool) {
+	q := &srq.queue
+	if q.locked {
+		q.mu.Lock()
+	}
+	slot := position & q.mask
+	if rec := &q.receipts[slot]; rec.op != 0 && !rec.watched {
+		wc.ID, retired = rec.id, true
+		q.vacate(slot)
+	}
+	if q.locked {
+		q.mu.Unlock()
+	}
+	return retired
 }
 
 // retire is [CQ.retire] for a shared receive. The SRQ is nil if there is no such one.
@@ -101,9 +129,13 @@ func (srq *SRQ) retire(wc *Completion, position uint32) *workQueue {
 		return nil
 	}
 	q, d := &srq.queue, srq.res.dev
-	q.lock()
+	if q.locked {
+		q.mu.Lock()
+	}
 	rec, found := q.retire(position, wc)
-	q.unlock()
+	if q.locked {
+		q.mu.Unlock()
+	}
 	if !found {
 		return nil
 	}
@@ -146,8 +178,8 @@ func (srq *SRQ) destroy() error { return srq.res.dev.kernel.DestroySRQ(srq.res.h
 func (srq *SRQ) free() {
 	q := &srq.queue
 	q.pd.uses.forget(q)
-	srq.res.dev.srqs.vacate(srq.index)
 	srq.provider.Close()
+	srq.res.dev.srqs.vacate(srq.index)
 	q.freeze()
 	defer q.thaw()
 	q.restart()

@@ -106,8 +106,8 @@ func (qp *QP) free() {
 	qp.pd.uses.forget(&qp.send.workQueue)
 	qp.pd.uses.forget(&qp.recv)
 	qp.addDemand(-1)
-	d.qps.vacate(qp.index)
 	qp.provider.Close()
+	d.qps.vacate(qp.index)
 
 	d.ledger.mu.Lock()
 	defer d.ledger.mu.Unlock()

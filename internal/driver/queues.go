@@ -23,6 +23,10 @@ type CQConfig struct {
 type CQ interface {
 	// Poll decodes and consumes up to len(wcs) entries.
 	Poll(wcs []Completion) int
+	// PollOne consumes the next entry if it is a successful send, or a connection's
+	// successful receive with no flags. Otherwise op is zero if there is no entry, or
+	// [Unusual] to have Poll called, which is always allowed.
+	PollOne() (ticket, timestamp uint64, length uint32, op Opcode)
 	// Arm asks for an event at the next completion, or at the next solicited
 	// one. It is told how many events have been read so far.
 	Arm(events uint32, solicitedOnly bool) error
@@ -32,6 +36,9 @@ type CQ interface {
 	// Close frees the ring, after the kernel's object is gone.
 	Close()
 }
+
+// Unusual is what [CQ.PollOne] returns for an entry that it leaves to Poll.
+const Unusual = Opcodes
 
 // Index is a small number by which completions name a QP or an SRQ.
 type Index uint32
@@ -61,6 +68,10 @@ type QPConfig struct {
 	Index     Index
 	Transport *Transport
 	Windows   bool
+	// SRQ is the index of the QP's, or zero.
+	SRQ Index
+	// ScatterToCQE says that the CPU can write all that the QP receives or reads into.
+	ScatterToCQE bool
 	// SendSlots and RecvSlots are set if the transport is [Slotted].
 	SendSlots, RecvSlots Slots
 }
@@ -103,9 +114,14 @@ type QP interface {
 	// PostFast is PostSend for the operations in [QPInfo.Fast], where each request
 	// has either inline bytes or a Local that is not empty, and no SGL.
 	PostFast(wrs []SendWR, signalLast bool) error
+	// PostOne and PostInline are PostFast for one signalled send, write or read on a
+	// connection. Their arguments stay in registers.
+	PostOne(op Opcode, addr uint64, length, lkey uint32, remote uint64, rkey uint32) error
+	PostInline(op Opcode, data []byte, remote uint64, rkey uint32) error
 	PostBind(bind Bind) error
 	// PostRecv is told whether each request has just a Local that is not empty.
 	PostRecv(wrs []RecvWR, fast bool)
+	PostOneRecv(addr uint64, length, lkey uint32)
 	// Unfinished returns how many posted sends the device still works on. A failed
 	// one whose completion may not have been written yet counts too. It is called
 	// only on a QP that has silent sends and lacks [OpNop].
@@ -135,27 +151,10 @@ type SRQ interface {
 	Close()
 }
 
-// Slots assigns the requests of a slotted queue to its slots, of which it has the
-// smallest power of two above its depth. So one is always spare, and a provider
-// may ask for the slot of the request after its batch.
-//
-// It is a ring of twice that length: ahead of the newest request are the free
-// slots, and behind it the slots that the latest requests took.
+// Slots tells which slot each request of a slotted queue has. The number of slots
+// is a power of two above the depth, so a provider may also ask about the request
+// after its batch. It is a ring of twice that length, which uverbs fills.
 type Slots []uint32
-
-// NewSlots returns the slots of an empty queue.
-func NewSlots(depth int) Slots {
-	s := make(Slots, 2*CeilPow2(depth+1))
-	s.Reset()
-	return s
-}
-
-// Reset frees every slot, and counts requests from zero again.
-func (s Slots) Reset() {
-	for i := range s.Count() {
-		s[i] = uint32(i)
-	}
-}
 
 // Count returns the number of slots.
 func (s Slots) Count() int { return len(s) / 2 }
@@ -163,6 +162,3 @@ func (s Slots) Count() int { return len(s) / 2 }
 // Of returns the slot of the request with that number, which is at most Count
 // behind the next one.
 func (s Slots) Of(request uint32) uint32 { return s[request&uint32(len(s)-1)] }
-
-// Free gives back the slot of a request that retires after so many others.
-func (s Slots) Free(slot, retired uint32) { s[(retired+uint32(s.Count()))&uint32(len(s)-1)] = slot }

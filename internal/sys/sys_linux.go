@@ -167,16 +167,6 @@ func Unmap(memory []byte) {
 	}
 }
 
-// Inaccessible reports whether the CPU is known to be unable to read the first byte.
-func Inaccessible(memory []byte) bool {
-	local := unix.Iovec{Base: new(byte)}
-	local.SetLen(1)
-	// Sound: the kernel takes the address as a number, and checks it.
-	remote := unix.RemoteIovec{Base: uintptr(unsafe.Pointer(unsafe.SliceData(memory))), Len: 1}
-	_, err := unix.ProcessVMReadv(os.Getpid(), []unix.Iovec{local}, []unix.RemoteIovec{remote}, 0)
-	return err == unix.EFAULT
-}
-
 // QueryLockedMemory reports this process's limit and use.
 func QueryLockedMemory() (LockedMemory, error) {
 	var limit unix.Rlimit

@@ -32,9 +32,6 @@ func MapAnonymous(int, Backing) ([]byte, error) { return nil, errors.ErrUnsuppor
 // Unmap does nothing, since nothing can be mapped.
 func Unmap([]byte) {}
 
-// Inaccessible knows of no such memory.
-func Inaccessible([]byte) bool { return false }
-
 // QueryLockedMemory needs Linux.
 func QueryLockedMemory() (LockedMemory, error) { return LockedMemory{}, errors.ErrUnsupported }
 

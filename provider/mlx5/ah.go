@@ -82,11 +82,9 @@ func staticRate(rate uint8) uint8 {
 var laterRates = map[uint8]uint8{11: 11, 12: 13, 13: 15, 15: 9, 16: 15, 19: 9, 20: 13}
 
 // setDestination writes the address vector for one request.
-func setDestination(segments *[addressSegments]segment, to *driver.Destination) {
+func setDestination(vector *[2 * addressSegments]uint64, to *driver.Destination) {
 	const extendedBit = 1 << 31
-	for i := range segments {
-		segments[i] = segment(to.AH[2*i:])
-	}
-	segments[0][0] = be64(join(to.QKey, 0))
-	segments[0][1] |= be64(join(extendedBit|to.QP, 0))
+	ah := to.AH
+	vector[0], vector[1] = be64(join(to.QKey, 0)), ah[1]|be64(join(extendedBit|to.QP, 0))
+	vector[2], vector[3], vector[4], vector[5] = ah[2], ah[3], ah[4], ah[5]
 }

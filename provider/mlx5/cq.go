@@ -29,21 +29,25 @@ func newCQRing(memory []byte, wide uint32) cqRing {
 	return cqRing{entries, wide, uint32(bits.TrailingZeros(uint(len(entries)))) - wide}
 }
 
+func (r *cqRing) at(index uint32) uint32 {
+	return (index<<(r.wide&1) | r.wide) & uint32(len(r.entries)-1)
+}
+
 // ready returns the entry at index if the adapter has written it in this lap.
 func (r *cqRing) ready(index uint32) (*cqe, trailer, bool) {
-	e := &r.entries[(index<<(r.wide&1)|r.wide)&uint32(len(r.entries)-1)]
+	e := &r.entries[r.at(index)]
 	t := e.trailer()
-	return e, t, t.kind() != kindInvalid && t.owner() == index>>(r.logSize&31)&1
+	return e, t, !t.isAbsent(index >> (r.logSize & 31) & 1)
 }
 
 type cq struct {
 	ring     cqRing
 	consumed uint32
-	// fast says that the CQ has none of wide entries, fences and timestamps.
-	fast       bool
-	fenced     bool
-	timestamps bool
-	ethernet   bool
+	// fast says that the CQ has neither wide entries nor fences.
+	fast, fenced, ethernet bool
+	// stampMask is all ones if the CQ has a clock.
+	stampMask  uint64
+	scatterers *scatterers
 	memory     queueMemory
 	number     uint32
 	arm        mmio.Register
@@ -61,8 +65,11 @@ func (d *device) NewCQ(config driver.CQConfig, create driver.Command) (driver.CQ
 	if err != nil {
 		return nil, 0, err
 	}
-	c := &cq{arm: arm, ethernet: config.Ethernet, fenced: d.conservative, timestamps: config.Clock != driver.NoClock}
-	c.fast = !config.Wide && !c.fenced && !c.timestamps
+	c := &cq{arm: arm, ethernet: config.Ethernet, fenced: d.conservative, scatterers: &d.scatterers}
+	c.fast = !config.Wide && !c.fenced
+	if config.Clock != driver.NoClock {
+		c.stampMask = math.MaxUint64
+	}
 	if config.Wide {
 		c.ring.wide = 1
 	}
@@ -114,12 +121,12 @@ entries:
 		case t.is(kindRecv, owner) && !e.isDatagram():
 			*wc = driver.Completion{}
 			wc.Op, wc.Len = driver.OpRecv, int(binary.BigEndian.Uint32(e.length[:]))
-		case t.owner() != owner || t.kind() == kindInvalid:
+		case t.isAbsent(owner):
 			break entries
 		default:
 			return c.pollAny(wcs, n)
 		}
-		wc.ID = e.ticket(t)
+		wc.ID, wc.Timestamp = e.ticket(t), e.stamp()&c.stampMask
 	}
 	if n != 0 {
 		c.consume(uint32(n))
@@ -140,12 +147,13 @@ func (c *cq) pollAny(wcs []driver.Completion, n int) int {
 			mmio.Acquire()
 		}
 		wc := &wcs[n]
-		*wc = driver.Completion{ID: e.ticket(t), Op: driver.OpSend}
-		if c.timestamps {
-			wc.Timestamp = binary.BigEndian.Uint64(e.timestamp[:])
-		}
+		*wc = driver.Completion{}
+		wc.ID, wc.Op, wc.Timestamp = e.ticket(t), driver.OpSend, e.stamp()&c.stampMask
 		if t.kind() != kindSend {
 			e.decode(wc, t, c.ethernet)
+		}
+		if t&(scatteredWithin|scatteredBefore) != 0 && wc.Status == driver.StatusSuccess {
+			c.deliver(c.consumed+uint32(n), t)
 		}
 	}
 	if n != 0 {

@@ -83,8 +83,16 @@ func (e *cqe) ticket(t trailer) uint64 {
 	return driver.Ticket(driver.Index(binary.BigEndian.Uint32(e.index[:])&(datagramBit-1)), t.position())
 }
 
-// is reports whether the entry is of a kind, and from the lap that has owner.
-func (t trailer) is(kind cqeKind, owner uint32) bool { return uint32(t)&0xf1 == uint32(kind)<<4|owner }
+// A scattered payload is in the entry's first half, or in the 64 bytes before it.
+const scatteredWithin, scatteredBefore trailer = 1 << 2, 1 << 3
+
+func (e *cqe) stamp() uint64 { return binary.BigEndian.Uint64(e.timestamp[:]) }
+
+// isAbsent reports whether the adapter has yet to write the entry in the lap that has owner.
+func (t trailer) isAbsent(owner uint32) bool { return t.owner() != owner || t.kind() == kindInvalid }
+
+// is reports whether the entry is of a kind, from that lap, and without a payload.
+func (t trailer) is(kind cqeKind, owner uint32) bool { return uint32(t)&0xfd == uint32(kind)<<4|owner }
 
 // decode fills wc, which is not of a successful send, from a ready entry.
 func (e *cqe) decode(wc *driver.Completion, t trailer, ethernet bool) {

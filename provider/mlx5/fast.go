@@ -17,21 +17,31 @@ type form struct {
 	// head is the control segment's first word, for one segment of data.
 	head        uint64
 	imm, remote bool
+	// special leaves the entry to postSpecial.
+	special bool
 }
 
-func newForms(qpn uint32) [driver.Opcodes]form {
+func newForms(qpn uint32, datagram, scatters bool) [driver.Opcodes]form {
+	if datagram {
+		return [driver.Opcodes]form{
+			driver.OpSend:    {head: controlHead(opSend, qpn, 2+addressSegments), special: true},
+			driver.OpSendImm: {head: controlHead(opSendImm, qpn, 2+addressSegments), special: true, imm: true},
+		}
+	}
 	return [driver.Opcodes]form{
-		driver.OpSend:     {controlHead(opSend, qpn, 2), false, false},
-		driver.OpSendImm:  {controlHead(opSendImm, qpn, 2), true, false},
-		driver.OpWrite:    {controlHead(opWrite, qpn, 3), false, true},
-		driver.OpWriteImm: {controlHead(opWriteImm, qpn, 3), true, true},
-		driver.OpRead:     {controlHead(opRead, qpn, 3), false, true},
+		driver.OpSend:        {head: controlHead(opSend, qpn, 2)},
+		driver.OpSendImm:     {head: controlHead(opSendImm, qpn, 2), imm: true},
+		driver.OpWrite:       {head: controlHead(opWrite, qpn, 3), remote: true},
+		driver.OpWriteImm:    {head: controlHead(opWriteImm, qpn, 3), remote: true, imm: true},
+		driver.OpRead:        {head: controlHead(opRead, qpn, 3), remote: true, special: scatters},
+		driver.OpCompareSwap: {head: controlHead(opCompareSwap, qpn, 4), remote: true, special: true},
+		driver.OpFetchAdd:    {head: controlHead(opFetchAdd, qpn, 4), remote: true, special: true},
 	}
 }
 
 func (r *sendRing) fastOperations() (set driver.Operations) {
 	for op, f := range r.forms {
-		if f.head != 0 && !r.datagram {
+		if f.head != 0 {
 			set |= driver.OperationsOf(driver.Opcode(op))
 		}
 	}
@@ -46,9 +56,22 @@ var flagWords = func() (words [len(controlFlagsFor)]uint64) {
 	return words
 }()
 
+// begin writes the control segment of the next entry, and steps past its first block.
+func (r *sendRing) begin(f *form, flags uint64) *mmio.Block {
+	index := uint(r.position) & uint(len(r.blocks)-1)
+	if index < uint(len(r.requests)) {
+		r.requests[index] = uint16(r.posted)
+		r.posted++
+	}
+	block := &r.blocks[index]
+	block[0], block[1] = be64(f.head|controlPosition(r.position)), flags
+	r.position++
+	return block
+}
+
 // PostFast writes entries of one block, which cannot wrap, in a loop that makes
-// no calls. It leaves anything else to the general encoder; a test holds the two
-// to the same bytes.
+// no calls. It leaves anything else to other encoders; a test holds them all to the
+// same bytes.
 func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	r := &q.send
 	if signalLast || r.fence != 0 {
@@ -57,19 +80,11 @@ func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	var block *mmio.Block
 	for i := range wrs {
 		wr := &wrs[i]
-		n := len(wr.Inline)
-		if n > shortInline {
-			return r.post(wrs[i:], false, len(wrs) == 1)
+		n, f := len(wr.Inline), &r.forms[wr.Op]
+		if n > shortInline || f.special {
+			return r.postSpecial(wrs[i:], len(wrs) == 1)
 		}
-		position, f := r.position, &r.forms[wr.Op]
-		r.position++
-		index := uint(position) & uint(len(r.blocks)-1)
-		block = &r.blocks[index]
-		if index < uint(len(r.requests)) {
-			r.requests[index] = uint16(r.posted)
-			r.posted++
-		}
-		block[0], block[1] = be64(f.head|controlPosition(position)), flagWords[wr.Flags%8]
+		block = r.begin(f, flagWords[wr.Flags%8])
 		if f.imm {
 			block[1] |= be64(join(0, wr.Imm))
 		}
@@ -82,40 +97,87 @@ func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 			(*segment)(data[:]).setSlice(&wr.Local)
 			continue
 		}
-		if n > segmentSize-inlineHeaderSize {
-			block[0] += be64(controlHead(0, 0, 1))
-		}
-		room := abi.Bytes(data)
-		binary.NativeEndian.PutUint32(room, inlineHeader(n))
-		// Moves that may overlap cover any length, and spare a call.
-		switch to, from := room[inlineHeaderSize:], wr.Inline; {
-		case n >= 16:
-			copy8(to, from)
-			copy8(to[8:], from[8:])
-			if n > 16 {
-				copy8(to[n-16:], from[n-16:])
-				copy8(to[n-8:], from[n-8:])
-			}
-		case n >= 8:
-			copy8(to, from)
-			copy8(to[n-8:], from[n-8:])
-		default:
-			for j, b := range from { //nolint:staticcheck // copy would be a call
-				to[j] = b
-			}
+		if to := beginInline(block, data, n); n >= 8 {
+			copyEnds(to, wr.Inline)
+			copyMiddle(to, wr.Inline)
+		} else {
+			copyBytes(to, wr.Inline)
 		}
 	}
-
-	bell := r.bell
-	if len(wrs) != 1 || !bell.own {
-		r.ring((r.position-1)&uint32(len(r.blocks)-1), segmentsPerBlock, len(wrs) == 1)
+	if bell := r.bell; bell.own && len(wrs) == 1 {
+		race.ToDevice()
+		bell.nextHalf().BurstOne(r.record, counter(r.position), block)
 		return nil
 	}
-	race.ToDevice()
-	half := &bell.halves[bell.turn&1]
-	bell.turn ^= 1
-	half.BurstOne(r.record, counter(r.position), block)
+	r.ringLast(len(wrs) == 1)
 	return nil
 }
 
-func copy8(to, from []byte) { binary.NativeEndian.PutUint64(to, binary.NativeEndian.Uint64(from)) }
+// postSpecial writes datagrams of one slice and atomics, up to the first request
+// that is neither.
+func (r *sendRing) postSpecial(wrs []driver.SendWR, lone bool) error {
+	var last, segments uint32
+	for i := range wrs {
+		wr := &wrs[i]
+		f := &r.forms[wr.Op]
+		if !f.special || len(wr.Inline) != 0 || wr.Op == driver.OpRead {
+			return r.post(wrs[i:], false, lone)
+		}
+		last = r.position & uint32(len(r.blocks)-1)
+		block := r.begin(f, flagWords[r.flagsOf(wr)%8])
+		if r.datagram {
+			if f.imm {
+				block[1] |= be64(join(0, wr.Imm))
+			}
+			setDestination((*[2 * addressSegments]uint64)(block[2:]), &wr.To)
+			r.at(0).setSlice(&wr.Local)
+			r.position++
+			segments = 2 + addressSegments
+			continue
+		}
+		(*segment)(block[2:]).setRemote(&wr.Remote)
+		(*segment)(block[4:]).setAtomic(wr)
+		(*segment)(block[6:]).setSlice(&wr.Local)
+		segments = segmentsPerBlock
+	}
+	r.ring(last, segments, lone)
+	return nil
+}
+
+// ringLast announces the entries up to the last, which is one block.
+func (r *sendRing) ringLast(lone bool) {
+	r.ring((r.position-1)&uint32(len(r.blocks)-1), segmentsPerBlock, lone)
+}
+
+// beginInline makes data, the rest of block, ready for n bytes, and returns their place.
+func beginInline(block *mmio.Block, data *[4]uint64, n int) *[shortInline]byte {
+	if n > segmentSize-inlineHeaderSize {
+		block[0] += be64(controlHead(0, 0, 1))
+	}
+	room := abi.Bytes(data)
+	binary.NativeEndian.PutUint32(room, inlineHeader(n))
+	return (*[shortInline]byte)(room[inlineHeaderSize:])
+}
+
+// copyEnds and copyMiddle cover 8 to 32 bytes with moves that may overlap. Each is
+// small enough to be inlined, where copy would be a call.
+func copyEnds(to *[shortInline]byte, from []byte) {
+	n := len(from)
+	copy8(to[:], from)
+	copy8(to[n-8:], from[n-8:])
+}
+
+func copyMiddle(to *[shortInline]byte, from []byte) {
+	if n := len(from); n > 16 {
+		copy8(to[8:], from[8:])
+		copy8(to[n-16:], from[n-16:])
+	}
+}
+
+func copy8(to, from []byte) { *(*[8]byte)(to) = [8]byte(from) }
+
+func copyBytes(to *[shortInline]byte, from []byte) {
+	for i, b := range from { //nolint:staticcheck // copy would be a call
+		to[i] = b
+	}
+}

@@ -13,36 +13,68 @@ import (
 
 func TestFastEncodersAgreeWithTheGeneralOnes(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 4))
-	fast, general := testQP(t, driver.RC), testQP(t, driver.RC)
-	fast.send.requests, general.send.requests = make([]uint16, 4), make([]uint16, 4)
-	for range 5000 {
-		sends, receives := make([]driver.SendWR, 1+random.IntN(2)), []driver.RecvWR(nil)
-		for i := range sends {
-			wr := &sends[i]
-			*wr = driver.SendWR{
-				Op:    []driver.Opcode{driver.OpSend, driver.OpSendImm, driver.OpWrite, driver.OpWriteImm, driver.OpRead}[random.IntN(5)],
-				Flags: driver.SendFlags(random.IntN(8)), Imm: random.Uint32(), Remote: driver.Remote{Addr: random.Uint64(), Key: random.Uint32()},
-				Local: driver.Slice{Addr: random.Uint64(), Len: 1 + random.Uint64N(1<<30), Region: &driver.Region{LKey: random.Uint32()}},
-			}
-			receives = append(receives, driver.RecvWR{Local: wr.Local})
-			if wr.Op != driver.OpRead && random.IntN(2) == 0 {
-				wr.Local = driver.Slice{}
-				for range 1 + random.IntN(shortInline+8) {
-					wr.Inline = append(wr.Inline, byte(random.Uint32()))
-				}
-			}
+	for round := range 40 {
+		transport := []driver.QPType{driver.RC, driver.UD}[round%2]
+		fast, general := testQP(t, transport), testQP(t, transport)
+		for _, r := range []*sendRing{&fast.send, &general.send} {
+			r.requests, r.scatters = make([]uint16, 4), round%4 > 1
+			r.forms = newForms(r.qpn, r.datagram, r.scatters)
 		}
-		signalLast := random.IntN(8) == 0
-		_, _ = fast.PostFast(sends, signalLast), general.PostSend(sends, signalLast)
-		fast.PostRecv(receives, true)
-		general.PostRecv(receives, false)
+		for range 500 {
+			sends := []driver.SendWR{randomSend(random, &fast.send), randomSend(random, &fast.send)}[random.IntN(2):]
+			wr, signalLast := &sends[0], random.IntN(8) == 0
+			if random.IntN(16) == 0 {
+				fast.send.fence, general.send.fence = controlSmallFence, controlSmallFence
+			}
+			switch lone := len(sends) == 1 && !signalLast && wr.Flags == 0 && !fast.send.datagram &&
+				driver.OperationsOf(driver.OpSend, driver.OpWrite, driver.OpRead).Has(wr.Op); {
+			case !lone:
+				_ = fast.PostFast(sends, signalLast)
+			case len(wr.Inline) != 0:
+				_ = fast.PostInline(wr.Op, wr.Inline, wr.Remote.Addr, wr.Remote.Key)
+			default:
+				_ = fast.PostOne(wr.Op, wr.Local.Addr, uint32(wr.Local.Len), wr.Local.Region.LKey, wr.Remote.Addr, wr.Remote.Key)
+			}
+			_ = general.PostSend(sends, signalLast)
+			f, g := &fast.send, &general.send
+			if !bytes.Equal(f.bytes, g.bytes) || *f.record != *g.record || !slices.Equal(f.requests, g.requests) ||
+				f.bell.turn != g.bell.turn || f.fence != g.fence {
+				t.Fatalf("after %+v the rings are\n%x %v\n%x %v", sends, f.bytes, f.requests, g.bytes, g.requests)
+			}
 
-		q, g := &fast.send, &general.send
-		if !bytes.Equal(q.bytes, g.bytes) || *q.record != *g.record || !slices.Equal(q.requests, g.requests) || q.bell.turn != g.bell.turn {
-			t.Fatalf("after %+v the rings are\n%x %v\n%x %v", sends, q.bytes, q.requests, g.bytes, g.requests)
-		}
-		if !slices.Equal(fast.recv.segments, general.recv.segments) || *fast.recv.record != *general.recv.record {
-			t.Fatalf("after %+v the rings are\n%x\n%x", receives, fast.recv.segments, general.recv.segments)
+			receives := []driver.RecvWR{{Local: randomSlice(random)}, {Local: randomSlice(random)}}[random.IntN(2):]
+			if local := receives[0].Local; len(receives) == 1 {
+				fast.PostOneRecv(local.Addr, uint32(local.Len), local.Region.LKey)
+			} else {
+				fast.PostRecv(receives, true)
+			}
+			general.PostRecv(receives, false)
+			if !slices.Equal(fast.recv.segments, general.recv.segments) || *fast.recv.record != *general.recv.record {
+				t.Fatalf("after %+v the rings are\n%x\n%x", receives, fast.recv.segments, general.recv.segments)
+			}
 		}
 	}
+}
+
+func randomSlice(random *rand.Rand) driver.Slice {
+	return driver.Slice{Addr: random.Uint64(), Len: 1 + random.Uint64N(1<<30), Region: &driver.Region{LKey: random.Uint32()}}
+}
+
+// randomSend returns one that r's fast path takes.
+func randomSend(random *rand.Rand, r *sendRing) driver.SendWR {
+	wr := driver.SendWR{
+		Flags: driver.SendFlags(random.IntN(8) * random.IntN(2)), Imm: random.Uint32(), Local: randomSlice(random),
+		Remote: driver.Remote{Addr: random.Uint64(), Key: random.Uint32()}, Compare: random.Uint64(), Value: random.Uint64(),
+		To: driver.Destination{AH: &driver.Address{2: random.Uint64(), 5: random.Uint64()}, QP: random.Uint32N(1 << 24), QKey: random.Uint32()},
+	}
+	for !r.fastOperations().Has(wr.Op) {
+		wr.Op = driver.Opcode(random.IntN(int(driver.Opcodes)))
+	}
+	if !fetches.Has(wr.Op) && random.IntN(2) == 0 {
+		wr.Local = driver.Slice{}
+		for range 1 + random.IntN(shortInline+8) {
+			wr.Inline = append(wr.Inline, byte(random.Uint32()))
+		}
+	}
+	return wr
 }

@@ -34,6 +34,7 @@ type device struct {
 	uars         uars
 	records      recordPool
 	clock        clock
+	scatterers   scatterers
 }
 
 func open(config driver.Config, start driver.Command) (driver.Device, error) {
@@ -61,6 +62,7 @@ func open(config driver.Config, start driver.Command) (driver.Device, error) {
 	if d.limits.ClockInfoVersions&(1<<abi.MLX5_IB_CLOCK_INFO_V1) != 0 {
 		d.clock.open(config.Context)
 	}
+	d.scatterers.shifts = map[uint32]uint64{}
 	d.oldKernel = !config.Context.HasDMABuf()
 	return d, nil
 }

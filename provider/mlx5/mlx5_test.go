@@ -33,27 +33,28 @@ func testQP(t testing.TB, transport driver.QPType) *qp {
 	u := uars{perPage: 1, registerSize: 512}
 	u.addRegisters(plainMapping(t, uarSize), 0)
 	return &qp{
-		send: newSendRing(make([]byte, 4*blockSize), new(uint32), u.blueFlame[0], 0x123456, driver.Transports[transport].Addressing),
+		send: newSendRing(make([]byte, 4*blockSize), new(uint32), u.blueFlame[0], 0x123456, driver.Transports[transport].Addressing, false),
 		recv: recvRing{segments: make([]segment, 8), stride: 2, record: new(uint32)},
 	}
 }
 
 func testCQ(wide uint32) *cq {
 	memory := make([]byte, 4*cqeSize<<wide)
-	return &cq{ring: newCQRing(memory, wide), memory: queueMemory{ring: memory, record: new(record)}, fast: wide == 0}
+	return &cq{ring: newCQRing(memory, wide), memory: queueMemory{ring: memory, record: new(record)}, fast: wide == 0, scatterers: &scatterers{}}
 }
 
 // Package uverbs hides its arguments from escape analysis. Called directly, the
 // methods would move these to the heap if they kept a pointer to or from them.
 func TestArgumentsDoNotEscape(t *testing.T) {
-	q, completions := testQP(t, driver.UD), testCQ(0)
-	shared := &srq{recvRing: q.recv, slots: driver.NewSlots(1)}
+	q, connected, completions := testQP(t, driver.UD), testQP(t, driver.RC), testCQ(0)
+	shared := &srq{recvRing: q.recv, slots: make(driver.Slots, 4)}
 	if allocations := testing.AllocsPerRun(10, func() {
 		sgl := []driver.Slice{{Len: 1, Region: &driver.Region{}}}
 		to := driver.Destination{AH: &driver.Address{}}
 		_ = q.PostSend([]driver.SendWR{{Op: driver.OpSend, SGL: sgl, To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
 		q.PostRecv([]driver.RecvWR{{SGL: sgl}}, false)
 		_ = q.PostFast([]driver.SendWR{{Op: driver.OpSend, Local: sgl[0], To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
+		_ = connected.PostInline(driver.OpSend, make([]byte, shortInline+1), 0, 0)
 		shared.PostRecv([]driver.RecvWR{{SGL: sgl}})
 		completions.Poll(make([]driver.Completion, 2))
 	}); allocations != 0 {

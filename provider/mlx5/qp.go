@@ -17,7 +17,8 @@ type qp struct {
 	_      [64]byte
 	recv   recvRing
 	memory queueMemory
-	uars   *uars
+	device *device
+	index  driver.Index
 	// negotiates says that the QP takes part in enhanced connection establishment.
 	negotiates bool
 }
@@ -111,6 +112,9 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 	if g.recvEntries != 0 {
 		request.RQWQEShift = uint32(bits.TrailingZeros(uint(g.recvStride * segmentSize)))
 	}
+	if config.ScatterToCQE {
+		request.Flags |= abi.MLX5_QP_FLAG_SCATTER_CQE | abi.MLX5_QP_FLAG_ALLOW_SCATTER_CQE
+	}
 	negotiates := d.has(abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE)
 	if negotiates {
 		request.ECEOptions = eceVersion1
@@ -122,9 +126,12 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 		return nil, driver.QPInfo{}, memory.refused(err)
 	}
 
-	q := &qp{memory: memory, uars: &d.uars, negotiates: negotiates}
+	q := &qp{memory: memory, device: d, index: config.Index, negotiates: negotiates}
 	q.recv = recvRing{segments: abi.ViewAll[segment](memory.ring[:recvSize]), stride: uint32(g.recvStride), record: &memory.record[recordRecv]}
-	q.send = newSendRing(memory.ring[recvSize:], &memory.record[recordSend], bell, reply.QPN, addressing)
+	q.send = newSendRing(memory.ring[recvSize:], &memory.record[recordSend], bell, reply.QPN, addressing, config.ScatterToCQE)
+	if config.ScatterToCQE {
+		d.scatterers.addQP(q, config)
+	}
 	if g.entryBlocks > 1 {
 		q.send.requests = make([]uint16, g.sendBlocks)
 	}
@@ -199,6 +206,9 @@ func counter(count uint32) uint32 { return be32(uint32(uint16(count))) }
 func (*qp) Unfinished() uint32 { return 0 }
 
 func (q *qp) Close() {
-	q.uars.put(q.send.bell)
+	if q.send.scatters {
+		q.device.scatterers.qps.Set(q.index, nil)
+	}
+	q.device.uars.put(q.send.bell)
 	q.memory.free()
 }

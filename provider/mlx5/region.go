@@ -21,5 +21,9 @@ func (d *device) NewMR(config driver.MRConfig, create driver.Command) (driver.Re
 		return driver.Region{}, fmt.Errorf("%w; choose an IOVA whose page starts at a multiple of %d",
 			oldKernel.Lacks("regions whose IOVA is less aligned than their address"), widest*page)
 	}
-	return d.Plain.NewMR(config, create)
+	region, err := d.Plain.NewMR(config, create)
+	if err == nil {
+		d.scatterers.addRegion(region.LKey, config.Start-config.IOVA)
+	}
+	return region, err
 }

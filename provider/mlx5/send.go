@@ -19,8 +19,8 @@ type sendRing struct {
 	position, posted uint32
 	qpn              uint32
 	// fence is owed by the next entry to a change of keys in the last.
-	fence    controlFlags
-	datagram bool
+	fence              controlFlags
+	datagram, scatters bool
 	// requests is nil if every entry is one block.
 	requests []uint16
 	record   *uint32
@@ -28,11 +28,12 @@ type sendRing struct {
 	forms    [driver.Opcodes]form
 }
 
-func newSendRing(memory []byte, record *uint32, bell *doorbell, number driver.QPN, addressing driver.Addressing) sendRing {
+func newSendRing(memory []byte, record *uint32, bell *doorbell, number driver.QPN, addressing driver.Addressing, scatters bool) sendRing {
+	datagram := addressing == driver.Datagram
 	return sendRing{
-		forms:    newForms(uint32(number)),
+		forms:    newForms(uint32(number), datagram, scatters),
 		segments: abi.ViewAll[segment](memory), blocks: abi.ViewAll[mmio.Block](memory), bytes: memory,
-		qpn: uint32(number), datagram: addressing == driver.Datagram, record: record, bell: bell,
+		qpn: uint32(number), datagram: datagram, scatters: scatters, record: record, bell: bell,
 	}
 }
 
@@ -67,7 +68,7 @@ func (r *sendRing) post(wrs []driver.SendWR, signalLast, lone bool) error {
 	var last, segments uint32
 	for i := range wrs {
 		wr := &wrs[i]
-		flags := wr.Flags
+		flags := r.flagsOf(wr)
 		if signalLast && i == len(wrs)-1 {
 			flags &^= driver.Unsignaled
 		}
@@ -78,6 +79,17 @@ func (r *sendRing) post(wrs []driver.SendWR, signalLast, lone bool) error {
 	}
 	r.ring(last, segments, lone)
 	return nil
+}
+
+// fetches has the operations whose result may be scattered to their CQE.
+var fetches = driver.OperationsOf(driver.OpRead, driver.OpCompareSwap, driver.OpFetchAdd)
+
+// flagsOf makes sure that such a result has a CQE to go to. uverbs hides that.
+func (r *sendRing) flagsOf(wr *driver.SendWR) driver.SendFlags {
+	if r.scatters && fetches.Has(wr.Op) {
+		return wr.Flags &^ driver.Unsignaled
+	}
+	return wr.Flags
 }
 
 // encodeHeader writes what comes between the control segment and the data. It
@@ -94,20 +106,16 @@ func (r *sendRing) encodeHeader(wr *driver.SendWR) (segments, operand uint32) {
 	case driver.OpWrite, driver.OpWriteImm, driver.OpRead:
 		r.at(1).setRemote(&wr.Remote)
 		return 2, operand
-	case driver.OpCompareSwap:
+	case driver.OpCompareSwap, driver.OpFetchAdd:
 		r.at(1).setRemote(&wr.Remote)
-		r.at(2).setAtomic(wr.Value, wr.Compare)
-		return 3, operand
-	case driver.OpFetchAdd:
-		r.at(1).setRemote(&wr.Remote)
-		r.at(2).setAtomic(wr.Value, 0)
+		r.at(2).setAtomic(wr)
 		return 3, operand
 	case driver.OpLocalInvalidate:
 		return r.encodeUMR(&driver.Bind{Type2: true}), operand
 	case driver.OpSend, driver.OpSendImm:
 		if r.datagram {
-			block := r.segments[r.position*segmentsPerBlock&uint32(len(r.segments)-1):]
-			setDestination((*[addressSegments]segment)(block[1:]), &wr.To)
+			block := &r.blocks[r.position&uint32(len(r.blocks)-1)]
+			setDestination((*[2 * addressSegments]uint64)(block[2:]), &wr.To)
 			return 1 + addressSegments, operand
 		}
 	default:
@@ -170,8 +178,7 @@ func (r *sendRing) ring(block, segments uint32, lone bool) {
 	if bell.shared {
 		bell.mu.Lock()
 	}
-	half := &bell.halves[bell.turn&1]
-	bell.turn ^= 1
+	half := bell.nextHalf()
 	if blocks := blocksFor(segments); lone && segments > 1 && blocks <= bell.burstBlocks {
 		half.Burst(r.record, count, r.blocks, int(block), int(blocks))
 	} else {

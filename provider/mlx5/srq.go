@@ -12,6 +12,7 @@ type srq struct {
 	recvRing
 	memory queueMemory
 	slots  driver.Slots
+	unlist func()
 }
 
 func (d *device) NewSRQ(config driver.SRQConfig, create driver.Command) (driver.SRQ, driver.Sizes, error) {
@@ -21,7 +22,7 @@ func (d *device) NewSRQ(config driver.SRQConfig, create driver.Command) (driver.
 	if err != nil {
 		return nil, driver.Sizes{}, err
 	}
-	s := &srq{recvRing{segments: abi.ViewAll[segment](memory.ring), stride: uint32(stride), record: &memory.record[recordRecv]}, memory, config.Slots}
+	s := &srq{recvRing{segments: abi.ViewAll[segment](memory.ring), stride: uint32(stride), record: &memory.record[recordRecv]}, memory, config.Slots, nil}
 	for slot := range slots {
 		s.segments[slot*stride].setNext(uint32((slot + 1) % slots))
 	}
@@ -31,6 +32,8 @@ func (d *device) NewSRQ(config driver.SRQConfig, create driver.Command) (driver.
 	if _, err := create(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&abi.Mlx5CreateSRQResp{})}); err != nil {
 		return nil, driver.Sizes{}, memory.refused(err)
 	}
+	d.scatterers.srqs.Set(config.Index-driver.FirstSRQ, &s.recvRing)
+	s.unlist = func() { d.scatterers.srqs.Set(config.Index-driver.FirstSRQ, nil) }
 	return s, driver.Sizes{RecvDepth: slots - 1, RecvSGEs: stride - 1}, nil
 }
 
@@ -46,4 +49,7 @@ func (s *srq) PostRecv(wrs []driver.RecvWR) {
 
 func (*srq) Modify(modify driver.Command) error { return modify.Bare() }
 
-func (s *srq) Close() { s.memory.free() }
+func (s *srq) Close() {
+	s.unlist()
+	s.memory.free()
+}

@@ -9,6 +9,7 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ioctl"
 	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/internal/lock"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/mmio"
 )
@@ -34,7 +35,7 @@ const (
 // doorbell is a register through which QPs announce sends.
 type doorbell struct {
 	// mu makes QPs take turns on a shared register.
-	mu sync.Mutex
+	mu lock.Mutex
 	// own says that this is a BlueFlame register of one QP, and shared of several.
 	own, shared bool
 	// halves are written alternately. A plain doorbell has only the first.
@@ -46,6 +47,12 @@ type doorbell struct {
 	users       int
 	// The padding keeps registers that different CPUs use on different cache lines.
 	_ [64]byte
+}
+
+func (b *doorbell) nextHalf() *mmio.Register {
+	turn := b.turn
+	b.turn ^= 1
+	return &b.halves[turn&1]
 }
 
 // uars hands out a device's registers. It keeps them until the device is closed.

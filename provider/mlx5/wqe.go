@@ -66,7 +66,23 @@ func (s *segment) setControl(head uint64, flags controlFlags, operand uint32) {
 
 func (s *segment) setRemote(r *driver.Remote) { s.set(r.Addr, join(r.Key, 0)) }
 
-func (s *segment) setAtomic(swapOrAdd, compare uint64) { s.set(swapOrAdd, compare) }
+func (s *segment) control() (op opcode, segments uint32) {
+	head := be64(s[0])
+	return opcode(head >> 32), uint32(head) & 0x3f
+}
+
+func (s *segment) setAtomic(wr *driver.SendWR) {
+	compare := wr.Compare
+	if wr.Op == driver.OpFetchAdd {
+		compare = 0
+	}
+	s.set(wr.Value, compare)
+}
+
+func (s *segment) data() (length, key uint32, addr uint64) {
+	first := be64(s[0])
+	return uint32(first >> 32), uint32(first), be64(s[1])
+}
 
 // setData points at registered memory. The adapter takes a length of zero for 2 GiB.
 func (s *segment) setData(length, key uint32, addr uint64) { s.set(join(length, key), addr) }

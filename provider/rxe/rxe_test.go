@@ -40,13 +40,16 @@ func TestArgumentsDoNotEscape(t *testing.T) {
 		t.Fatal(err)
 	}
 	q := &qp{send: testRing(t, 9), recv: testRing(t, 7), datagram: true, doorbell: doorbell}
-	shared, completions := &srq{ring: testRing(t, 7), slots: driver.NewSlots(1)}, &cq{ring: testRing(t, 6), device: d}
+	connected := &qp{send: q.send, recv: q.recv, doorbell: doorbell}
+	shared, completions := &srq{ring: testRing(t, 7), slots: make(driver.Slots, 4)}, &cq{ring: testRing(t, 6), device: d}
 	if allocations := testing.AllocsPerRun(10, func() {
 		sgl := []driver.Slice{{Len: 1, Region: &driver.Region{}}}
 		to := driver.Destination{AH: &driver.Address{}}
 		_ = q.PostSend([]driver.SendWR{{Op: driver.OpSend, SGL: sgl, To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
 		q.PostRecv([]driver.RecvWR{{SGL: sgl}}, false)
 		_ = q.PostFast([]driver.SendWR{{Op: driver.OpSend, Local: sgl[0], To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
+		_, _ = connected.PostOne(driver.OpSend, 0, 1, 0, 0, 0), connected.PostInline(driver.OpSend, []byte{1}, 0, 0)
+		connected.PostOneRecv(0, 1, 0)
 		shared.PostRecv([]driver.RecvWR{{SGL: sgl}})
 		completions.Poll(make([]driver.Completion, 2))
 	}); allocations != 0 {

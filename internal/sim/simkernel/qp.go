@@ -33,6 +33,12 @@ func (n *node) createQP(c ioctl.Call) error {
 		Record: r.busAddress(), UAR: r.uar.number, UserIndex: request.Uidx,
 		SendCQ: sendCQ.number, ReceiveCQ: recvCQ.number, RealTime: sendCQ.realTime,
 	}
+	if request.Flags&abi.MLX5_QP_FLAG_SCATTER_CQE != 0 && config.Transport != engine.UD {
+		config.ScatterReceive = recvCQ.entrySize / 2
+	}
+	if request.Flags&abi.MLX5_QP_FLAG_ALLOW_SCATTER_CQE != 0 && config.Transport == engine.RC {
+		config.ScatterSend = sendCQ.entrySize / 2
+	}
 	if c.Has(abi.UVERBS_ATTR_CREATE_QP_SRQ_HANDLE) {
 		config.SRQ = n.srqs[c.Object(abi.UVERBS_ATTR_CREATE_QP_SRQ_HANDLE)]
 	} else if request.RQWQECount != 0 {

@@ -30,8 +30,9 @@ func (n *node) addQueue(s source, to route, r *record, destroy func(number uint3
 }
 
 type cq struct {
-	number   uint32
-	realTime bool
+	number    uint32
+	entrySize int
+	realTime  bool
 }
 
 // cqRing has room for depth entries and one more. It returns the actual depth.
@@ -52,7 +53,7 @@ func (n *node) createCQ(c ioctl.Call) error {
 		token:   ioctl.Input[uint64](c, abi.UVERBS_ATTR_CREATE_CQ_USER_HANDLE),
 		channel: n.files[sys.FD(c.Object(abi.UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL))],
 	}, r, n.engine.DestroyCQ)
-	n.cqs[handle] = &cq{number, request.Flags&abi.MLX5_IB_CREATE_CQ_FLAGS_REAL_TIME_TS != 0}
+	n.cqs[handle] = &cq{number, ring.EntrySize, request.Flags&abi.MLX5_IB_CREATE_CQ_FLAGS_REAL_TIME_TS != 0}
 	c.SetObject(abi.UVERBS_ATTR_CREATE_CQ_HANDLE, handle)
 	ioctl.Output(c, abi.UVERBS_ATTR_CREATE_CQ_RESP_CQE, depth)
 	ioctl.Output(c, driverOut, abi.Mlx5CreateCQResp{CQN: number})

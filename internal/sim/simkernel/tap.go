@@ -65,12 +65,22 @@ type tappedCQ struct {
 
 func (c *tappedCQ) Poll(wcs []driver.Completion) int {
 	n := c.CQ.Poll(driver.Lend[driver.Completion](wcs))
-	if n != 0 {
+	c.polled(n != 0)
+	return n
+}
+
+func (c *tappedCQ) PollOne() (ticket, timestamp uint64, length uint32, op driver.Opcode) {
+	ticket, timestamp, length, op = c.CQ.PollOne()
+	c.polled(op != 0)
+	return ticket, timestamp, length, op
+}
+
+func (c *tappedCQ) polled(found bool) {
+	if found {
 		c.record.update(recordCount)
 	} else if c.bus.busy.Load() {
 		runtime.Gosched() // A spinning caller may have the CPU that the engine needs.
 	}
-	return n
 }
 
 func (c *tappedCQ) Arm(events uint32, solicitedOnly bool) error {
@@ -94,6 +104,19 @@ func (q *tappedQP) PostSend(wrs []driver.SendWR, signalLast bool) error {
 
 func (q *tappedQP) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	return q.bus.ring(q.record, func() error { return q.QP.PostFast(driver.Lend[driver.SendWR](wrs), signalLast) })
+}
+
+func (q *tappedQP) PostOne(op driver.Opcode, addr uint64, length, lkey uint32, remote uint64, rkey uint32) error {
+	return q.bus.ring(q.record, func() error { return q.QP.PostOne(op, addr, length, lkey, remote, rkey) })
+}
+
+func (q *tappedQP) PostInline(op driver.Opcode, data []byte, remote uint64, rkey uint32) error {
+	return q.bus.ring(q.record, func() error { return q.QP.PostInline(op, driver.Lend[byte](data), remote, rkey) })
+}
+
+func (q *tappedQP) PostOneRecv(addr uint64, length, lkey uint32) {
+	q.QP.PostOneRecv(addr, length, lkey)
+	q.bus.announce(q.record)
 }
 
 func (q *tappedQP) PostBind(bind driver.Bind) error {

@@ -13,11 +13,12 @@ type (
 	idleCQ  struct{ driver.CQ }
 )
 
-func (idleQP) PostSend([]driver.SendWR, bool) error { return nil }
-func (idleQP) PostFast([]driver.SendWR, bool) error { return nil }
-func (idleQP) PostRecv([]driver.RecvWR, bool)       {}
-func (idleSRQ) PostRecv([]driver.RecvWR)            {}
-func (idleCQ) Poll([]driver.Completion) int         { return 0 }
+func (idleQP) PostSend([]driver.SendWR, bool) error                   { return nil }
+func (idleQP) PostFast([]driver.SendWR, bool) error                   { return nil }
+func (idleQP) PostRecv([]driver.RecvWR, bool)                         {}
+func (idleQP) PostInline(driver.Opcode, []byte, uint64, uint32) error { return nil }
+func (idleSRQ) PostRecv([]driver.RecvWR)                              {}
+func (idleCQ) Poll([]driver.Completion) int                           { return 0 }
 
 // Package uverbs hides its arguments from escape analysis. Called directly, the
 // methods would move these to the heap if they kept a pointer to or from them.
@@ -32,6 +33,7 @@ func TestArgumentsDoNotEscape(t *testing.T) {
 		_ = q.PostSend([]driver.SendWR{{SGL: sgl, Inline: []byte{1}, To: to}}, false)
 		_ = q.PostFast([]driver.SendWR{{SGL: sgl, Inline: []byte{1}, To: to}}, false)
 		q.PostRecv([]driver.RecvWR{{SGL: sgl}}, false)
+		_ = q.PostInline(driver.OpSend, []byte{1}, 0, 0)
 		shared.PostRecv([]driver.RecvWR{{SGL: sgl}})
 		completions.Poll(make([]driver.Completion, 2))
 	}); allocations != 0 {

@@ -1,0 +1,57 @@
+package uverbs
+
+import (
+	"math/bits"
+
+	"github.com/goverbs/goverbs/internal/driver"
+)
+
+// slotPool gives a slotted queue's requests their slots. It goes round them in
+// ascending order and passes over those still taken, whatever the order in which
+// they come back, because adapters prefetch ascending runs. The lock that guards
+// the queue's tail guards it too.
+type slotPool struct {
+	// free has a bit for each slot that no request has, or has been promised.
+	free []uint64
+	// assigned is the number of the last request that has a slot.
+	assigned uint32
+}
+
+// newSlots returns nil for an ordered queue. Otherwise it leaves half the
+// depth spare if limit allows, since a full queue could only repeat the order of completion.
+func newSlots(order driver.Order, depth, limit int) driver.Slots {
+	if order == driver.Ordered || depth == 0 {
+		return nil
+	}
+	count := driver.CeilPow2(depth + depth/2 + 1)
+	if count-1 > limit {
+		count = driver.CeilPow2(depth + 1)
+	}
+	return make(driver.Slots, 2*count)
+}
+
+// reset gives request zero the first slot, and frees the others.
+func (p *slotPool) reset(slots driver.Slots) {
+	p.free, p.assigned, slots[0] = make([]uint64, (slots.Count()+63)/64), 0, 0
+	for slot := 1; slot < slots.Count(); slot++ {
+		p.put(uint32(slot))
+	}
+}
+
+func (p *slotPool) put(slot uint32) { p.free[slot/64] |= 1 << (slot % 64) }
+
+// assign gives slots to the requests up to last, for which there must be enough.
+func (p *slotPool) assign(slots driver.Slots, last uint32) {
+	for slot := slots.Of(p.assigned); p.assigned != last; {
+		word := slot / 64
+		ahead := p.free[word] >> (slot % 64) << (slot % 64)
+		for ahead == 0 {
+			word = (word + 1) & uint32(len(p.free)-1)
+			ahead = p.free[word]
+		}
+		slot = word*64 + uint32(bits.TrailingZeros64(ahead))
+		p.free[word] &^= 1 << (slot % 64)
+		p.assigned++
+		slots[p.assigned&uint32(len(slots)-1)] = slot
+	}
+}
