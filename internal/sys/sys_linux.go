@@ -86,23 +86,26 @@ func Pollable(fd FD, name string) (*os.File, error) {
 	return os.NewFile(uintptr(fd), name), nil
 }
 
-// Map maps length bytes of fd.
+// Map maps length bytes of fd. What can be read is populated, so that a ring's first
+// lap takes no page faults. Registers cannot be read.
 func Map(fd FD, offset uint64, length int, protection Protection) ([]byte, error) {
-	prot := 0
+	prot, flags := 0, unix.MAP_SHARED
 	if protection&Read != 0 {
 		prot |= unix.PROT_READ
+		flags |= unix.MAP_POPULATE
 	}
 	if protection&Write != 0 {
 		prot |= unix.PROT_WRITE
 	}
-	return mmap(fd, offset, length, prot, unix.MAP_SHARED)
+	return mmap(fd, offset, length, prot, flags)
 }
 
-// MapAnonymous maps length bytes of zeroed memory.
+// MapAnonymous maps length bytes of zeroed memory. Private memory is for rings, and is
+// populated. Shared memory is for regions, which may be too large to be allowed to pin.
 func MapAnonymous(length int, backing Backing) ([]byte, error) {
 	const readWrite = unix.PROT_READ | unix.PROT_WRITE
 	if backing == Private {
-		return mmap(-1, 0, length, readWrite, unix.MAP_ANONYMOUS|unix.MAP_PRIVATE)
+		return mmap(-1, 0, length, readWrite, unix.MAP_ANONYMOUS|unix.MAP_PRIVATE|unix.MAP_POPULATE)
 	}
 	flags := unix.MFD_CLOEXEC | unix.MFD_ALLOW_SEALING
 	if backing == SharedHuge {
