@@ -111,6 +111,7 @@ func ahead(a, b uint32) bool {
 type cq struct {
 	CQConfig
 	dev      *Device
+	bus      meter
 	number   uint32
 	users    int
 	producer uint32
@@ -137,7 +138,7 @@ func (d *Device) CreateCQ(config CQConfig) (uint32, error) {
 	if err != nil {
 		return 0, err
 	}
-	c := &cq{CQConfig: config, dev: d, sinceSolicited: indexMask}
+	c := &cq{CQConfig: config, dev: d, bus: d.meter(config.Kernel), sinceSolicited: indexMask}
 	c.number, err = d.cqs.add(c)
 	return c.number, err
 }
@@ -229,6 +230,7 @@ func (c *cq) write(e *completion) {
 	cqeOwner.Set(entry, uint64(c.producer>>c.LogSize))
 	address, _ := c.Buffer.locate(slot + c.EntrySize - cqeSize)
 	Publish(c.dev.dma(address, cqeSize), entry)
+	c.bus.write(uint64(c.EntrySize))
 	c.producer++
 	c.sinceSolicited = min(c.sinceSolicited+1, indexMask)
 }
@@ -256,6 +258,7 @@ func (d *Device) arm(uar uint32, doorbell []byte) {
 		return
 	}
 	c.recordArm(uar, doorbell)
+	c.bus.mmioWrite()
 	consumer := armIndex.Uint32(doorbell)
 	unread := (c.events - armSequence.Uint32(doorbell)) % (1 << armSequence.Width)
 	switch {

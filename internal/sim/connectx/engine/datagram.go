@@ -75,6 +75,7 @@ func (p *port) deliver(q *qp, m *message) {
 	}
 	cqeSL.Set(e.entry[:], uint64(slOrHeader))
 	m.place(target, grhSize, m.local)
+	q.bus.scatter(r.list, grhSize+m.length)
 	q.complete(q.receiveCQ, &e, r.counter, success)
 }
 

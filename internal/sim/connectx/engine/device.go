@@ -132,6 +132,7 @@ type Device struct {
 	// waiting holds the QPs that try again when the fabric has changed.
 	waiting  map[*qp]struct{}
 	mischief Mischief
+	traffic  Traffic
 	// holds counts the reasons to keep completions back.
 	holds                int
 	isolated, reordering bool

@@ -66,6 +66,7 @@ type qp struct {
 	sendCQ, receiveCQ *cq
 	srq               *srq
 	timer             *time.Timer
+	bus               meter
 	progress
 }
 
@@ -89,7 +90,7 @@ type progress struct {
 func (d *Device) CreateQP(config QPConfig) (uint32, error) {
 	d.lock()
 	defer d.unlock()
-	q := &qp{QPConfig: config, dev: d}
+	q := &qp{QPConfig: config, dev: d, bus: d.meter(config.Kernel)}
 	err := firstError(q.check(), q.link())
 	if err != nil {
 		return 0, err

@@ -29,7 +29,7 @@ func (q *qp) respond(m *message) syndrome {
 	case !allowed:
 		return q.refuse(remoteAccess, EventAccessError)
 	case m.right == RemoteAtomic:
-		m.swap(*target)
+		q.swap(m, *target)
 	default:
 		q.access(m, *target)
 	}
@@ -61,8 +61,10 @@ func (q *qp) access(m *message, target spans) {
 		t.run(0, length)
 	}
 	if t.writes {
+		q.bus.write(m.length)
 		m.spoil(target)
 	} else {
+		q.bus.read(m.length)
 		m.spoil(m.local)
 	}
 }
@@ -79,16 +81,19 @@ func (m *message) spoil(dst spans) {
 
 // swap executes an atomic. Memory holds values in the host's byte order, which
 // is the mode that the kernel selects.
-func (m *message) swap(target spans) {
+func (q *qp) swap(m *message, target spans) {
 	var before, after [atomicSize]byte
 	transfer{target, spans{before[:]}, false}.run(0, atomicSize)
 	value := binary.NativeEndian.Uint64(before[:])
-	if m.opcode == opFetchAdd {
-		binary.NativeEndian.PutUint64(after[:], value+m.operand)
+	q.bus.read(atomicSize)
+	if adds := m.opcode == opFetchAdd; adds || value == m.compare {
+		result := m.operand
+		if adds {
+			result += value
+		}
+		binary.NativeEndian.PutUint64(after[:], result)
 		transfer{target, spans{after[:]}, true}.run(0, atomicSize)
-	} else if value == m.compare {
-		binary.NativeEndian.PutUint64(after[:], m.operand)
-		transfer{target, spans{after[:]}, true}.run(0, atomicSize)
+		q.bus.write(atomicSize)
 	}
 	m.place(m.local, 0, spans{before[:]})
 }
@@ -136,6 +141,8 @@ func (q *qp) respondToSend(m *message) syndrome {
 	if m.length <= uint64(min(q.ScatterReceive, q.receiveCQ.EntrySize/2)) {
 		e.payload = q.dev.fabric.scratch.small[:m.length]
 		target = append(target[:0], e.payload)
+	} else {
+		q.bus.scatter(r.list, m.length)
 	}
 	m.place(target, 0, m.local)
 	q.complete(q.receiveCQ, &e, r.counter, success)

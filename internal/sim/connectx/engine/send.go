@@ -139,7 +139,11 @@ func (q *qp) execute(w wqe, e *completion) syndrome {
 		e.payload = q.dev.fabric.scratch.small[:m.length]
 		m.local = append(m.local[:0], e.payload)
 	}
-	return q.sendConnected(m)
+	s := q.sendConnected(m)
+	if s == success && o.fetches() && e.payload == nil {
+		q.bus.scatter(p.data, m.length)
+	}
+	return s
 }
 
 // scatterSendLimit declines to scatter into 128-byte CQEs, as an adapter may:
@@ -201,6 +205,9 @@ func (q *qp) gather(s *spans, list []byte, right Access) (length uint64, _ syndr
 		}
 		if !q.dev.translate(s, r, use{pd: q.attr.PD, qp: q.number, right: right, anyPD: q.Transport == KeyUpdates}) {
 			return 0, localProtection
+		}
+		if right == LocalRead {
+			q.bus.read(r.length)
 		}
 		list = list[segmentSize:]
 	}

@@ -111,6 +111,7 @@ func (q *qp) takeReceive() (receive, bool) {
 	r := receive{list: d.fabric.scratch.receive[:q.RQ.Stride], counter: q.received, pd: q.attr.PD}
 	slot := int(q.received) % (1 << q.RQ.LogSize)
 	d.read(r.list, q.Buffer, slot*q.RQ.Stride)
+	q.bus.read(uint64(len(r.list)))
 	q.received++
 	q.recordReceive(slot, r.list, 0)
 	return r, true
@@ -128,6 +129,7 @@ func (q *qp) takeShared() (receive, bool) {
 	}
 	entry := d.fabric.scratch.receive[:s.Stride]
 	d.read(entry, s.Buffer, int(s.head)*s.Stride)
+	q.bus.read(uint64(len(entry)))
 	r := receive{list: entry[segmentSize:], counter: s.head, pd: s.PD}
 	q.recordReceive(int(s.head), entry, segmentSize)
 	s.head = uint16(srqNext.Get(entry))

@@ -36,7 +36,9 @@ type register struct {
 	sameHalf bool
 	ring     [HalfSize]byte // the start of the WQE, as the ring had it
 	size     int            // of the whole WQE
-	record   *record.Record
+	// announced is how many bytes of the ring the doorbell added.
+	announced int
+	record    *record.Record
 	// late is whether the doorbell was ignored, as its copy will be.
 	late bool
 }
@@ -126,6 +128,8 @@ func (d *Device) writeWord(number uint32, u *uar, offset int, word []byte) {
 	}
 	if r.qp = d.checkDoorbell(r, number, word); r.qp != nil {
 		r.record = r.qp.recordDoorbell(number, offset, word)
+		r.qp.bus.mmioWrite()
+		r.qp.bus.read(uint64(r.announced))
 		r.qp.runSends()
 	}
 }
@@ -158,9 +162,11 @@ func (d *Device) checkDoorbell(r *register, uar uint32, word []byte) *qp {
 		d.faultf("QP %#x belongs to UAR %#x but was rung on the wrong UAR, %#x", q.number, q.UAR, uar)
 		return nil
 	}
+	before := q.announced
 	if !q.readSendCounter() {
 		return nil
 	}
+	r.announced = int(q.announced-before) * blockSize
 	index := uint16(ctrlIndex.Get(word))
 	w := q.fetch(index)
 	r.size = len(w)
@@ -213,7 +219,16 @@ func (d *Device) continueCopy(r *register, half, at int, word []byte) {
 		return
 	}
 	r.written += doorbellSize
-	if r.written == r.copySize() && r.record != nil {
+	if at%blockSize == 0 {
+		q.bus.mmioWrite()
+	}
+	if r.written < r.copySize() {
+		return
+	}
+	if r.written == r.announced {
+		q.bus.spareRead(uint64(r.announced))
+	}
+	if r.record != nil {
 		d.Log.Amend(r.record, record.Field{Name: "blueflame_bytes", Value: uint64(r.written)})
 	}
 }

@@ -52,7 +52,17 @@ func (m *Model) Start() error {
 
 // Stop ends the recording and returns it, oldest record first.
 func (m *Model) Stop() ([]record.Record, error) {
-	return m.call(request{Stop: true})
+	resp, err := m.call(request{Stop: true})
+	return resp.Records, err
+}
+
+// Traffic counts bus transactions.
+type Traffic = engine.Traffic
+
+// Traffic returns the adapter's totals since the guest started.
+func (m *Model) Traffic() (Traffic, error) {
+	resp, err := m.call(request{})
+	return resp.Traffic, err
 }
 
 // SetLink takes a port's link down or up. The kernel hears of it a moment later.
@@ -71,12 +81,12 @@ func (m *Model) SetMischief(mischief Mischief) error {
 	return err
 }
 
-func (m *Model) call(req request) ([]record.Record, error) {
+func (m *Model) call(req request) (resp response, err error) {
 	// debugfs takes the length of an answer in 16 bits.
 	const firstPart, largestPart = 256, 60 << 10
 	body, err := json.Marshal(req)
 	if err != nil {
-		return nil, err
+		return resp, err
 	}
 	calls.Lock()
 	defer calls.Unlock()
@@ -87,16 +97,15 @@ func (m *Model) call(req request) ([]record.Record, error) {
 		answer = append(answer, part...)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("call the ConnectX model: %w", err)
+		return resp, fmt.Errorf("call the ConnectX model: %w", err)
 	}
-	var resp response
 	if err := json.Unmarshal(answer, &resp); err != nil {
-		return nil, fmt.Errorf("decode the ConnectX model's answer: %w", err)
+		return resp, fmt.Errorf("decode the ConnectX model's answer: %w", err)
 	}
 	if resp.Err != "" {
-		return nil, errors.New("ConnectX model: " + resp.Err)
+		return resp, errors.New("ConnectX model: " + resp.Err)
 	}
-	return resp.Records, nil
+	return resp, nil
 }
 
 // exchange runs one command. It returns up to room bytes of the answer, and

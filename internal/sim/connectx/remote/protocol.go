@@ -43,6 +43,7 @@ type link struct {
 
 type response struct {
 	Records []record.Record
+	Traffic engine.Traffic
 	Err     string
 }
 
@@ -60,7 +61,7 @@ func (s *Server) Serve(d *engine.Device, in, out []byte) error {
 			return errors.Join(engine.ErrParameter, err)
 		}
 		records, err := req.apply(d)
-		resp := response{Records: records}
+		resp := response{Records: records, Traffic: d.Traffic()}
 		if err != nil {
 			resp.Err = err.Error()
 		}
