@@ -26,28 +26,30 @@ type architecture struct {
 	toDevice, flush, fromDevice string
 	// publish orders earlier reads as well as writes, and is empty if that is free.
 	publish string
+	// blockStores is how many instructions store a block.
+	blockStores int
 
 	fence, record, register, branch, jump, exit string
 }
 
 var architectures = map[string]architecture{
 	"amd64": {
-		flush: "sfence", fromDevice: "lfence",
+		flush: "sfence", fromDevice: "lfence", blockStores: 4,
 		fence: `.fence`, record: `mov %e\w+,\w*\(.*`, register: `(mov %r\w+|movdqu %xmm\d+),\w*\(.*`,
 		branch: `j\w+ .*`, jump: `jmp .*`, exit: `ret`,
 	},
 	"arm64": {
-		toDevice: "dmb oshst", flush: "dsb st", fromDevice: "dmb oshld", publish: "dmb osh",
-		fence: `d[ms]b .*`, record: `str w.*`, register: `st[rp] x.*`,
+		toDevice: "dmb oshst", flush: "dsb st", fromDevice: "dmb oshld", publish: "dmb osh", blockStores: 1,
+		fence: `d[ms]b .*`, record: `str w.*`, register: `st[rp] x.*|st1 \{v0\.2d-v3\.2d\}.*`,
 		branch: `(b\.\w+|[ct]bn?z) .*`, jump: `b .*`, exit: `ret`,
 	},
 	"ppc64le": {
-		toDevice: "hwsync", flush: "hwsync", fromDevice: "lwsync", publish: "hwsync",
+		toDevice: "hwsync", flush: "hwsync", fromDevice: "lwsync", publish: "hwsync", blockStores: 8,
 		fence: `\w*sync|eieio`, record: `stw .*`, register: `std .*`,
 		branch: `b\w+ .*`, jump: `b .*`, exit: `blr`,
 	},
 	"riscv64": {
-		toDevice: "fence ow,ow", flush: "fence ow,ow", fromDevice: "fence ir,ir", publish: "fence orw,ow",
+		toDevice: "fence ow,ow", flush: "fence ow,ow", fromDevice: "fence ir,ir", publish: "fence orw,ow", blockStores: 8,
 		fence: `fence.*`, record: `sw .*`, register: `sd .*`,
 		branch: `b\w+ .*`, jump: `j .*`, exit: `ret`,
 	},
@@ -86,11 +88,34 @@ func TestFences(t *testing.T) {
 					}
 				}
 			}
+			for _, name := range []string{"burst", "burstOne"} {
+				if got := a.storeRuns(disassemble(t, program, "mmio."+name+".abi0")); !slices.Equal(got, []int{a.blockStores}) {
+					t.Errorf("%s stores to the register in runs of %v instructions, want one of %d", name, got, a.blockStores)
+				}
+			}
 		})
 	}
 }
 
 type instruction struct{ address, text string }
+
+func (i instruction) is(pattern string) bool {
+	return regexp.MustCompile(`^(` + pattern + `)$`).MatchString(i.text)
+}
+
+// storeRuns returns the length of each unbroken run of stores to the register.
+func (a architecture) storeRuns(code []instruction) (runs []int) {
+	for at, i := range code {
+		if !i.is(a.register) {
+			continue
+		}
+		if at == 0 || !code[at-1].is(a.register) {
+			runs = append(runs, 0)
+		}
+		runs[len(runs)-1]++
+	}
+	return runs
+}
 
 var (
 	instructionLine = regexp.MustCompile(`(?m)^ *([0-9a-f]+):\t(.*)$`)
@@ -118,8 +143,7 @@ func (a architecture) paths(t *testing.T, code []instruction, visited []int, at 
 	if first := slices.Index(visited, at); first >= 0 && slices.Contains(visited[first+1:], at) {
 		return nil
 	}
-	text := code[at].text
-	is := func(pattern string) bool { return regexp.MustCompile(`^(` + pattern + `)$`).MatchString(text) }
+	text, is := code[at].text, code[at].is
 	follow := func(next int) [][]string { return a.paths(t, code, append(slices.Clip(visited), at), next) }
 	target := func() int {
 		match := branchTarget.FindStringSubmatch(text)

@@ -15,12 +15,16 @@ TEXT ·ring(SB), NOSPLIT, $0-32
 	SFENCE
 	RET
 
-#define COPY(offset) \
-	MOVOU offset(SI), X0; \
-	MOVOU X0, offset(DI)
-
+// A load between the stores could make the CPU send the block in pieces.
 #define COPY_BLOCK \
-	COPY(0); COPY(16); COPY(32); COPY(48)
+	MOVOU 0(SI), X0; \
+	MOVOU 16(SI), X1; \
+	MOVOU 32(SI), X2; \
+	MOVOU 48(SI), X3; \
+	MOVOU X0, 0(DI); \
+	MOVOU X1, 16(DI); \
+	MOVOU X2, 32(DI); \
+	MOVOU X3, 48(DI)
 
 // func burst(record *uint32, value uint32, register *uint64, from, first, last *Block, count int)
 TEXT ·burst(SB), NOSPLIT, $0-56

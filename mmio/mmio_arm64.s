@@ -20,12 +20,11 @@ TEXT ·ring(SB), NOSPLIT, $0-32
 	DSB   ST
 	RET
 
-#define COPY(offset) \
-	LDP offset(R3), (R7, R8); \
-	STP (R7, R8), offset(R2)
-
+// Some cores combine only stores that follow each other with nothing between, so
+// one instruction stores the block, as in rdma-core's util/mmio.h.
 #define COPY_BLOCK \
-	COPY(0); COPY(16); COPY(32); COPY(48)
+	VLD1 (R3), [V0.D2, V1.D2, V2.D2, V3.D2]; \
+	VST1 [V0.D2, V1.D2, V2.D2, V3.D2], (R2)
 
 // func burst(record *uint32, value uint32, register *uint64, from, first, last *Block, count int)
 TEXT ·burst(SB), NOSPLIT, $0-56

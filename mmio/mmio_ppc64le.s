@@ -16,12 +16,24 @@ TEXT ·ring(SB), NOSPLIT, $0-32
 	SYNC
 	RET
 
-#define COPY(offset) \
-	MOVD offset(R6), R10; \
-	MOVD R10, offset(R5)
-
+// A load between the stores could make the CPU send the block in pieces.
 #define COPY_BLOCK \
-	COPY(0); COPY(8); COPY(16); COPY(24); COPY(32); COPY(40); COPY(48); COPY(56)
+	MOVD 0(R6), R14; \
+	MOVD 8(R6), R15; \
+	MOVD 16(R6), R16; \
+	MOVD 24(R6), R17; \
+	MOVD 32(R6), R18; \
+	MOVD 40(R6), R19; \
+	MOVD 48(R6), R20; \
+	MOVD 56(R6), R21; \
+	MOVD R14, 0(R5); \
+	MOVD R15, 8(R5); \
+	MOVD R16, 16(R5); \
+	MOVD R17, 24(R5); \
+	MOVD R18, 32(R5); \
+	MOVD R19, 40(R5); \
+	MOVD R20, 48(R5); \
+	MOVD R21, 56(R5)
 
 // func burst(record *uint32, value uint32, register *uint64, from, first, last *Block, count int)
 TEXT ·burst(SB), NOSPLIT, $0-56

@@ -23,12 +23,24 @@ TEXT ·ring(SB), NOSPLIT, $0-32
 	WRITE_FENCE
 	RET
 
-#define COPY(offset) \
-	MOV offset(A3), A7; \
-	MOV A7, offset(A2)
-
+// A load between the stores could make the CPU send the block in pieces.
 #define COPY_BLOCK \
-	COPY(0); COPY(8); COPY(16); COPY(24); COPY(32); COPY(40); COPY(48); COPY(56)
+	MOV 0(A3), S2; \
+	MOV 8(A3), S3; \
+	MOV 16(A3), S4; \
+	MOV 24(A3), S5; \
+	MOV 32(A3), S6; \
+	MOV 40(A3), S7; \
+	MOV 48(A3), S8; \
+	MOV 56(A3), S9; \
+	MOV S2, 0(A2); \
+	MOV S3, 8(A2); \
+	MOV S4, 16(A2); \
+	MOV S5, 24(A2); \
+	MOV S6, 32(A2); \
+	MOV S7, 40(A2); \
+	MOV S8, 48(A2); \
+	MOV S9, 56(A2)
 
 // func burst(record *uint32, value uint32, register *uint64, from, first, last *Block, count int)
 TEXT ·burst(SB), NOSPLIT, $0-56
