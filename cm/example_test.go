@@ -22,7 +22,7 @@ func ExampleDial() {
 	}
 	defer conn.Close()
 
-	if _, err = conn.QP().PostSend(uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte("ping")}); err == nil {
+	if err = conn.QP().SendInline(1, []byte("ping")); err == nil {
 		_, err = conn.QP().SendCQ().Next(ctx)
 	}
 	fmt.Println("sent:", err)
@@ -45,7 +45,7 @@ func ExampleListen() {
 			return err
 		}
 		defer mr.Close()
-		if _, err := qp.PostRecv(uverbs.RecvWR{Local: mr.All()}); err != nil {
+		if err := qp.Recv(1, mr.All()); err != nil {
 			return err
 		}
 		conn, err := request.Accept(ctx, nil)
@@ -106,7 +106,7 @@ func ExampleRequest_NewQP() {
 		}
 		qp, err := request.NewQP(pd, uverbs.QPConfig{SendCQ: cq, SendDepth: 1, RecvDepth: 1})
 		exitOn(err)
-		_, err = qp.PostRecv(uverbs.RecvWR{ID: uint64(i), Local: mr.Slice(i*size, (i+1)*size)})
+		err = qp.Recv(uint64(i), mr.Slice(i*size, (i+1)*size))
 		exitOn(err)
 		conn, err := request.Accept(ctx, nil)
 		exitOn(err)

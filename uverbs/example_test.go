@@ -36,7 +36,7 @@ func Example() {
 	check(server.Connect(must(client.Endpoint())))
 
 	n := copy(source.Bytes(), "hello, RDMA")
-	must(client.PostSend(uverbs.SendWR{Op: uverbs.OpWrite, Local: source.Slice(0, n), Remote: target.Remote()}))
+	check(client.Write(1, source.Slice(0, n), target.Remote()))
 	must(cq.Next(context.Background()))
 	fmt.Printf("%s\n", target.Bytes()[:n])
 	// Output: hello, RDMA
@@ -59,12 +59,26 @@ func ExampleQP_Connect() {
 }
 
 // A send needs a receive at the peer.
+func ExampleQP_Send() {
+	client, server, closeAll := twoConnectedHosts(uverbs.QPConfig{})
+	defer closeAll()
+
+	check(server.qp.Recv(1, server.mr.All()))
+	n := copy(client.mr.Bytes(), "ping")
+	check(client.qp.Send(2, client.mr.Slice(0, n)))
+
+	sent, received := must(client.cq.Next(ctx)), must(server.cq.Next(ctx))
+	fmt.Printf("%d %v, %d %v %q\n", sent.ID, sent.Op, received.ID, received.Op, server.mr.Bytes()[:received.Len])
+	// Output: 2 send, 1 receive "ping"
+}
+
+// A SendWR can ask for more than Send can, such as an immediate value.
 func ExampleQP_PostSend() {
 	client, server, closeAll := twoConnectedHosts(uverbs.QPConfig{})
 	defer closeAll()
 
 	room := server.mr.Slice(0, 64)
-	must(server.qp.PostRecv(uverbs.RecvWR{ID: 1, Local: room}))
+	check(server.qp.Recv(1, room))
 	must(client.qp.PostSend(uverbs.SendWR{ID: 2, Op: uverbs.OpSendImm, Imm: 42, Inline: []byte("ping")}))
 
 	sent, received := must(client.cq.Next(ctx)), must(server.cq.Next(ctx))
@@ -98,7 +112,7 @@ func ExampleCQ_Wait() {
 	defer closeAll()
 	const requests = 3
 	for id := range uint64(requests) {
-		must(client.qp.PostSend(uverbs.SendWR{ID: id, Op: uverbs.OpRead, Local: client.mr.Slice(0, 64), Remote: server.mr.Remote()}))
+		check(client.qp.Read(id, client.mr.Slice(0, 64), server.mr.Remote()))
 	}
 
 	wcs := make([]uverbs.Completion, 16)
@@ -134,7 +148,7 @@ func ExampleRemote() {
 	var got offer
 	check(json.Unmarshal(message, &got))
 	row := client.mr.Slice(0, 4)
-	must(client.qp.PostSend(uverbs.SendWR{Op: uverbs.OpRead, Local: row, Remote: must(got.Table.Slice(8, 12))}))
+	check(client.qp.Read(1, row, must(got.Table.Slice(8, 12))))
 	must(client.cq.Next(ctx))
 	fmt.Printf("%q\n", row.Bytes())
 
@@ -154,7 +168,7 @@ func ExampleQP_Activate() {
 
 	// A datagram lands after room for a network header.
 	room := server.mr.Slice(0, uverbs.GRHLen+64)
-	must(server.qp.PostRecv(uverbs.RecvWR{Local: room}))
+	check(server.qp.Recv(1, room))
 
 	peer := must(server.qp.Endpoint())
 	to := uverbs.Destination{AH: must(client.pd.NewAH(peer.Path())), QP: peer.QP, QKey: peer.QKey}
@@ -182,7 +196,7 @@ func ExampleSRQ() {
 		theirs := must(clients.pd.NewQP(uverbs.QPConfig{SendCQ: clients.cq}))
 		connect(ours, theirs)
 		names[ours.Number()] = name
-		must(theirs.PostSend(uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte("hello")}))
+		check(theirs.SendInline(1, []byte("hello")))
 
 		wc := must(server.cq.Next(ctx))
 		fmt.Printf("%q in buffer %d from the %s client\n", buffer(wc.ID).Bytes()[:wc.Len], wc.ID, names[wc.QP])
@@ -202,14 +216,13 @@ func ExampleQP_Bind() {
 
 	lent := must(server.qp.Bind(uverbs.BindWR{Window: window, Slice: private.Slice(100, 200), Access: uverbs.RemoteWrite}))
 	must(server.cq.Next(ctx))
-	write := uverbs.SendWR{Op: uverbs.OpWrite, Inline: []byte("inside"), Remote: lent}
-	must(client.qp.PostSend(write))
+	check(client.qp.WriteInline(1, []byte("inside"), lent))
 	must(client.cq.Next(ctx))
 	fmt.Printf("%s\n", private.Bytes()[100:106])
 
 	must(server.qp.PostSend(uverbs.SendWR{Op: uverbs.OpLocalInvalidate, Invalidate: lent.Key}))
 	must(server.cq.Next(ctx))
-	must(client.qp.PostSend(write))
+	check(client.qp.WriteInline(1, []byte("inside"), lent))
 	_, err := client.cq.Next(ctx)
 	fmt.Println(errors.Is(err, uverbs.StatusRemoteAccess))
 	// Output:

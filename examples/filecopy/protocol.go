@@ -66,10 +66,7 @@ func newInbox(qp *uverbs.QP) (*inbox, error) {
 	return in, nil
 }
 
-func (in *inbox) post(id uint64) error {
-	_, err := in.qp.PostRecv(uverbs.RecvWR{ID: id, Local: in.buffers[id]})
-	return err
-}
+func (in *inbox) post(id uint64) error { return in.qp.Recv(id, in.buffers[id]) }
 
 // next returns the QP's next completion, with the message if it is for one.
 func (in *inbox) next(ctx context.Context) (wc uverbs.Completion, message string, err error) {

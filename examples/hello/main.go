@@ -109,12 +109,7 @@ func run(out io.Writer, name string) error {
 func transfer(ctx context.Context, op uverbs.Opcode, us, peer side) error {
 	rand.Read(us.mr.Bytes())
 	rand.Read(peer.mr.Bytes())
-	if op == uverbs.OpSend {
-		if _, err := peer.qp.PostRecv(uverbs.RecvWR{Local: peer.mr.All()}); err != nil {
-			return err
-		}
-	}
-	if _, err := us.qp.PostSend(uverbs.SendWR{Op: op, Local: us.mr.All(), Remote: peer.mr.Remote()}); err != nil {
+	if err := post(op, us, peer); err != nil {
 		return err
 	}
 	if _, err := us.cq.Next(ctx); err != nil {
@@ -129,4 +124,21 @@ func transfer(ctx context.Context, op uverbs.Opcode, us, peer side) error {
 		return fmt.Errorf("after the %v, the two buffers differ", op)
 	}
 	return nil
+}
+
+// post starts the transfer. Each request's ID comes back in its completion.
+func post(op uverbs.Opcode, us, peer side) error {
+	const id = 1
+	switch op {
+	case uverbs.OpWrite:
+		return us.qp.Write(id, us.mr.All(), peer.mr.Remote())
+	case uverbs.OpRead:
+		return us.qp.Read(id, us.mr.All(), peer.mr.Remote())
+	default:
+		// A send needs a receive at the peer.
+		if err := peer.qp.Recv(id, peer.mr.All()); err != nil {
+			return err
+		}
+		return us.qp.Send(id, us.mr.All())
+	}
 }

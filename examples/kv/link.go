@@ -29,10 +29,7 @@ func newLink(qp *uverbs.QP) (*link, error) {
 
 func (l *link) Close() error { return l.inbox.Close() }
 
-func (l *link) expect() error {
-	_, err := l.qp.PostRecv(uverbs.RecvWR{Local: l.inbox.All()})
-	return err
-}
+func (l *link) expect() error { return l.qp.Recv(0, l.inbox.All()) }
 
 // send does not wait. If it fails on the way, receive says so.
 func (l *link) send(message []byte) error {

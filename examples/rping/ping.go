@@ -36,10 +36,7 @@ func newLink(qp *uverbs.QP) (*link, error) {
 	return l, l.expect()
 }
 
-func (l *link) expect() error {
-	_, err := l.qp.PostRecv(uverbs.RecvWR{Local: l.inbox.All()})
-	return err
-}
+func (l *link) expect() error { return l.qp.Recv(0, l.inbox.All()) }
 
 func (l *link) send(r uverbs.Remote) error {
 	message, err := binary.Append(nil, binary.BigEndian, offer{r.Addr, r.Key, uint32(r.Len)})
@@ -71,7 +68,7 @@ func (l *link) lend(ctx context.Context, mr *uverbs.MR) error {
 }
 
 // borrow reads or writes the region that the client offers next, and answers.
-func (l *link) borrow(ctx context.Context, op uverbs.Opcode, buffer *uverbs.MR) error {
+func (l *link) borrow(ctx context.Context, post func(uint64, uverbs.Slice, uverbs.Remote) error, buffer *uverbs.MR) error {
 	theirs, err := l.receive(ctx)
 	if err != nil {
 		return err
@@ -79,7 +76,7 @@ func (l *link) borrow(ctx context.Context, op uverbs.Opcode, buffer *uverbs.MR) 
 	if theirs.Len > maxSize {
 		return fmt.Errorf("the client offers %d bytes, above the limit of %d", theirs.Len, maxSize)
 	}
-	if _, err := l.qp.PostSend(uverbs.SendWR{Op: op, Local: buffer.Slice(0, int(theirs.Len)), Remote: theirs}); err != nil {
+	if err := post(0, buffer.Slice(0, int(theirs.Len)), theirs); err != nil {
 		return err
 	}
 	if _, err := l.qp.SendCQ().Next(ctx); err != nil {
@@ -123,9 +120,9 @@ func serve(ctx context.Context, address string, out io.Writer) error {
 	defer conn.Close()
 
 	for pings := 0; ; pings++ {
-		err := l.borrow(ctx, uverbs.OpRead, buffer)
+		err := l.borrow(ctx, qp.Read, buffer)
 		if err == nil {
-			err = l.borrow(ctx, uverbs.OpWrite, buffer)
+			err = l.borrow(ctx, qp.Write, buffer)
 		}
 		if errors.Is(err, cm.ErrDisconnected) {
 			fmt.Fprintf(out, "served %d pings from %v\n", pings, conn.RemoteAddr())

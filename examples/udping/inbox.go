@@ -33,10 +33,7 @@ func newInbox(qp *uverbs.QP) (*inbox, error) {
 
 func (in *inbox) Close() error { return in.mr.Close() }
 
-func (in *inbox) post(id uint64) error {
-	_, err := in.qp.PostRecv(uverbs.RecvWR{ID: id, Local: in.buffers[id]})
-	return err
-}
+func (in *inbox) post(id uint64) error { return in.qp.Recv(id, in.buffers[id]) }
 
 // datagram returns what a receive took, header first. It is valid until the next
 // post of wc.ID.

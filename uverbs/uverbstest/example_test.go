@@ -109,7 +109,7 @@ func dial(from, to *uverbstest.Adapter) (c connection) {
 }
 
 func (c connection) write(ctx context.Context) error {
-	must(c.qps[0].PostSend(uverbs.SendWR{Op: uverbs.OpWrite, Inline: []byte("data"), Remote: c.target.Remote()}))
+	check(c.qps[0].WriteInline(1, []byte("data"), c.target.Remote()))
 	_, err := c.qps[0].SendCQ().Next(ctx)
 	return err
 }
