@@ -8,7 +8,7 @@ SOAK = 10m
 
 MODULES = . bench test/netcompat test/release
 
-.PHONY: demo test test-host test-guests test-emulated soak lint generate api bench-mlx5 bench-rxe
+.PHONY: demo test test-host test-guests test-emulated soak lint generate api bench-mlx5 bench-bus bench-rxe
 
 demo:
 	@scripts/demo
@@ -76,6 +76,10 @@ RDMA_CORE ?= $(shell scripts/rdma-core)
 bench-mlx5:
 	@scripts/require compiler
 	@CGO_ENABLED=1 go -C bench run ./mlx5 -rdma-core '$(RDMA_CORE)' $(ARGS)
+
+bench-bus:
+	@scripts/require guest compiler
+	@go -C bench run ./bus -rdma-core '$(RDMA_CORE)' $(ARGS)
 
 bench-rxe:
 	@scripts/require guest compiler
