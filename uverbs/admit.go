@@ -136,7 +136,7 @@ func (s *sendQueue) admitOperands(slot uint32, wr *SendWR) reason {
 }
 
 func (s *sendQueue) admitLocal(slot uint32, wr *SendWR, shape shape) (uint64, reason) {
-	need := s.sinkNeeds
+	need := permitRights &^ s.sinkExcused
 	if shape == shapeSource || shape == shapeBare {
 		need = 0
 	}
@@ -171,11 +171,10 @@ func (s *sendQueue) admitDestination(slot uint32, to *Destination) reason {
 
 // allows checks a request of at least one byte against what is known of r.
 func (r *Remote) allows(length uint64, rights Access) reason {
-	// An unknown length wraps around to the greatest.
-	if length-1 > r.Len-1 {
+	switch {
+	case !r.covers(length):
 		return refusedRange
-	}
-	if r.Access != 0 && r.Access&rights == 0 {
+	case !r.grants(rights):
 		return refusedRights
 	}
 	return accepted

@@ -42,7 +42,7 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 	for range 400 {
 		qp, regions := bareQP(pick(random, RC, RC, UC, UD), 0)
 		s, r := &qp.send, &qp.recv
-		s.sinkNeeds, r.sinkNeeds = pick(random, permitWrite, permitRights), pick(random, permitWrite, permitRights)
+		s.sinkExcused, r.sinkExcused = pick(random, 0, permitCPU), pick(random, 0, permitCPU)
 		qp.allowOperations(random.IntN(2))
 		addresses := []*AH{nil}
 		for _, mr := range regions {
@@ -50,7 +50,10 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 			addresses[len(addresses)-1].permit.Store(mr.permit.Load() &^ uint64(permitRights))
 		}
 		slice := func() Slice {
-			return Slice{length: pick[uint64](random, 0, 0, 1, 8, 39, 40, 64, 65, 1<<31-1, 1<<31), mr: pick(random, regions...)}
+			if random.IntN(4) == 0 {
+				return Slice{}
+			}
+			return Slice{length: pick[uint64](random, 0, 1, 8, 39, 40, 64, 65, 1<<31-1, 1<<31), mr: pick(random, regions...)}
 		}
 		for range 500 {
 			s.head, r.head = random.Uint32(), random.Uint32()
@@ -73,8 +76,6 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 			if r.admitFastRecvs([]RecvWR{recv}) {
 				receives++
 				fast := r.receipts[r.slot(r.head)]
-				// An empty entry means nothing, but keeps the request off the fast path.
-				recv.SGL = []Slice{{}}
 				if why := r.admitRecv(r.slot(r.head), &recv); why != accepted || r.receipts[r.slot(r.head)] != fast {
 					t.Fatalf("%+v took the fast path as %+v, but is %+v, %v", recv, fast, r.receipts[r.slot(r.head)], r.refuse(why))
 				}

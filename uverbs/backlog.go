@@ -117,4 +117,5 @@ func (q *workQueue) purge() {
 	defer q.cq.mu.Unlock()
 	q.cq.collect()
 	q.cq.backlog.drop(q)
+	q.cq.latest = &noLanes
 }

@@ -56,7 +56,9 @@ type CQ struct {
 	attention atomic.Uint32
 	provider  driver.CQ
 	qps       *driver.Table[lanes]
-	backlog   backlog
+	// latest is the QP of the last lone completion, or noLanes.
+	latest  *lanes
+	backlog backlog
 	// warmed keeps the compiler from dropping the loads of warm.
 	warmed uint32
 	armed  arming
@@ -89,7 +91,7 @@ func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
 	config.Depth = cmp.Or(config.Depth, min(2*defaultDepth, d.attr.MaxCQDepth))
 	pollError := func(cause error) Error { return Error{Op: "poll CQ", Device: d.info.Name, Err: cause} }
 	cq := &CQ{
-		locked: !config.SingleOwner, qps: &d.qps.Table, config: config,
+		locked: !config.SingleOwner, qps: &d.qps.Table, latest: &noLanes, config: config,
 		errClosed: pollError(errClosed), errRemoved: pollError(ErrDeviceRemoved), errOverrun: pollError(errOverrunAdvice),
 	}
 	cq.res.init(d, cq, "CQ")

@@ -12,13 +12,13 @@ type fastRule struct {
 	maxLength, maxInline uint32
 	// excused has the bits of a permit that the slice's region need not have.
 	excused uint8
-	// special says that takesSpecial has more to check.
+	// special says that the operation is an atomic or a datagram, with more to check.
 	special bool
 	remote  Access
 }
 
 func (s *sendQueue) newFastRule(op operation) fastRule {
-	rule := fastRule{maxLength: s.maxLength.Load(), excused: uint8(permitRights &^ s.sinkNeeds), special: s.datagram, remote: op.remote}
+	rule := fastRule{maxLength: s.maxLength.Load(), excused: uint8(s.sinkExcused), special: s.datagram, remote: op.remote}
 	switch op.shape {
 	case shapeSource:
 		rule.maxInline, rule.excused = min(s.maxInline, rule.maxLength), uint8(permitRights)
@@ -29,78 +29,101 @@ func (s *sendQueue) newFastRule(op operation) fastRule {
 	return rule
 }
 
-func (r *fastRule) takesSlice(length uint64, mr *MR, want permit) bool {
-	return length-1 < uint64(r.maxLength) && permit(mr.permit.Load())|permit(r.excused) == want
+// Each test is one comparison, because the compiler branches on that directly, but
+// first makes a value of the result of several.
+
+func (r *fastRule) takesLength(length uint64) bool { return length-1 < uint64(r.maxLength) }
+func (r *fastRule) takesInline(length int) bool    { return uint(length)-1 < uint(r.maxInline) }
+
+func (r *fastRule) takesRegion(mr *MR, want permit) bool {
+	return permit(mr.permit.Load())|permit(r.excused) == want
 }
 
-func (r *fastRule) takesInline(length int) bool { return uint(length)-1 < uint(r.maxInline) }
+// covers takes a length of at least one. An unknown Len wraps around to the greatest.
+func (r *Remote) covers(length uint64) bool { return length-1 <= r.Len-1 }
 
-func (r *fastRule) takesRemote(length uint64, remote *Remote) bool {
-	return r.remote == 0 || remote.allows(length, r.remote) == accepted
-}
-
-// takesSpecial checks a datagram or an atomic, whose receipt is otherwise written.
-func (s *sendQueue) takesSpecial(slot uint32, wr *SendWR) bool {
-	if s.datagram {
-		return s.admitDestination(slot, &wr.To) == accepted
-	}
-	return wr.Local.length == wordSize && wr.Remote.Addr%wordSize == 0
+// grants is true for an unknown Access too, whose predecessor has the upper half set.
+func (r *Remote) grants(rights Access) bool {
+	return (uint64(r.Access)-1)>>32|uint64(r.Access&rights) != 0
 }
 
 // note writes a send's receipt field by field, since a literal would be built on
 // the stack and copied in wider words, which stalls the CPU.
-func (s *sendQueue) note(request uint32, id uint64, op Opcode, flags SendFlags, length uint64, first tag) {
-	rec := &s.receipts[request&s.mask]
-	rec.id, rec.length, rec.next, rec.first = id, uint32(length), request+1, first
-	rec.op, rec.flags, rec.more = op, uint8(flags), 0
+func (rec *receipt) note(next uint32, id uint64, op Opcode, flags SendFlags, length uint64, first tag) {
+	rec.id, rec.length, rec.next, rec.first = id, uint32(length), next, first
+	rec.op, rec.more, rec.flags = op, 0, uint8(flags)
 }
 
 // admitFast writes the receipts of a batch, and reports whether it accepts them all.
 func (s *sendQueue) admitFast(wrs []SendWR) bool {
+	request := s.head
 	for i := range wrs {
 		wr := &wrs[i]
 		if wr.Op >= Opcode(driver.Opcodes) || len(wr.SGL) != 0 {
 			return false
 		}
 		rule, length, first := &s.fastRules[wr.Op], wr.Local.length, tag(0)
-		switch {
-		case len(wr.Inline) == 0 && rule.takesSlice(length, wr.Local.mr, s.permit):
-			first = wr.Local.mr.tag
-		case length == 0 && rule.takesInline(len(wr.Inline)):
-			length = uint64(len(wr.Inline))
+		if n := len(wr.Inline); n != 0 {
+			if length != 0 || !rule.takesInline(n) {
+				return false
+			}
+			length = uint64(n)
+		} else {
+			mr := wr.Local.mr
+			if !rule.takesLength(length) || !rule.takesRegion(mr, s.permit) {
+				return false
+			}
+			first = mr.tag
+		}
+		if rule.remote != 0 && (!wr.Remote.covers(length) || !wr.Remote.grants(rule.remote)) {
+			return false
+		}
+		slot := request & s.mask
+		request++
+		rec := &s.receipts[slot]
+		rec.note(request, wr.ID, wr.Op, wr.Flags, length, first)
+		if !rule.special {
+			continue
+		}
+		switch ah := wr.To.AH; {
+		case !s.datagram:
+			if length != wordSize || wr.Remote.Addr%wordSize != 0 {
+				return false
+			}
+		case ah == nil || wr.To.QP > max24 || permit(ah.permit.Load())|permitRights != s.permit:
+			return false
+		case first == 0:
+			rec.first = ah.tag
 		default:
-			return false
-		}
-		if !rule.takesRemote(length, &wr.Remote) {
-			return false
-		}
-		request := s.head + uint32(i)
-		s.note(request, wr.ID, wr.Op, wr.Flags, length, first)
-		if rule.special && !s.takesSpecial(request&s.mask, wr) {
-			return false
+			s.overflow[slot*s.maxSGEs], rec.more = ah.tag, 1
 		}
 	}
 	return true
 }
 
-// takesRecv is the rule for a receive of one slice.
-func (q *workQueue) takesRecv(length uint64, mr *MR) bool {
-	return length > uint64(q.minLength) && length <= maxRecvLength && permit(mr.permit.Load())|permitRights&^q.sinkNeeds == q.permit
+// takesRecvLength and takesSink are the rule for a receive of one slice.
+func (q *workQueue) takesRecvLength(length uint64) bool {
+	return length-uint64(q.minLength)-1 < maxRecvLength-uint64(q.minLength)
 }
 
-func (q *workQueue) noteRecv(slot uint32, id uint64, mr *MR) {
-	rec := &q.receipts[slot]
-	rec.id, rec.first, rec.op, rec.more = id, mr.tag, OpRecv, 0
+func (q *workQueue) takesSink(mr *MR) bool { return permit(mr.permit.Load())|q.sinkExcused == q.permit }
+
+func (rec *receipt) noteRecv(id uint64, first tag) {
+	rec.id, rec.first, rec.op, rec.more = id, first, OpRecv, 0
 }
 
 // admitFastRecvs is admitFast for the receives of an ordered queue.
 func (q *workQueue) admitFastRecvs(wrs []RecvWR) bool {
+	receipts, head := q.receipts, uint(q.head)
+	if len(receipts) == 0 {
+		return false
+	}
 	for i := range wrs {
 		wr := &wrs[i]
-		if len(wr.SGL) != 0 || !q.takesRecv(wr.Local.length, wr.Local.mr) {
+		if len(wr.SGL) != 0 || !q.takesRecvLength(wr.Local.length) || !q.takesSink(wr.Local.mr) {
 			return false
 		}
-		q.noteRecv((q.head+uint32(i))&q.mask, wr.ID, wr.Local.mr)
+		receipts[(head+uint(i))&uint(len(receipts)-1)].noteRecv(wr.ID, wr.Local.mr.tag)
 	}
 	return true
 }

@@ -2,78 +2,81 @@ package uverbs
 
 import "github.com/goverbs/goverbs/internal/driver"
 
-// sendAt returns nil unless the queue is ordered.
-func (l *lanes) sendAt(position uint32) *receipt {
-	receipts := l.send.inOrder
-	if len(receipts) == 0 {
-		return nil
-	}
-	return &receipts[uint(requestAt(l.requests, position))&uint(len(receipts)-1)]
-}
-
-// isPlain is false for a send that is hidden or watched, or that may retire a watched one.
-func (p *progress) isPlain(rec *receipt) bool {
-	return rec != nil && !rec.silent() && (p.watches == 0 || !rec.watched && rec.next-p.tail == 1)
-}
-
-func (p *progress) retireSend(rec *receipt, wc *Completion) {
-	wc.ID, wc.Op, wc.Len, wc.QP = rec.id, rec.op, int(rec.length), p.qp
-	p.tail = rec.next
-}
-
-// retireRecv leaves a receive that is watched, or of a slotted queue.
-func (p *progress) retireRecv(wc *Completion) bool {
-	receipts := p.inOrder
-	if len(receipts) == 0 {
-		return false
-	}
-	rec := &receipts[uint(p.tail)&uint(len(receipts)-1)]
-	if rec.watched {
-		return false
-	}
-	wc.ID, wc.QP = rec.id, p.qp
-	p.tail++
-	return true
-}
-
 // retireFast is retire for the completions that most programs see all day. It stops
 // at one that is a failure, hidden or watched, and returns how many came before that.
 func (cq *CQ) retireFast(wcs []Completion) int {
 	if len(wcs) > 2 && cq.demand.Load() > cachedRequests {
 		cq.warm(wcs)
 	}
-	for i := 0; i < len(wcs); {
+	for i := 0; uint(i) < uint(len(wcs)); {
 		wc := &wcs[i]
 		index, position := driver.SplitTicket(wc.ID)
 		l := cq.qps.At(index)
 		if l == nil || wc.Status != StatusSuccess || wc.Flags&HasInvalidated != 0 {
 			return i
 		}
-		if wc.Op != OpSend {
-			if !l.recv.retireRecv(wc) {
-				if l.srq == nil || !l.srq.retireFast(wc, position) {
+		// One queue's requests tend to complete together.
+		switch sends, receives := l.send.inOrder, l.recv.inOrder; {
+		case wc.Op == OpSend && len(sends) != 0:
+			p, requests := &l.send, l.requests
+			for {
+				rec := &sends[uint(requestAt(requests, position))&uint(len(sends)-1)]
+				if rec.silent() || p.watches != 0 && p.passesWatch(rec) {
 					return i
 				}
-				wc.QP = l.recv.qp
+				p.retireSend(rec, wc)
+				i++
+				if uint(i) >= uint(len(wcs)) {
+					return i
+				}
+				wc = &wcs[i]
+				position = uint32(wc.ID)
+				if driver.Index(wc.ID>>32) != index || wc.Status != StatusSuccess || wc.Op != OpSend {
+					break
+				}
 			}
-			i++
-			continue
-		}
-		// Sends of one QP tend to complete together.
-		for next := index; next == index && wc.Status == StatusSuccess && wc.Op == OpSend; next, position = driver.SplitTicket(wc.ID) {
-			rec := l.sendAt(position)
-			if !l.send.isPlain(rec) {
+		case wc.Op != OpSend && len(receives) != 0:
+			p := &l.recv
+			for {
+				rec := &receives[uint(p.tail)&uint(len(receives)-1)]
+				if rec.watched {
+					return i
+				}
+				p.retireRecv(rec, wc)
+				i++
+				if uint(i) >= uint(len(wcs)) {
+					return i
+				}
+				wc = &wcs[i]
+				if driver.Index(wc.ID>>32) != index || wc.Status != StatusSuccess || wc.Op != OpRecv || wc.Flags != 0 {
+					break
+				}
+			}
+		case wc.Op != OpSend && l.srq != nil:
+			retired := l.srq.retireFast(wc, position)
+			if !retired {
 				return i
 			}
-			l.send.retireSend(rec, wc)
+			wc.QP = l.recv.qp
 			i++
-			if uint(i) >= uint(len(wcs)) {
-				return i
-			}
-			wc = &wcs[i]
+		default:
+			return i
 		}
 	}
 	return len(wcs)
+}
+
+// passesWatch reports whether a send is watched, or retires silent ones that may be.
+func (p *progress) passesWatch(rec *receipt) bool { return rec.watched || rec.next-p.tail != 1 }
+
+func (p *progress) retireSend(rec *receipt, wc *Completion) {
+	wc.ID, wc.Op, wc.Len, wc.QP = rec.id, rec.op, int(rec.length), p.qp
+	p.tail = rec.next
+}
+
+func (p *progress) retireRecv(rec *receipt, wc *Completion) {
+	wc.ID, wc.QP = rec.id, p.qp
+	p.tail++
 }
 
 // cachedRequests is about as many as a CPU's caches keep the queues of.

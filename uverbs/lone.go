@@ -39,10 +39,12 @@ func (qp *QP) postSlice(op Opcode, id uint64, local Slice, remote *Remote) (err 
 		s.mu.Lock()
 	}
 	rule := &s.fastRules[op]
-	if !s.fits(1) && !s.fitsNow(1) || rule.special || !rule.takesSlice(local.length, local.mr, s.permit) || !rule.takesRemote(local.length, remote) {
+	if s.gate.Load() != 0 || !s.hasRoom(1) && !s.fitsNow(1) ||
+		rule.special || !rule.takesLength(local.length) || !rule.takesRegion(local.mr, s.permit) ||
+		rule.remote != 0 && (!remote.covers(local.length) || !remote.grants(rule.remote)) {
 		return qp.postLone(op, id, local, nil, remote)
 	}
-	s.note(s.head, id, op, 0, local.length, local.mr.tag)
+	s.receipts[s.head&s.mask].note(s.head+1, id, op, 0, local.length, local.mr.tag)
 	s.head, s.silent = s.head+1, 0
 	race.ToDevice()
 	err = qp.provider.PostOne(driver.Opcode(op), local.addr, uint32(local.length), local.mr.region.LKey, remote.Addr, uint32(remote.Key))
@@ -61,10 +63,12 @@ func (qp *QP) postInline(op Opcode, id uint64, data []byte, remote *Remote) (err
 		s.mu.Lock()
 	}
 	rule := &s.fastRules[op]
-	if !s.fits(1) && !s.fitsNow(1) || rule.special || !rule.takesInline(len(data)) || !rule.takesRemote(uint64(len(data)), remote) {
+	if s.gate.Load() != 0 || !s.hasRoom(1) && !s.fitsNow(1) ||
+		rule.special || !rule.takesInline(len(data)) ||
+		rule.remote != 0 && (!remote.covers(uint64(len(data))) || !remote.grants(rule.remote)) {
 		return qp.postLone(op, id, Slice{}, driver.Lend[byte](data), remote)
 	}
-	s.note(s.head, id, op, 0, uint64(len(data)), 0)
+	s.receipts[s.head&s.mask].note(s.head+1, id, op, 0, uint64(len(data)), 0)
 	s.head, s.silent = s.head+1, 0
 	race.ToDevice()
 	err = qp.provider.PostInline(driver.Opcode(op), driver.Lend[byte](data), remote.Addr, uint32(remote.Key))
@@ -90,10 +94,11 @@ func (qp *QP) Recv(id uint64, local Slice) error {
 	if q.locked {
 		q.mu.Lock()
 	}
-	if !q.fits(1) && !q.fitsNow(1) || !q.ordered || !q.takesRecv(local.length, local.mr) {
+	if q.gate.Load() != 0 || !q.hasRoom(1) && !q.fitsNow(1) ||
+		!q.ordered || !q.takesRecvLength(local.length) || !q.takesSink(local.mr) {
 		return qp.recvLone(id, local)
 	}
-	q.noteRecv(q.head&q.mask, id, local.mr)
+	q.receipts[q.head&q.mask].noteRecv(id, local.mr.tag)
 	q.head++
 	race.ToDevice()
 	qp.provider.PostOneRecv(local.addr, uint32(local.length), local.mr.region.LKey)

@@ -29,28 +29,54 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 		if op == 0 {
 			break
 		}
+		if op == driver.Unusual {
+			n = cq.pollOther(wcs, false)
+			break
+		}
 		race.FromDevice()
 		wc := &wcs[0]
 		*wc = Completion{}
 		wc.ID, wc.Op, wc.Len, wc.Timestamp = ticket, Opcode(op), int(length), Timestamp(timestamp)
 		index, position := driver.SplitTicket(ticket)
-		l := cq.qps.At(index)
+		// Guessing the QP, and that the request is its oldest, lets the CPU fetch the
+		// receipt without waiting for the entry.
+		l := cq.latest
+		if l.index != index {
+			l = cq.qps.At(index)
+			if l == nil {
+				l = &noLanes
+			}
+			cq.latest = l
+		}
 		n = 1
-		if l != nil && op == driver.OpSend {
-			if rec := l.sendAt(position); l.send.isPlain(rec) {
+		if sends := l.send.inOrder; op == driver.OpSend && len(sends) != 0 {
+			rec := &sends[uint(l.send.tail)&uint(len(sends)-1)]
+			if uint16(requestAt(l.requests, position)) == uint16(l.send.tail) && !rec.silent() && !rec.watched {
 				l.send.retireSend(rec, wc)
 				break
 			}
-		} else if l != nil && op == driver.OpRecv && l.recv.retireRecv(wc) {
-			break
+		} else if receives := l.recv.inOrder; op == driver.OpRecv && len(receives) != 0 {
+			if rec := &receives[uint(l.recv.tail)&uint(len(receives)-1)]; !rec.watched {
+				l.recv.retireRecv(rec, wc)
+				break
+			}
+		} else if op == driver.OpRecv && l.srq != nil {
+			wc.QP = l.recv.qp
+			retired := l.srq.retireFast(wc, position)
+			if retired {
+				break
+			}
 		}
-		n = cq.pollOther(wcs, op != driver.Unusual)
+		n = cq.pollOther(wcs, true)
 	}
 	if cq.locked {
 		cq.mu.Unlock()
 	}
 	return n, err
 }
+
+// noLanes stands for a QP that the fast path knows nothing of.
+var noLanes = lanes{index: driver.MaxIndex + 1}
 
 // pollOther finishes a lone poll, whose completion may be in wcs already.
 func (cq *CQ) pollOther(wcs []Completion, found bool) int {

@@ -104,7 +104,7 @@ type lanes struct {
 	recv     progress
 	srq      *SRQ
 	owner    *QP
-	_        [8]byte
+	index    driver.Index
 }
 
 // QP is a queue pair. It is safe for concurrent use, unless created with SingleOwner.

@@ -92,7 +92,8 @@ func (qp *QP) create() (err error) {
 		Sizes: driver.Sizes{
 			SendDepth: c.SendDepth, RecvDepth: c.RecvDepth, SendSGEs: c.SendSGEs, RecvSGEs: c.RecvSGEs, MaxInline: c.MaxInline,
 		},
-		PD: qp.pd.provider, Index: qp.index, Transport: qp.transport, Windows: c.Windows, ScatterToCQE: c.ScatterToCQE,
+		PD: qp.pd.provider, Index: qp.index, Transport: qp.transport, Windows: c.Windows,
+		ScatterToCQE: c.ScatterToCQE, WideSendCQ: c.SendCQ.config.WideEntries,
 		SendSlots: newSlots(qp.transport.Order, c.SendDepth, 0), RecvSlots: newSlots(qp.transport.Order, c.RecvDepth, 0),
 	}
 	if c.SRQ != nil {
@@ -142,12 +143,12 @@ func (qp *QP) startQueues(config driver.QPConfig, info driver.QPInfo) {
 	qp.res.name = fmt.Sprintf("QP %d", qp.number)
 	qp.ece = ECE{Vendor: info.ECE.Vendor, Options: info.ECE.Options}
 	qp.offered = qp.ece
-	l := &lanes{requests: info.Requests, srq: c.SRQ, owner: qp}
+	l := &lanes{requests: info.Requests, srq: c.SRQ, owner: qp, index: qp.index}
 	s.init("send", &qp.res, qp.pd, c.SendDepth, c.SendSGEs, config.SendSlots, &l.send)
 	r.init("receive", &qp.res, qp.pd, c.RecvDepth, c.RecvSGEs, config.RecvSlots, &l.recv)
 	r.minLength = uint32(qp.transport.Header)
 	if c.ScatterToCQE {
-		s.sinkNeeds, r.sinkNeeds = permitRights, permitRights
+		s.sinkExcused, r.sinkExcused = 0, 0
 	}
 	s.cq, r.cq, s.qp, r.qp = c.SendCQ, c.RecvCQ, qp.number, qp.number
 	s.locked, r.locked = !c.SingleOwner, !c.SingleOwner

@@ -58,9 +58,9 @@ type workQueue struct {
 	// head is the next request's number. It may reach limit without a look at tail.
 	head, limit uint32
 	// permit is that of a region of the queue's PD with all rights, of which a
-	// request needs sinkNeeds to fill a slice.
-	permit, sinkNeeds permit
-	refusals          [reasons]refusal
+	// request that fills a slice can do without sinkExcused.
+	permit, sinkExcused permit
+	refusals            [reasons]refusal
 
 	receipts []receipt
 	// requests is a send queue's [driver.QPInfo.Requests].
@@ -112,7 +112,7 @@ type progress struct {
 func (q *workQueue) init(kind string, owner *resource, pd *PD, depth, sges int, slots driver.Slots, p *progress) {
 	count := max(driver.CeilPow2(depth), slots.Count())
 	q.kind, q.owner, q.pd, q.permit = kind, owner, pd, pd.permit()|permitRights
-	q.progress, q.sinkNeeds = p, permitWrite
+	q.progress, q.sinkExcused = p, permitCPU
 	q.depth, q.maxSGEs, q.slots, q.ordered = uint32(depth), uint32(sges), slots, slots == nil && depth > 0
 	q.maxLength.Store(maxRecvLength)
 	q.receipts, q.mask = make([]receipt, count), uint32(count-1)
@@ -181,8 +181,8 @@ func (q *workQueue) whyShut() reason {
 // explain returns a refusal's cause alone, for a call that is not a post.
 func (q *workQueue) explain(why reason) error { return q.refusals[why].expand().Err }
 
-// fits is the fast part of fit: if it is false, there may still be room.
-func (q *workQueue) fits(n int) bool { return q.gate.Load() == 0 && uint(n) <= uint(q.limit-q.head) }
+// hasRoom is the fast part of fit: if it is false, there may still be room.
+func (q *workQueue) hasRoom(n int) bool { return uint(n) <= uint(q.limit-q.head) }
 
 // fitsNow also counts the room that polling has made, as a full pipeline needs each time.
 func (q *workQueue) fitsNow(n int) bool {
@@ -219,7 +219,7 @@ func (q *workQueue) raiseLimit() {
 	q.markActive()
 }
 
-// allows checks an object's permit; need is sinkNeeds or zero.
+// allows checks an object's permit; need has the rights that it must include.
 func (q *workQueue) allows(has uint64, need permit) reason {
 	switch p := permit(has); {
 	case p == 0:

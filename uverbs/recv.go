@@ -18,8 +18,9 @@ func (qp *QP) PostRecv(wrs ...RecvWR) (n int, err error) {
 		q.mu.Lock()
 	}
 	n = len(wrs)
-	fast := q.ordered && (q.fits(n) || q.fitsNow(n)) && q.admitFastRecvs(wrs)
-	if !fast {
+	fast := true
+	if !q.ordered || q.gate.Load() != 0 || !q.hasRoom(n) && !q.fitsNow(n) || !q.admitFastRecvs(wrs) {
+		fast = false
 		n, err = q.admitAnyRecvs(wrs)
 	}
 	if n > 0 {
@@ -50,12 +51,8 @@ func (q *workQueue) admitAnyRecvs(wrs []RecvWR) (int, error) {
 
 // admitRecv checks a receive and writes its receipt.
 func (q *workQueue) admitRecv(slot uint32, wr *RecvWR) reason {
-	if len(wr.SGL) == 0 && q.takesRecv(wr.Local.length, wr.Local.mr) {
-		q.noteRecv(slot, wr.ID, wr.Local.mr)
-		return accepted
-	}
 	q.receipts[slot] = receipt{id: wr.ID}
-	length, _, why := q.gather(slot, &wr.Local, wr.SGL, q.sinkNeeds)
+	length, _, why := q.gather(slot, &wr.Local, wr.SGL, permitRights&^q.sinkExcused)
 	switch {
 	case why != accepted:
 		return why

@@ -40,7 +40,7 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 		s.mu.Lock()
 	}
 	n = len(batch)
-	if n > 0 && (s.fits(n) || s.fitsNow(n)) && s.admitFast(batch) {
+	if n > 0 && s.gate.Load() == 0 && (s.hasRoom(n) || s.fitsNow(n)) && s.admitFast(batch) {
 		signalLast := false
 		if batch[n-1].Flags&Unsignaled == 0 {
 			s.head, s.silent = s.head+uint32(n), 0

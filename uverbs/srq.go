@@ -71,7 +71,7 @@ func (srq *SRQ) create(pd *PD) (err error) {
 	srq.provider = provider
 	srq.queue.init("receive", &srq.res, pd, c.Depth, c.SGEs, config.Slots, new(progress))
 	if c.ScatterToCQE {
-		srq.queue.sinkNeeds = permitRights
+		srq.queue.sinkExcused = 0
 	}
 	srq.queue.locked, srq.queue.claim = !c.SingleOwner, nil
 	d.srqs.Set(srq.index, srq)
@@ -94,14 +94,28 @@ func (srq *SRQ) PostRecv(wrs ...RecvWR) (n int, err error) {
 	if q.locked {
 		q.mu.Lock()
 	}
-	n, err = q.admitAnyRecvs(wrs)
-	if n > 0 {
-		q.head += uint32(n)
+	if len(wrs) == 1 && q.gate.Load() == 0 && (q.hasRoom(1) || q.fitsNow(1)) && len(wrs[0].SGL) == 0 &&
+		q.takesRecvLength(wrs[0].Local.length) && q.takesSink(wrs[0].Local.mr) {
+		local := &wrs[0].Local
+		q.receipts[q.slots.Of(q.head)].noteRecv(wrs[0].ID, local.mr.tag)
+		q.head, n = q.head+1, 1
 		race.ToDevice()
-		srq.provider.PostRecv(providerRecvs(wrs[:n]))
+		srq.provider.PostOneRecv(local.addr, uint32(local.length), local.mr.region.LKey)
+	} else {
+		n, err = srq.postAny(wrs)
 	}
 	if q.locked {
 		q.mu.Unlock()
+	}
+	return n, err
+}
+
+func (srq *SRQ) postAny(wrs []RecvWR) (int, error) {
+	n, err := srq.queue.admitAnyRecvs(wrs)
+	if n > 0 {
+		srq.queue.head += uint32(n)
+		race.ToDevice()
+		srq.provider.PostRecv(providerRecvs(wrs[:n]))
 	}
 	return n, err
 }

@@ -66,7 +66,6 @@ type walk struct {
 	owed   map[uint64]uverbs.Status
 	// silent has the sends that ended with no completion, which the next one retires.
 	silent, unpolled []uint64
-	lastID           uint64
 	delivered, held  int
 }
 
@@ -83,7 +82,14 @@ func (w *walk) post(t *testing.T) {
 		parts = append(parts, p.regions[len(p.regions)-1].All())
 	}
 	var err error
-	switch recv := (uverbs.RecvWR{ID: w.lastID, Local: parts[0], SGL: parts[1:]}); w.random.IntN(5) {
+	switch recv := (uverbs.RecvWR{ID: w.lastID, Local: parts[0], SGL: parts[1:]}); w.random.IntN(7) {
+	case 5:
+		p.regions, err = p.regions[:1], w.qp.Recv(recv.ID, recv.Local)
+	case 6:
+		if w.to.AH != nil {
+			return
+		}
+		p.regions, err = p.regions[:1], w.qp.Send(recv.ID, recv.Local)
 	case 0:
 		_, err = w.qp.PostRecv(recv)
 	case 1:

@@ -72,6 +72,7 @@ type QPConfig struct {
 	SRQ Index
 	// ScatterToCQE says that the CPU can write all that the QP receives or reads into.
 	ScatterToCQE bool
+	WideSendCQ   bool
 	// SendSlots and RecvSlots are set if the transport is [Slotted].
 	SendSlots, RecvSlots Slots
 }
@@ -145,6 +146,7 @@ type SRQConfig struct {
 // SRQ is a receive ring whose requests complete in any order.
 type SRQ interface {
 	PostRecv(wrs []RecvWR)
+	PostOneRecv(addr uint64, length, lkey uint32)
 	// Modify sets the limit.
 	Modify(modify Command) error
 	// Close frees the ring, after the kernel's object is gone.

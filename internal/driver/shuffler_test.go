@@ -47,6 +47,7 @@ type shuffler struct {
 	doorbell   error
 	signalsAll bool
 	moves      []driver.Move
+	lastID     uint64
 }
 
 type request struct {
@@ -232,6 +233,20 @@ func (q *shufflerQueue) PostRecv(wrs []driver.RecvWR) {
 	for _, wr := range wrs {
 		q.post(driver.OpRecv, wr.ID, wr.Local, wr.SGL)
 	}
+}
+
+// PostOneRecv is not told the ID, so the test leaves it in lastID.
+func (q *shufflerQueue) PostOneRecv(_ uint64, length, lkey uint32) {
+	q.PostRecv([]driver.RecvWR{{ID: q.s.lastID, Local: driver.Slice{Len: uint64(length), Region: &driver.Region{LKey: lkey}}}})
+}
+
+func (q *shufflerQP) PostOneRecv(addr uint64, length, lkey uint32) {
+	q.recv.PostOneRecv(addr, length, lkey)
+}
+
+func (q *shufflerQP) PostOne(op driver.Opcode, _ uint64, length, lkey uint32, _ uint64, _ uint32) error {
+	local := driver.Slice{Len: uint64(length), Region: &driver.Region{LKey: lkey}}
+	return q.PostSend([]driver.SendWR{{ID: q.send.s.lastID, Op: op, Local: local}}, false)
 }
 
 func (*shufflerQueue) Modify(modify driver.Command) error { return modify.Bare() }

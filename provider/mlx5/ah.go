@@ -84,7 +84,7 @@ var laterRates = map[uint8]uint8{11: 11, 12: 13, 13: 15, 15: 9, 16: 15, 19: 9, 2
 // setDestination writes the address vector for one request.
 func setDestination(vector *[2 * addressSegments]uint64, to *driver.Destination) {
 	const extendedBit = 1 << 31
-	ah := to.AH
-	vector[0], vector[1] = be64(join(to.QKey, 0)), ah[1]|be64(join(extendedBit|to.QP, 0))
-	vector[2], vector[3], vector[4], vector[5] = ah[2], ah[3], ah[4], ah[5]
+	*vector = *to.AH
+	vector[0] = be64(uint64(to.QKey) << 32)
+	vector[1] = to.AH[1] | be64(uint64(extendedBit|to.QP)<<32)
 }

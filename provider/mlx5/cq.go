@@ -104,33 +104,34 @@ func (c *cq) Poll(wcs []driver.Completion) int {
 	if !c.fast {
 		return c.pollAny(wcs, 0)
 	}
-	first, owner := uint(c.consumed)&uint(len(c.ring.entries)-1), c.consumed>>(c.ring.logSize&31)&1
-	n := 0
-entries:
-	for ; n < len(wcs); n++ {
-		if first+uint(n) >= uint(len(c.ring.entries)) {
-			return c.pollAny(wcs, n)
-		}
-		e, wc := &c.ring.entries[first+uint(n)], &wcs[n]
+	entries := c.ring.entries[uint(c.consumed)&uint(len(c.ring.entries)-1):]
+	owner, n := c.consumed>>(c.ring.logSize&31)&1, 0
+	for ; n < len(entries) && n < len(wcs); n++ {
+		e, wc := &entries[n], &wcs[n]
 		t := e.trailer()
 		mmio.Acquire()
-		switch {
-		case t.is(kindSend, owner):
+		if t.is(kindSend, owner) {
 			*wc = driver.Completion{}
-			wc.Op = driver.OpSend
-		case t.is(kindRecv, owner) && !e.isDatagram():
+			wc.ID, wc.Op = e.ticket(t), driver.OpSend
+		} else if t.is(kindRecv, owner) && !e.isDatagram() {
 			*wc = driver.Completion{}
-			wc.Op, wc.Len = driver.OpRecv, int(binary.BigEndian.Uint32(e.length[:]))
-		case t.isAbsent(owner):
-			break entries
-		default:
-			return c.pollAny(wcs, n)
+			wc.ID, wc.Op, wc.Len = e.ticket(t), driver.OpRecv, int(binary.BigEndian.Uint32(e.length[:]))
+		} else {
+			if n == 0 && t.isAbsent(owner) {
+				return 0
+			}
+			break
 		}
-		wc.ID, wc.Timestamp = e.ticket(t), e.stamp()&c.stampMask
 	}
-	if n != 0 {
-		c.consume(uint32(n))
+	if c.stampMask != 0 {
+		for i := range n {
+			wcs[i].Timestamp = entries[i].stamp()
+		}
 	}
+	if n < len(wcs) {
+		return c.pollAny(wcs, n)
+	}
+	c.consume(uint32(n))
 	return n
 }
 

@@ -17,15 +17,15 @@ type form struct {
 	// head is the control segment's first word, for one segment of data.
 	head        uint64
 	imm, remote bool
-	// special leaves the entry to postSpecial.
+	// special leaves the entry to postAtomics.
 	special bool
 }
 
 func newForms(qpn uint32, datagram, scatters bool) [driver.Opcodes]form {
 	if datagram {
 		return [driver.Opcodes]form{
-			driver.OpSend:    {head: controlHead(opSend, qpn, 2+addressSegments), special: true},
-			driver.OpSendImm: {head: controlHead(opSendImm, qpn, 2+addressSegments), special: true, imm: true},
+			driver.OpSend:    {head: controlHead(opSend, qpn, 2+addressSegments)},
+			driver.OpSendImm: {head: controlHead(opSendImm, qpn, 2+addressSegments), imm: true},
 		}
 	}
 	return [driver.Opcodes]form{
@@ -77,14 +77,28 @@ func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	if signalLast || r.fence != 0 {
 		return r.post(wrs, signalLast, len(wrs) == 1)
 	}
-	var block *mmio.Block
+	if r.datagram {
+		return r.postDatagrams(wrs)
+	}
+	// This is begin, with the ring in registers.
+	blocks, position := r.blocks, r.position
+	block := &blocks[0]
 	for i := range wrs {
 		wr := &wrs[i]
-		n, f := len(wr.Inline), &r.forms[wr.Op]
+		inline := wr.Inline
+		n, f := len(inline), &r.forms[wr.Op]
 		if n > shortInline || f.special {
-			return r.postSpecial(wrs[i:], len(wrs) == 1)
+			r.position = position
+			return r.postAtomics(wrs[i:], len(wrs) == 1)
 		}
-		block = r.begin(f, flagWords[wr.Flags%8])
+		index := uint(position) & uint(len(blocks)-1)
+		if index < uint(len(r.requests)) {
+			r.requests[index] = uint16(r.posted)
+			r.posted++
+		}
+		block = &blocks[index]
+		block[0], block[1] = be64(f.head|controlPosition(position)), flagWords[wr.Flags%8]
+		position++
 		if f.imm {
 			block[1] |= be64(join(0, wr.Imm))
 		}
@@ -97,13 +111,15 @@ func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 			(*segment)(data[:]).setSlice(&wr.Local)
 			continue
 		}
-		if to := beginInline(block, data, n); n >= 8 {
-			copyEnds(to, wr.Inline)
-			copyMiddle(to, wr.Inline)
+		to := beginInline(block, data, n)
+		if n >= 8 {
+			copyEnds(to, inline)
+			copyMiddle(to, inline)
 		} else {
-			copyBytes(to, wr.Inline)
+			copyBytes(to, inline)
 		}
 	}
+	r.position = position
 	if bell := r.bell; bell.own && len(wrs) == 1 {
 		race.ToDevice()
 		bell.nextHalf().BurstOne(r.record, counter(r.position), block)
@@ -113,34 +129,53 @@ func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	return nil
 }
 
-// postSpecial writes datagrams of one slice and atomics, up to the first request
-// that is neither.
-func (r *sendRing) postSpecial(wrs []driver.SendWR, lone bool) error {
-	var last, segments uint32
+// postAtomics goes on up to the first request that is not one.
+func (r *sendRing) postAtomics(wrs []driver.SendWR, lone bool) error {
+	var block *mmio.Block
 	for i := range wrs {
 		wr := &wrs[i]
-		f := &r.forms[wr.Op]
-		if !f.special || len(wr.Inline) != 0 || wr.Op == driver.OpRead {
+		if wr.Op != driver.OpFetchAdd && wr.Op != driver.OpCompareSwap {
 			return r.post(wrs[i:], false, lone)
 		}
-		last = r.position & uint32(len(r.blocks)-1)
-		block := r.begin(f, flagWords[r.flagsOf(wr)%8])
-		if r.datagram {
-			if f.imm {
-				block[1] |= be64(join(0, wr.Imm))
-			}
-			setDestination((*[2 * addressSegments]uint64)(block[2:]), &wr.To)
-			r.at(0).setSlice(&wr.Local)
-			r.position++
-			segments = 2 + addressSegments
-			continue
-		}
+		block = r.begin(&r.forms[wr.Op], flagWords[r.flagsOf(wr)%8])
 		(*segment)(block[2:]).setRemote(&wr.Remote)
 		(*segment)(block[4:]).setAtomic(wr)
 		(*segment)(block[6:]).setSlice(&wr.Local)
-		segments = segmentsPerBlock
 	}
-	r.ring(last, segments, lone)
+	if bell := r.bell; bell.own && lone {
+		race.ToDevice()
+		bell.nextHalf().BurstOne(r.record, counter(r.position), block)
+		return nil
+	}
+	r.ringLast(lone)
+	return nil
+}
+
+// postDatagrams writes entries of two blocks: the address, then one slice.
+func (r *sendRing) postDatagrams(wrs []driver.SendWR) error {
+	const blocks, segments = 2, 2 + addressSegments
+	mask := uint(len(r.blocks) - 1)
+	for i := range wrs {
+		wr := &wrs[i]
+		if len(wr.Inline) != 0 {
+			return r.post(wrs[i:], false, len(wrs) == 1)
+		}
+		f := &r.forms[wr.Op]
+		block := r.begin(f, flagWords[wr.Flags%8])
+		if f.imm {
+			block[1] |= be64(join(0, wr.Imm))
+		}
+		setDestination((*[2 * addressSegments]uint64)(block[2:]), &wr.To)
+		(*segment)(r.blocks[uint(r.position)&mask][:]).setSlice(&wr.Local)
+		r.position++
+	}
+	last := uint(r.position-blocks) & mask
+	if bell := r.bell; bell.own && len(wrs) == 1 && bell.burstBlocks >= blocks {
+		race.ToDevice()
+		bell.nextHalf().Burst(r.record, counter(r.position), r.blocks, int(last), blocks)
+		return nil
+	}
+	r.ring(uint32(last), segments, len(wrs) == 1)
 	return nil
 }
 
@@ -163,18 +198,16 @@ func beginInline(block *mmio.Block, data *[4]uint64, n int) *[shortInline]byte {
 // small enough to be inlined, where copy would be a call.
 func copyEnds(to *[shortInline]byte, from []byte) {
 	n := len(from)
-	copy8(to[:], from)
-	copy8(to[n-8:], from[n-8:])
+	*(*[8]byte)(to[:]) = [8]byte(from)
+	*(*[8]byte)(to[n-8 : n]) = [8]byte(from[n-8 : n])
 }
 
 func copyMiddle(to *[shortInline]byte, from []byte) {
 	if n := len(from); n > 16 {
-		copy8(to[8:], from[8:])
-		copy8(to[n-16:], from[n-16:])
+		*(*[8]byte)(to[8:16]) = [8]byte(from[8:16])
+		*(*[8]byte)(to[n-16 : n-8]) = [8]byte(from[n-16 : n-8])
 	}
 }
-
-func copy8(to, from []byte) { *(*[8]byte)(to) = [8]byte(from) }
 
 func copyBytes(to *[shortInline]byte, from []byte) {
 	for i, b := range from { //nolint:staticcheck // copy would be a call

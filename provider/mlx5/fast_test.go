@@ -17,8 +17,8 @@ func TestFastEncodersAgreeWithTheGeneralOnes(t *testing.T) {
 		transport := []driver.QPType{driver.RC, driver.UD}[round%2]
 		fast, general := testQP(t, transport), testQP(t, transport)
 		for _, r := range []*sendRing{&fast.send, &general.send} {
-			r.requests, r.scatters = make([]uint16, 4), round%4 > 1
-			r.forms = newForms(r.qpn, r.datagram, r.scatters)
+			r.requests, r.scatterLimit = make([]uint16, 4), uint64(round&2)<<28
+			r.forms = newForms(r.qpn, r.datagram, r.scatterLimit != 0)
 		}
 		for range 500 {
 			sends := []driver.SendWR{randomSend(random, &fast.send), randomSend(random, &fast.send)}[random.IntN(2):]

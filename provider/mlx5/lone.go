@@ -70,6 +70,16 @@ func (q *qp) PostOneRecv(addr uint64, length, lkey uint32) {
 	r.publish(1)
 }
 
+func (s *srq) PostOneRecv(addr uint64, length, lkey uint32) {
+	entry := s.segments[s.slots.Of(s.posted)*s.stride:]
+	entry[1].setData(length, lkey, addr)
+	entry[0].setNext(s.slots.Of(s.posted + 1))
+	if s.stride > 2 {
+		entry[2].setEnd()
+	}
+	s.publish(1)
+}
+
 func (c *cq) PollOne() (ticket, timestamp uint64, length uint32, op driver.Opcode) {
 	if !c.fast {
 		return 0, 0, 0, driver.Unusual

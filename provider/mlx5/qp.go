@@ -128,7 +128,7 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 
 	q := &qp{memory: memory, device: d, index: config.Index, negotiates: negotiates}
 	q.recv = recvRing{segments: abi.ViewAll[segment](memory.ring[:recvSize]), stride: uint32(g.recvStride), record: &memory.record[recordRecv]}
-	q.send = newSendRing(memory.ring[recvSize:], &memory.record[recordSend], bell, reply.QPN, addressing, config.ScatterToCQE)
+	q.send = newSendRing(memory.ring[recvSize:], &memory.record[recordSend], bell, reply.QPN, addressing, scatterLimit(config))
 	if config.ScatterToCQE {
 		d.scatterers.addQP(q, config)
 	}
@@ -206,7 +206,7 @@ func counter(count uint32) uint32 { return be32(uint32(uint16(count))) }
 func (*qp) Unfinished() uint32 { return 0 }
 
 func (q *qp) Close() {
-	if q.send.scatters {
+	if q.send.scatterLimit != 0 {
 		q.device.scatterers.qps.Set(q.index, nil)
 	}
 	q.device.uars.put(q.send.bell)

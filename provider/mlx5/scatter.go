@@ -33,6 +33,17 @@ type scatterer struct {
 	stride, skip uint32
 }
 
+// scatterLimit is half a CQE (configure_requester_scat_cqe in hw/mlx5/qp.c).
+func scatterLimit(config driver.QPConfig) uint64 {
+	switch {
+	case !config.ScatterToCQE:
+		return 0
+	case config.WideSendCQ:
+		return cqeSize
+	}
+	return cqeSize / 2
+}
+
 func keyIndex(key uint32) uint32 { return key >> 8 }
 
 func (s *scatterers) addQP(q *qp, config driver.QPConfig) {

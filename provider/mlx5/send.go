@@ -19,8 +19,10 @@ type sendRing struct {
 	position, posted uint32
 	qpn              uint32
 	// fence is owed by the next entry to a change of keys in the last.
-	fence              controlFlags
-	datagram, scatters bool
+	fence    controlFlags
+	datagram bool
+	// scatterLimit is the longest result that may be scattered to its CQE, or zero.
+	scatterLimit uint64
 	// requests is nil if every entry is one block.
 	requests []uint16
 	record   *uint32
@@ -28,12 +30,12 @@ type sendRing struct {
 	forms    [driver.Opcodes]form
 }
 
-func newSendRing(memory []byte, record *uint32, bell *doorbell, number driver.QPN, addressing driver.Addressing, scatters bool) sendRing {
+func newSendRing(memory []byte, record *uint32, bell *doorbell, number driver.QPN, addressing driver.Addressing, scatterLimit uint64) sendRing {
 	datagram := addressing == driver.Datagram
 	return sendRing{
-		forms:    newForms(uint32(number), datagram, scatters),
+		forms:    newForms(uint32(number), datagram, scatterLimit != 0),
 		segments: abi.ViewAll[segment](memory), blocks: abi.ViewAll[mmio.Block](memory), bytes: memory,
-		qpn: uint32(number), datagram: datagram, scatters: scatters, record: record, bell: bell,
+		qpn: uint32(number), datagram: datagram, scatterLimit: scatterLimit, record: record, bell: bell,
 	}
 }
 
@@ -84,9 +86,10 @@ func (r *sendRing) post(wrs []driver.SendWR, signalLast, lone bool) error {
 // fetches has the operations whose result may be scattered to their CQE.
 var fetches = driver.OperationsOf(driver.OpRead, driver.OpCompareSwap, driver.OpFetchAdd)
 
-// flagsOf makes sure that such a result has a CQE to go to. uverbs hides that.
+// flagsOf makes sure that such a result has a CQE to go to, which uverbs hides. It
+// costs nothing, since the CQE takes the place of the result's own write.
 func (r *sendRing) flagsOf(wr *driver.SendWR) driver.SendFlags {
-	if r.scatters && fetches.Has(wr.Op) {
+	if r.scatterLimit != 0 && wr.Local.Len <= r.scatterLimit && fetches.Has(wr.Op) {
 		return wr.Flags &^ driver.Unsignaled
 	}
 	return wr.Flags

@@ -79,6 +79,25 @@ func TestNoAllocation(t *testing.T) {
 		expectNoAllocation(t, func() { links[0].exchange(t, srq) })
 	})
 
+	t.Run("lone", func(t *testing.T) {
+		l := newLink(t, dev, uverbs.QPConfig{})
+		expectNoAllocation(t, func() {
+			var text [8]byte
+			local, theirs := l.a.MR.Slice(0, 8), l.b.MR.Remote()
+			for _, err := range [...]error{
+				l.b.QP.Recv(1, l.b.MR.Slice(64, 128)), l.b.QP.Recv(2, l.b.MR.Slice(128, 192)), l.b.QP.Recv(3, uverbs.Slice{}),
+				l.a.QP.Send(4, local), l.a.QP.SendInline(5, text[:]), l.a.QP.SendInline(6, text[:0]),
+				l.a.QP.Write(7, local, theirs), l.a.QP.WriteInline(8, []byte("on the stack"), theirs), l.a.QP.Read(9, l.a.MR.Slice(8, 16), theirs),
+			} {
+				if err != nil {
+					t.Fatal(err)
+				}
+			}
+			spinFor(t, l.a.CQ, 6, uverbs.StatusSuccess)
+			spinFor(t, l.b.CQ, 3, uverbs.StatusSuccess)
+		})
+	})
+
 	t.Run("one-sided", func(t *testing.T) {
 		e := newExposure(t, dev, uverbs.RC, uverbs.WindowType2)
 		expectNoAllocation(t, func() {

@@ -34,6 +34,9 @@ func everyCall(t *testing.T, s *rdmatest.Side, srq *uverbs.SRQ) map[string]func(
 		"CQ.Resize":        func() error { return s.CQ.Resize(1024) },
 		"QP.PostSend":      func() error { return errorOf(s.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend})) },
 		"QP.PostRecv":      func() error { return errorOf(s.QP.PostRecv(uverbs.RecvWR{})) },
+		"QP.Send":          func() error { return s.QP.Send(0, s.MR.Slice(0, 8)) },
+		"QP.SendInline":    func() error { return s.QP.SendInline(0, []byte{1}) },
+		"QP.Recv":          func() error { return s.QP.Recv(0, s.MR.Slice(0, 8)) },
 		"QP.Bind":          func() error { return errorOf(s.QP.Bind(uverbs.BindWR{})) },
 		"QP.Drain":         func() error { return s.QP.Drain(ctx) },
 		"QP.WaitRoom":      func() error { return s.QP.WaitRoom(ctx) },
@@ -137,6 +140,8 @@ func TestCloseRacesTheDataPath(t *testing.T) {
 				return errorOf(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpWrite, Local: l.Slice(0, 64), Remote: b.MR.Remote()}))
 			},
 			func() error { return errorOf(a.QP.PostRecv(uverbs.RecvWR{Local: l.all()})) },
+			func() error { return a.QP.Write(0, l.Slice(0, 64), b.MR.Remote()) },
+			func() error { return a.QP.Recv(0, l.all()) },
 			func() error { return errorOf(srq.PostRecv(uverbs.RecvWR{Local: l.all()})) },
 			func() error { return a.QP.Drain(t.Context()) },
 			func() error { return errorOf(a.QP.Query()) },

@@ -54,7 +54,7 @@ func receive(t *testing.T, b *rdmatest.Side) []byte {
 }
 
 func TestRegionOutlivesCloseUntilItsSendCompletes(t *testing.T) {
-	for _, place := range []string{"Local", "SGL"} {
+	for _, place := range []string{"Local", "SGL", "Send"} {
 		t.Run(place, func(t *testing.T) {
 			a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{})
 			l := newLoan(t, a.PD)
@@ -63,7 +63,11 @@ func TestRegionOutlivesCloseUntilItsSendCompletes(t *testing.T) {
 				skip = 8
 				wr.Local, wr.SGL = a.MR.Slice(0, skip), []uverbs.Slice{l.all()}
 			}
-			a.Send(t, wr)
+			if place == "Send" {
+				check(t, a.QP.Send(0, wr.Local))
+			} else {
+				a.Send(t, wr)
+			}
 			l.wantHeldBy(t, nameOf(a.QP))
 			wantError(t, errorOf(a.QP.PostSend(wr)), os.ErrClosed)
 

@@ -143,6 +143,11 @@ type tappedSRQ struct {
 	record *record
 }
 
+func (s *tappedSRQ) PostOneRecv(addr uint64, length, lkey uint32) {
+	s.SRQ.PostOneRecv(addr, length, lkey)
+	s.bus.announce(s.record)
+}
+
 func (s *tappedSRQ) PostRecv(wrs []driver.RecvWR) {
 	s.SRQ.PostRecv(driver.Lend[driver.RecvWR](wrs))
 	s.bus.announce(s.record)
