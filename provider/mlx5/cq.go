@@ -154,7 +154,7 @@ func (c *cq) pollAny(wcs []driver.Completion, n int) int {
 			e.decode(wc, t, c.ethernet)
 		}
 		if t&(scatteredWithin|scatteredBefore) != 0 && wc.Status == driver.StatusSuccess {
-			c.deliver(c.consumed+uint32(n), t)
+			wc.Status = c.deliver(c.consumed+uint32(n), t)
 		}
 	}
 	if n != 0 {

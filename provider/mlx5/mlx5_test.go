@@ -106,6 +106,24 @@ func TestPollAcrossCounterBoundaries(t *testing.T) {
 	}
 }
 
+// The model refuses such a message itself, which an adapter need not do.
+func TestScatteredPayloadStaysInItsReceive(t *testing.T) {
+	const lengthAt, opOwnAt = 44, 63
+	q, c := testQP(t, driver.RC), testCQ(0)
+	q.recv.stride = 4
+	c.scatterers.addQP(q, driver.QPConfig{})
+	memory := abi.Aligned(16, 8)
+	q.recv.segments[2].setData(8, 0, abi.Address(memory[8:]))
+	q.PostRecv([]driver.RecvWR{{Local: driver.Slice{Addr: abi.Address(memory), Len: 4, Region: &driver.Region{}}}}, false)
+	copy(c.memory.ring, "too long")
+	binary.BigEndian.PutUint32(c.memory.ring[lengthAt:], 8)
+	c.memory.ring[opOwnAt] = byte(kindRecv)<<4 | byte(scatteredWithin)
+	var wcs [1]driver.Completion
+	if n := c.Poll(wcs[:]); n != 1 || wcs[0].Status != driver.StatusLocalLength || string(memory) != "too "+strings.Repeat("\x00", 12) {
+		t.Errorf("polled %d: %+v, with %q in memory", n, wcs[0], memory)
+	}
+}
+
 func TestRegistersOfALargePage(t *testing.T) {
 	const pageSize = 64 << 10
 	mapping := plainMapping(t, pageSize)

@@ -70,6 +70,9 @@ func (s *scatterers) addRegion(key uint32, shift uint64) {
 //go:nocheckptr
 func (s *scatterers) memory(data *segment) []byte {
 	length, key, address := data.data()
+	if length == 0 {
+		return nil
+	}
 	if s.anyShifted.Load() {
 		s.mu.RLock()
 		address += s.shifts[keyIndex(key)]
@@ -80,9 +83,9 @@ func (s *scatterers) memory(data *segment) []byte {
 	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(address))), length)
 }
 
-// deliver copies the payload of the entry at index. The adapter has checked the
-// request's keys and lengths as it would for a write of its own.
-func (c *cq) deliver(index uint32, t trailer) {
+// deliver copies the payload of the entry at index. The adapter need not have looked
+// at a receive, so it may be left to us to find one too short, as libmlx5 does.
+func (c *cq) deliver(index uint32, t trailer) driver.Status {
 	race.FromDevice()
 	at := c.ring.at(index)
 	e := &c.ring.entries[at]
@@ -93,7 +96,7 @@ func (c *cq) deliver(index uint32, t trailer) {
 	owner, position := driver.SplitTicket(e.ticket(t))
 	q := c.scatterers.qps.At(owner)
 	if q == nil {
-		return
+		return driver.StatusGeneral
 	}
 	ring, first, end := q.recv, position*q.stride+q.skip, (position+1)*q.stride
 	if t.kind() == kindSend {
@@ -108,6 +111,15 @@ func (c *cq) deliver(index uint32, t trailer) {
 		payload = payload[:min(uint32(len(payload)), binary.BigEndian.Uint32(e.length[:]))]
 	}
 	for n := first; n < end && len(payload) != 0; n++ {
-		payload = payload[copy(c.scatterers.memory(&ring[n&uint32(len(ring)-1)]), payload):]
+		// An empty segment ends a list, and what follows is left from older requests.
+		room := c.scatterers.memory(&ring[n&uint32(len(ring)-1)])
+		if len(room) == 0 {
+			break
+		}
+		payload = payload[copy(room, payload):]
 	}
+	if len(payload) != 0 && t.kind() != kindSend {
+		return driver.StatusLocalLength
+	}
+	return driver.StatusSuccess
 }
