@@ -28,7 +28,7 @@ const (
 	patience = 5 * time.Minute
 )
 
-var options = cm.Options{QP: uverbs.QPConfig{SendDepth: buffers, RecvDepth: buffers, MaxInline: maxMessage}}
+var options = cm.Options{QP: uverbs.QPConfig{SendDepth: buffers, RecvDepth: buffers, MaxInline: maxMessage, ScatterToCQE: true}}
 
 // A pool is one region, cut into buffers that are used in turn. Registering is
 // slow and counts against RLIMIT_MEMLOCK, so it is done once.

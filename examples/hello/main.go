@@ -53,7 +53,7 @@ func newSide(dev *uverbs.Device) (s side, err error) {
 	if s.cq, err = dev.NewCQ(uverbs.CQConfig{}); err != nil {
 		return s, err
 	}
-	if s.qp, err = pd.NewQP(uverbs.QPConfig{Type: uverbs.RC, SendCQ: s.cq}); err != nil {
+	if s.qp, err = pd.NewQP(uverbs.QPConfig{Type: uverbs.RC, SendCQ: s.cq, ScatterToCQE: true}); err != nil {
 		return s, err
 	}
 	s.endpoint, err = s.qp.Endpoint()

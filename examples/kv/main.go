@@ -25,7 +25,7 @@ const (
 )
 
 // Every message goes inline, so that none needs a registered buffer.
-var options = cm.Options{QP: uverbs.QPConfig{MaxInline: slotSize}}
+var options = cm.Options{QP: uverbs.QPConfig{MaxInline: slotSize, ScatterToCQE: true}}
 
 var errUsage = errors.New("usage: kv serve ADDRESS | put ADDRESS KEY VALUE | get ADDRESS KEY")
 

@@ -27,6 +27,9 @@ type link struct {
 	inbox *uverbs.MR
 }
 
+// config lets an offer arrive within its completion, which spares the adapter a write.
+var config = uverbs.QPConfig{ScatterToCQE: true}
+
 func newLink(qp *uverbs.QP) (*link, error) {
 	inbox, err := qp.PD().Alloc(offerSize, uverbs.LocalWrite)
 	if err != nil {
@@ -99,7 +102,7 @@ func serve(ctx context.Context, address string, out io.Writer) error {
 	defer request.Close()
 
 	// The client sends as soon as it is connected, so the receive comes first.
-	qp, err := request.NewQP(nil, uverbs.QPConfig{})
+	qp, err := request.NewQP(nil, config)
 	if err != nil {
 		return err
 	}
@@ -134,7 +137,7 @@ func serve(ctx context.Context, address string, out io.Writer) error {
 }
 
 func ping(ctx context.Context, address string, count uint, size int, validate bool, out io.Writer) error {
-	conn, err := cm.Dial(ctx, address, nil, cm.Options{})
+	conn, err := cm.Dial(ctx, address, nil, cm.Options{QP: config})
 	if err != nil {
 		return err
 	}

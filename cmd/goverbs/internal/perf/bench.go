@@ -56,7 +56,7 @@ func newBench(ctx context.Context, c *peer.Channel, a *adapter.Adapter, p plan, 
 	for i := range p.QPs {
 		qp, err := a.PD.NewQP(uverbs.QPConfig{
 			SendCQ: b.cq, SendDepth: p.TxDepth, RecvDepth: max(receives, 1), SendSGEs: 1, RecvSGEs: 1,
-			MaxInline: p.Inline, Port: a.Port.Number, Source: source, SingleOwner: true,
+			MaxInline: p.Inline, Port: a.Port.Number, Source: source, SingleOwner: true, ScatterToCQE: true,
 		})
 		if err != nil {
 			return nil, err

@@ -34,7 +34,9 @@ type player struct {
 
 func newPlayer(a *adapter.Adapter, o *options) (p *player, err error) {
 	p = &player{options: o, dev: a}
-	config := uverbs.QPConfig{Type: o.transport, Port: a.Port.Number, Source: a.Chosen, SendDepth: 1, RecvDepth: o.depth, SingleOwner: true}
+	config := uverbs.QPConfig{
+		Type: o.transport, Port: a.Port.Number, Source: a.Chosen, SendDepth: 1, RecvDepth: o.depth, SingleOwner: true, ScatterToCQE: true,
+	}
 	header := 0
 	if o.transport == uverbs.UD {
 		if o.size > int(a.Port.MTU) {

@@ -79,6 +79,7 @@ func newLane(e *end, index int) (l *lane, err error) {
 	l.qp, err = e.dev.PD.NewQP(uverbs.QPConfig{
 		SendCQ: e.cqs[index%len(e.cqs)], RecvCQ: e.cqs[index/2%len(e.cqs)],
 		SendDepth: sendDepth, RecvDepth: recvDepth, Port: e.dev.Port.Number, Source: e.source,
+		ScatterToCQE: index%2 == 0, // Short payloads arrive in two ways, and both need testing.
 	})
 	if err != nil {
 		return nil, err
