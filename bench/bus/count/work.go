@@ -33,7 +33,7 @@ type end struct {
 func newEnd(pd *uverbs.PD, j job) (e end) {
 	e.mr = must(pd.Alloc(j.batch*slotSize, uverbs.LocalWrite|uverbs.RemoteWrite|uverbs.RemoteRead|uverbs.RemoteAtomic))
 	e.cq = must(pd.Device().NewCQ(uverbs.CQConfig{Depth: depth}))
-	config := uverbs.QPConfig{SendCQ: e.cq, SendDepth: depth, SendSGEs: 1, RecvDepth: depth, RecvSGEs: 1}
+	config := uverbs.QPConfig{SendCQ: e.cq, SendDepth: depth, SendSGEs: 1, RecvDepth: depth, RecvSGEs: 1, ScatterToCQE: true}
 	if j.inline {
 		config.MaxInline = j.size
 	}
@@ -41,7 +41,7 @@ func newEnd(pd *uverbs.PD, j job) (e end) {
 	case "UD":
 		config.Type, config.QKey = uverbs.UD, qkey
 	case "SRQ":
-		e.srq = must(pd.NewSRQ(uverbs.SRQConfig{Depth: depth, SGEs: 1}))
+		e.srq = must(pd.NewSRQ(uverbs.SRQConfig{Depth: depth, SGEs: 1, ScatterToCQE: true}))
 		config.SRQ, config.RecvDepth, config.RecvSGEs = e.srq, 0, 0
 	}
 	e.qp = must(pd.NewQP(config))
