@@ -28,6 +28,7 @@ test-host:
 	@scripts/require guest foreign compiler peers
 	go -C bench run ./rxe -trips 10 -kib 64 -runs 1 >/dev/null
 	$(MAKE) --no-print-directory bench-mlx5 ARGS='-time 0' >/dev/null
+	go -C bench run ./bus -rows 'SEND 8 B.*alone|READ (8|64) B|ADD.*alone' >/dev/null
 	$(MATRIX) -host -p 1 -rows ^host/
 
 test-emulated:
