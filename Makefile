@@ -84,4 +84,4 @@ bench-bus:
 
 bench-rxe:
 	@scripts/require guest compiler
-	@go -C bench run ./rxe $(ARGS)
+	@go -C bench run ./rxe -rdma-core '$(RDMA_CORE)' $(ARGS)

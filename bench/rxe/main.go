@@ -6,13 +6,16 @@
 // The programs pingpong and testdata/pingpong.c mirror each other, and exchange
 // 64-byte RC sends. Polled, one process drives both ends, and yields the CPU to the
 // kernel's worker when a CQ is empty: two that spin would measure time slices.
-// Event-driven, each end is a process that sleeps when its CQ is empty.
+// Sleeping, each end is a process that sleeps when its CQ is empty.
 //
 // The programs stream and testdata/stream.c do the same for rdmanet and rsockets,
 // with a process for each end. All four read the guest's clock after a warm-up and
 // again at the end, so the difference has no start-up in it.
 //
-// The output is a tab-separated table.
+// The tool's pingpong is compared with ibv_rc_pingpong by what each client reports.
+// Neither warms up.
+//
+// The output is a tab-separated table. C's count is that of its faster release.
 package main
 
 import (
@@ -25,6 +28,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -37,37 +41,55 @@ import (
 )
 
 type options struct {
-	kernel                        string
+	kernel, rdmaCore              string
+	rows                          *regexp.Regexp
 	trips, kib, runs, pollingTime uint
 }
 
 // A comparison is one row of the table.
 type comparison struct {
-	name, program string
-	// arguments are for the shell, which knows the guest's address.
-	arguments string
-	// units is how many round trips or MiB a run has.
-	units  float64
-	target string
+	name string
+	// inGo and inC are scripts that print a number, which is the instructions for so
+	// many units: round trips or MiB.
+	inGo, inC string
+	units     float64
+	target    string
 }
 
+const address = "$" + testenv.AddrVar
+
 func comparisons(o options) []comparison {
-	const address = "$" + testenv.AddrVar
-	streaming := func(kibPerWrite uint, target string) comparison {
+	twins := func(name, program, arguments string, units float64, target string) comparison {
+		return comparison{name, "exec ./" + program + " " + arguments, "exec ./" + program + cSuffix + " " + arguments, units, target}
+	}
+	streaming := func(kibPerWrite uint) comparison {
 		writes := max(o.kib/kibPerWrite, 1)
-		return comparison{
-			fmt.Sprintf("rdmanet, MiB in writes of %d KiB", kibPerWrite), "stream",
-			fmt.Sprintf("%s %d %d 1", address, kibPerWrite<<10, writes), float64(writes*kibPerWrite) / (1 << 10), target,
-		}
+		return twins(fmt.Sprintf("rdmanet, MiB in writes of %d KiB", kibPerWrite), "stream",
+			fmt.Sprintf("%s %d %d 1", address, kibPerWrite<<10, writes), float64(writes*kibPerWrite)/(1<<10), "1.00")
 	}
+	const microsecond = 1000 // instructions
 	trips := float64(o.trips)
-	return []comparison{
-		{"verbs, polled round trip", "pingpong", fmt.Sprint("poll ", o.trips), trips, "1.05"},
-		{"verbs, event-driven round trip", "pingpong", fmt.Sprint("wait ", o.trips), trips, "1.25"},
-		streaming(64, "1.00"),
-		streaming(4, "1.00"),
-		{"rdmanet, round trip", "stream", fmt.Sprintf("%s 64 1 %d", address, o.trips), trips, "none"},
-	}
+	return slices.DeleteFunc([]comparison{
+		twins("verbs, polled round trip", "pingpong", fmt.Sprint("poll ", o.trips), trips, "1.03"),
+		twins("verbs, sleeping round trip", "pingpong", fmt.Sprint("wait ", o.trips), trips, "1.15"),
+		{"tool, pingpong -e", pair("./goverbs pingpong", o.trips), pair("ibv_rc_pingpong", o.trips), 1.0 / microsecond, "1.20"},
+		streaming(64),
+		streaming(4),
+		twins("rdmanet, round trip", "stream", fmt.Sprintf("%s 64 1 %d", address, o.trips), trips, "1.05"),
+	}, func(c comparison) bool { return !o.rows.MatchString(c.name) })
+}
+
+// pair returns a script that runs a server and a client, and prints the client's
+// microseconds for a round trip. GID 1 is the guest's IPv4 address.
+func pair(program string, trips uint) string {
+	const port, listening = 18515, "0A"
+	return fmt.Sprintf(`set -e
+		%[1]s >/dev/null &
+		until grep -qs ':%04[2]X 0*:0000 %[3]s' /proc/net/tcp /proc/net/tcp6; do kill -0 $!; sleep 0.01; done
+		report=$(%[1]s %[4]s)
+		wait $!
+		echo "$report" | sed -n 's|.* = \(.*\) usec/iter|\1|p'`,
+		fmt.Sprintf("%s -e -g 1 -s 64 -p %d -n %d", program, port, trips), port, listening, address)
 }
 
 // setPollingTime is a script that tells rsockets how many microseconds to spin
@@ -80,7 +102,9 @@ const noRepMovsb = "GLIBC_TUNABLES=glibc.cpu.x86_rep_movsb_threshold=0x40000000"
 
 func main() {
 	log.SetFlags(0)
-	var o options
+	o := options{rows: regexp.MustCompile("")}
+	flag.TextVar(o.rows, "rows", o.rows, "`regexp` that chooses rows by name")
+	flag.StringVar(&o.rdmaCore, "rdma-core", "", "`prefix` of another rdma-core to compare with, besides the system's")
 	flag.StringVar(&o.kernel, "kernel", guest.DefaultKernel, "kernel `series`: "+strings.Join(guest.Kernels(), ", "))
 	flag.UintVar(&o.trips, "trips", 2000, "`number` of round trips in a run")
 	flag.UintVar(&o.kib, "kib", 4096, "`KiB` to stream in a run")
@@ -89,6 +113,9 @@ func main() {
 	flag.Parse()
 	if o.trips == 0 || o.kib == 0 || o.runs == 0 {
 		log.Fatal("-trips, -kib and -runs must be at least 1")
+	}
+	if len(comparisons(o)) == 0 {
+		log.Fatalf("no row's name matches -rows %q", o.rows)
 	}
 	if err := run(o); err != nil {
 		log.Fatal(err)
@@ -105,7 +132,11 @@ func run(o options) (err error) {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	if err := errors.Join(build(ctx, dir, "pingpong", "-libverbs"), build(ctx, dir, "stream", "-lrdmacm")); err != nil {
+	if err := build(ctx, dir); err != nil {
+		return err
+	}
+	releases, err := findReleases(ctx, filepath.Join(dir, "stream"+cSuffix), o.rdmaCore)
+	if err != nil {
 		return err
 	}
 	g, err := guest.Boot(ctx, guest.Config{Kernel: o.kernel, ICount: true})
@@ -117,20 +148,26 @@ func run(o options) (err error) {
 		return err
 	}
 
-	fmt.Println("case\tGo instructions\tC instructions\tratio\ttarget")
+	fmt.Print("case\tGo instructions\tC instructions\tratio\ttarget")
+	for _, r := range releases {
+		fmt.Print("\trdma-core ", r.number)
+	}
+	fmt.Println()
 	for _, c := range comparisons(o) {
-		counts := map[string][]float64{}
-		for range o.runs {
-			for _, program := range []string{c.program, c.program + cSuffix} {
-				total, err := count(ctx, g, dir, program, c.arguments)
-				if err != nil {
-					return err
-				}
-				counts[program] = append(counts[program], total/c.units)
-			}
+		scripts := []string{c.inGo}
+		for _, r := range releases {
+			scripts = append(scripts, r.exports+c.inC)
 		}
-		inGo, inC := median(counts[c.program]), median(counts[c.program+cSuffix])
-		fmt.Printf("%s\t%.0f\t%.0f\t%.2f\t%s\n", c.name, inGo, inC, inGo/inC, c.target)
+		counts, err := medians(ctx, g, dir, scripts, o.runs)
+		if err != nil {
+			return err
+		}
+		inGo, inC := counts[0]/c.units, slices.Min(counts[1:])/c.units
+		fmt.Printf("%s\t%.0f\t%.0f\t%.2f\t%s", c.name, inGo, inC, inGo/inC, c.target)
+		for _, count := range counts[1:] {
+			fmt.Printf("\t%.0f", count/c.units)
+		}
+		fmt.Println()
 	}
 	return nil
 }
@@ -138,28 +175,50 @@ func run(o options) (err error) {
 // cSuffix tells a C program from its twin in Go.
 const cSuffix = "-c"
 
-// build puts both programs of a name in dir.
-func build(ctx context.Context, dir, name, library string) error {
+// build puts the tool and the twins in dir.
+func build(ctx context.Context, dir string) error {
 	root, err := programs.Root(ctx)
 	if err != nil {
 		return err
 	}
-	source := filepath.Join(root, "bench", "rxe")
-	if _, err := (programs.Program{Name: name, Source: filepath.Join(source, name)}).Build(ctx, dir); err != nil {
+	if _, err := (programs.Program{Name: "goverbs", Source: filepath.Join(root, "cmd", "goverbs")}).Build(ctx, dir); err != nil {
 		return err
 	}
-	gcc := exec.CommandContext(ctx, "gcc", "-O2", "-Wall", "-o", filepath.Join(dir, name+cSuffix), filepath.Join(source, "testdata", name+".c"), library)
-	gcc.Stderr = os.Stderr
-	return gcc.Run()
+	source := filepath.Join(root, "bench", "rxe")
+	for name, library := range map[string]string{"pingpong": "-libverbs", "stream": "-lrdmacm"} {
+		if _, err := (programs.Program{Name: name, Source: filepath.Join(source, name)}).Build(ctx, dir); err != nil {
+			return err
+		}
+		gcc := exec.CommandContext(ctx, "gcc", "-O2", "-Wall", "-o", filepath.Join(dir, name+cSuffix), filepath.Join(source, "testdata", name+".c"), library)
+		gcc.Stderr = os.Stderr
+		if err := gcc.Run(); err != nil {
+			return fmt.Errorf("build %s.c: %w", name, err)
+		}
+	}
+	return nil
 }
 
-// count returns the nanoseconds that a program prints, each of which is an instruction.
-func count(ctx context.Context, g *guest.Guest, dir, program, arguments string) (float64, error) {
-	output, err := shell(ctx, g, dir, fmt.Sprintf("%s exec ./%s %s", noRepMovsb, program, arguments))
-	if err != nil {
-		return 0, err
+// medians runs the scripts in turns, and returns the median of what each prints.
+func medians(ctx context.Context, g *guest.Guest, dir string, scripts []string, runs uint) (middle []float64, err error) {
+	counts := make([][]float64, len(scripts))
+	for range runs {
+		for i, script := range scripts {
+			output, err := shell(ctx, g, dir, "export "+noRepMovsb+"\n"+script)
+			if err != nil {
+				return nil, err
+			}
+			count, err := strconv.ParseFloat(strings.TrimSpace(output), 64)
+			if err != nil {
+				return nil, fmt.Errorf("%s: %w", script, err)
+			}
+			counts[i] = append(counts[i], count)
+		}
 	}
-	return strconv.ParseFloat(strings.TrimSpace(output), 64)
+	for _, values := range counts {
+		slices.Sort(values)
+		middle = append(middle, values[len(values)/2])
+	}
+	return middle, nil
 }
 
 // shell runs a script in the guest, and returns its output.
@@ -170,9 +229,4 @@ func shell(ctx context.Context, g *guest.Guest, dir, script string) (string, err
 		err = fmt.Errorf("%s: exit status %d", script, status)
 	}
 	return output.String(), err
-}
-
-func median(values []float64) float64 {
-	slices.Sort(values)
-	return values[len(values)/2]
 }
