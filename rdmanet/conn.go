@@ -69,7 +69,7 @@ type Conn struct {
 	completions [batchSize]uverbs.Completion
 	// When a poll ends, changed wakes the program's other calls, and vacant the attendant.
 	changed, vacant sync.Cond
-	// awaits counts the times that the program's calls have waited. While it grows,
+	// awaits counts the times that the program's calls began or ended a wait. While it grows,
 	// the attendant leaves the polling to them.
 	awaits uint64
 

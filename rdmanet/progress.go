@@ -26,6 +26,7 @@ func (c *Conn) await() {
 	} else {
 		c.poll()
 	}
+	c.awaits++
 }
 
 func (c *Conn) poll() {
@@ -104,7 +105,7 @@ func (c *Conn) attend() {
 	c.mu.Lock()
 	for seen := c.awaits; c.err == nil; {
 		switch {
-		case c.polling:
+		case c.awaits == seen && c.polling:
 			c.vacant.Wait()
 		case c.awaits == seen:
 			c.poll()
