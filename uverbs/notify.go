@@ -52,7 +52,7 @@ func (d *Device) channel(vector int) (*kernel.Channel, error) {
 			return nil, err
 		}
 		d.channels[vector] = channel
-		d.background.Go(func() { readEvents(d, channel, d.completionEvent) })
+		d.background.Go(func() { d.eventsEnded(channel.Receive(d.completionEvent)) })
 	}
 	return d.channels[vector], nil
 }
@@ -66,17 +66,20 @@ func (d *Device) completionEvent(event *abi.CompEventDesc) {
 	}
 }
 
-// readEvents passes on the events of an event file until it is closed. Any
-// other end means that the kernel has taken the device away.
+// readEvents passes on the events of an event file until it ends.
 func readEvents[Raw any](d *Device, file io.Reader, handle func(*Raw)) {
-	event := new(Raw)
-	for {
+	for event := new(Raw); ; handle(event) {
 		if _, err := file.Read(abi.Bytes(event)); err != nil {
-			if !errors.Is(err, os.ErrClosed) {
-				d.markRemoved()
-			}
+			d.eventsEnded(err)
 			return
 		}
-		handle(event)
+	}
+}
+
+// eventsEnded takes the error that ended an event file. Unless we have closed the
+// file, the kernel has taken the device away.
+func (d *Device) eventsEnded(err error) {
+	if !errors.Is(err, os.ErrClosed) {
+		d.markRemoved()
 	}
 }

@@ -111,9 +111,7 @@ func await(ctx context.Context, cqs []*CQ, qp *QP, mode armMode, ready func() bo
 		if ready() {
 			return -1, nil
 		}
-		select {
-		case <-w.woken:
-		case <-ctx.Done():
+		if !w.woken.await(ctx.Done()) {
 			return -1, ctx.Err()
 		}
 		if ready() {

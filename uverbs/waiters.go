@@ -17,6 +17,20 @@ func (s signal) wake() {
 	}
 }
 
+// await reports whether s was woken before done, which may be nil, was closed.
+func (s signal) await(done <-chan struct{}) bool {
+	if done == nil {
+		<-s // This costs a third of a select.
+		return true
+	}
+	select {
+	case <-s:
+		return true
+	case <-done:
+		return false
+	}
+}
+
 func (s signal) clear() {
 	select {
 	case <-s:

@@ -914,6 +914,14 @@ type ReqNotifyCQ struct {
 	SolicitedOnly uint32
 }
 
+// CmdHdr is struct ib_uverbs_cmd_hdr.
+type CmdHdr struct {
+	_        structs.HostLayout
+	Command  uint32
+	InWords  uint16
+	OutWords uint16
+}
+
 // DestroyCQResp is struct ib_uverbs_destroy_cq_resp.
 type DestroyCQResp struct {
 	_                   structs.HostLayout

@@ -1,10 +1,12 @@
 // Package kernel has one function for each uverbs command that the library
-// uses. All of them go through the ioctl, because the older write() interface
-// refuses every thread but the opener's once a process has changed credentials.
+// uses. They go through the ioctl, because the older write() interface refuses
+// every thread but the opener's once a process has changed credentials. Only a
+// [Hint] tries write() first.
 package kernel
 
 import (
 	"io"
+	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ioctl"
@@ -34,10 +36,12 @@ func (d DriverData) appendTo(attrs []ioctl.Attr) []ioctl.Attr {
 type Context struct {
 	Node
 	driver ioctl.Driver
+	// writeRefused says that hints must use the ioctl.
+	writeRefused atomic.Bool
 }
 
 // NewContext takes over a node that belongs to driver.
-func NewContext(node Node, driver ioctl.Driver) *Context { return &Context{node, driver} }
+func NewContext(node Node, driver ioctl.Driver) *Context { return &Context{Node: node, driver: driver} }
 
 // Call invokes a method.
 func (c *Context) Call(method ioctl.Method, attrs ...ioctl.Attr) error {
@@ -81,21 +85,6 @@ func writeAttrs(command uint64, request, response []byte, data DriverData) []ioc
 func (c *Context) write(command uint64, request, response []byte, data DriverData) error {
 	return c.Call(invokeWrite, writeAttrs(command, request, response, data)...)
 }
-
-// Prepared is a command encoded once for the data path. It is not safe for
-// concurrent use.
-type Prepared struct {
-	node    Node
-	message *ioctl.Message
-}
-
-func (c *Context) prepare(command uint64, request, response []byte) (Prepared, error) {
-	message, err := ioctl.Encode(c.driver, invokeWrite, writeAttrs(command, request, response, DriverData{})...)
-	return Prepared{c.Node, message}, err
-}
-
-// Run makes the call, without allocating.
-func (p Prepared) Run() error { return p.node.Ioctl(p.message.Bytes()) }
 
 // Start creates the kernel's state for this open device, and returns the number
 // of completion vectors. It comes before any other command.

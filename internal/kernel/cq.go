@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"io"
+	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ioctl"
@@ -12,6 +13,18 @@ import (
 type Channel struct {
 	io.ReadCloser
 	fd sys.FD
+}
+
+// Receive passes each event to handle, and returns the error that ends the file.
+func (c *Channel) Receive(handle func(*abi.CompEventDesc)) error {
+	if file, ok := c.ReadCloser.(syscall.Conn); ok {
+		return sys.ReadRecords(file, handle)
+	}
+	for event := new(abi.CompEventDesc); ; handle(event) {
+		if _, err := c.Read(abi.Bytes(event)); err != nil {
+			return err
+		}
+	}
 }
 
 // CreateChannel creates a completion channel.
@@ -59,12 +72,12 @@ func (c *Context) ResizeCQ(cq Handle, depth uint32, data DriverData) (uint32, er
 }
 
 // PrepareArm encodes a request for an event at the CQ's next completion.
-func (c *Context) PrepareArm(cq Handle, solicitedOnly bool) (Prepared, error) {
+func (c *Context) PrepareArm(cq Handle, solicitedOnly bool) (Hint, error) {
 	request := abi.ReqNotifyCQ{CQHandle: uint32(cq)}
 	if solicitedOnly {
 		request.SolicitedOnly = 1
 	}
-	return c.prepare(abi.IB_USER_VERBS_CMD_REQ_NOTIFY_CQ, abi.Bytes(&request), nil)
+	return c.prepareHint(abi.IB_USER_VERBS_CMD_REQ_NOTIFY_CQ, abi.Bytes(&request), nil)
 }
 
 // DestroyCQ destroys a completion queue.

@@ -83,10 +83,10 @@ func (c *Context) QueryQP(qp Handle) (response abi.QueryQPResp, err error) {
 }
 
 // PrepareDoorbell encodes a POST_SEND with no requests, which tells a software
-// device to look at its send ring.
-func (c *Context) PrepareDoorbell(qp Handle) (Prepared, error) {
+// device to look at its send ring. It suits a driver that does not sleep there.
+func (c *Context) PrepareDoorbell(qp Handle) (Hint, error) {
 	request := abi.PostSend{QPHandle: uint32(qp), WQESize: uint32(abi.Size[abi.SendWR]())}
-	return c.prepare(abi.IB_USER_VERBS_CMD_POST_SEND, abi.Bytes(&request), abi.Bytes(&abi.PostSendResp{}))
+	return c.prepareHint(abi.IB_USER_VERBS_CMD_POST_SEND, abi.Bytes(&request), abi.Bytes(&abi.PostSendResp{}))
 }
 
 // DestroyQP destroys a queue pair.

@@ -25,7 +25,7 @@ const (
 type cq struct {
 	ring                 ring
 	device               *device
-	armAny, armSolicited kernel.Prepared
+	armAny, armSolicited kernel.Hint
 }
 
 func (d *device) NewCQ(config driver.CQConfig, create driver.Command) (driver.CQ, int, error) {

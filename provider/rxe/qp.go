@@ -16,7 +16,7 @@ type qp struct {
 	// posted counts the sends since the last reset, and never wraps.
 	posted   uint64
 	datagram bool
-	doorbell kernel.Prepared
+	doorbell kernel.Hint
 }
 
 func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP, driver.QPInfo, error) {

@@ -162,7 +162,7 @@ func TestSystemCalls(t *testing.T) {
 
 	var want []string
 	if dev := rdmatest.Open(t); isRXE(dev) {
-		want = slices.Repeat([]string{"ioctl"}, batches)
+		want = slices.Repeat([]string{"write"}, batches)
 	}
 	dir := t.TempDir()
 	cmd := exec.CommandContext(rdmatest.Context(t), testenv.Program(t, "strace"), "-ff", "--seccomp-bpf",

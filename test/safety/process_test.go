@@ -23,11 +23,10 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
+const nobody = 65534
+
 // dropPrivileges gives each thread credentials of its own, without CAP_IPC_LOCK.
-func dropPrivileges(t *testing.T) {
-	const nobody = 65534
-	check(t, syscall.Setuid(nobody))
-}
+func dropPrivileges(t *testing.T) { check(t, syscall.Setuid(nobody)) }
 
 func limitLockedMemory(t *testing.T, limit uint64) {
 	check(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: limit}))
@@ -82,6 +81,42 @@ func TestPrivilegeDrop(t *testing.T) {
 					exchange(t, a, b, thread)
 				}
 			})
+		}
+	})
+}
+
+// Doorbells and arming go by write() until the kernel first refuses one. Each device
+// here meets that refusal in another way, and on a thread that did not cause it.
+func TestPrivilegeDropLosesNoRequest(t *testing.T) {
+	testenv.Guest(t)
+	ringing, arming, busy := rdmatest.Open(t), rdmatest.Open(t), rdmatest.Open(t)
+	isolated(t, func() {
+		sender, receiver := rdmatest.NewSide(t, ringing, uverbs.QPConfig{}), rdmatest.NewSide(t, arming, uverbs.QPConfig{})
+		rdmatest.Connect(t, sender.QP, receiver.QP, patient)
+		a, b := newPair(t, busy, uverbs.QPConfig{})
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		exchange(t, a, b, 0)
+		during(t, func() error { return syscall.Setuid(nobody) }, func(round uint8) { exchange(t, a, b, round) })
+
+		// This wait arms the CQ, and the next relies on that.
+		ended, end := context.WithCancel(t.Context())
+		end()
+		wantError(t, waitOne(ended, receiver.CQ), context.Canceled)
+		received := inBackground(t, func() error { return errorOf(receiver.CQ.Next(t.Context())) })
+		// A message that came twice would complete the second receive.
+		receiver.Recv(t, uverbs.RecvWR{})
+		receiver.Recv(t, uverbs.RecvWR{})
+		sender.Send(t, uverbs.SendWR{Op: uverbs.OpSend})
+		sender.Succeed(t)
+		check(t, received())
+		sender.Send(t, uverbs.SendWR{Op: uverbs.OpSendImm, Imm: 2})
+		sender.Succeed(t)
+		if wc := receiver.Succeed(t); wc.Imm != 2 {
+			t.Errorf("the second receive has %+v, not the second message", wc)
+		}
+		for _, side := range []*rdmatest.Side{sender, receiver, a, b} {
+			wantNoCompletion(t, side.CQ)
 		}
 	})
 }

@@ -23,7 +23,7 @@ var structures = []string{
 	"ib_uverbs_reg_mr", "ib_uverbs_reg_mr_resp",
 	"ib_uverbs_alloc_mw", "ib_uverbs_alloc_mw_resp",
 	"ib_uverbs_create_comp_channel", "ib_uverbs_create_comp_channel_resp",
-	"ib_uverbs_resize_cq", "ib_uverbs_resize_cq_resp", "ib_uverbs_req_notify_cq",
+	"ib_uverbs_resize_cq", "ib_uverbs_resize_cq_resp", "ib_uverbs_req_notify_cq", "ib_uverbs_cmd_hdr",
 	"ib_uverbs_destroy_cq_resp", "ib_uverbs_wc",
 	"ib_uverbs_qp_cap", "ib_uverbs_qp_dest", "ib_uverbs_modify_qp",
 	"ib_uverbs_query_qp", "ib_uverbs_query_qp_resp", "ib_uverbs_destroy_qp_resp",
