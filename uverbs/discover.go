@@ -86,7 +86,7 @@ func discover() ([]found, error) {
 	case absent, errors.Is(sysfsErr, netlink.ErrNoRDMA):
 		return nil, netlink.ErrNoRDMA
 	}
-	return nil, fmt.Errorf("%w, and in /sys: %w; allow AF_NETLINK, or mount /sys", err, sysfsErr)
+	return nil, fmt.Errorf("%w; or else mount /sys (%w)", err, sysfsErr)
 }
 
 // discoverByNetlink dials anew each time, so that it sees the caller's network namespace.
@@ -126,7 +126,11 @@ func discoverByNetlink() ([]found, error) {
 // zero if there is none or that cannot be told.
 func (f found) portOf(ifi net.Interface) int {
 	if f.Index == UnknownIndex {
-		return systemSysfs.portOf(f.Name, ifi.Name)
+		// The adapter's other ports may be other devices.
+		if port := systemSysfs.portOf(f.Name, ifi.Name); port <= f.Ports {
+			return port
+		}
+		return 0
 	}
 	conn, err := netlink.Dial()
 	if err != nil {
@@ -135,7 +139,7 @@ func (f found) portOf(ifi net.Interface) int {
 	defer conn.Close()
 	ports, _ := conn.Ports(context.Background(), f.Index)
 	for _, port := range ports {
-		if port.Interface.Valid && port.Interface.Value.Index == ifi.Index {
+		if port.Interface.Valid && port.Interface.Value.Index == ifi.Index && port.Number <= f.Ports {
 			return port.Number
 		}
 	}

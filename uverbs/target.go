@@ -138,7 +138,17 @@ func (t target) open(devices []found, options OpenOptions) (*Device, error) {
 		bestReach  reach
 		unsearched []error
 	)
+	// A device that is made on the interface itself comes before one under it, whose
+	// table has the same GIDs. Soft-RoCE under it would not even receive.
+	var direct, others []found
 	for _, f := range devices {
+		if t.ifi.Index != 0 && f.portOf(t.ifi) != 0 {
+			direct = append(direct, f)
+		} else {
+			others = append(others, f)
+		}
+	}
+	for _, f := range slices.Concat(direct, others) {
 		d, err := open(f, options)
 		if err != nil {
 			unsearched = append(unsearched, err)
@@ -160,17 +170,13 @@ func (t target) open(devices []found, options OpenOptions) (*Device, error) {
 	}
 
 	// A port's own interface has no GID if it is a bond's member, or if RoCE is off.
-	for _, f := range devices {
-		port := f.portOf(t.ifi)
-		if port == 0 || port > f.Ports {
-			continue
-		}
+	for _, f := range direct {
 		d, err := open(f, options)
 		if err != nil {
 			return nil, err
 		}
 		if t.gid.IsZero() {
-			d.home.port = port
+			d.home.port = f.portOf(t.ifi)
 			return d, nil
 		}
 		discard(d)
