@@ -91,6 +91,8 @@ func (c *Conn) socket() (socket *netlink.Conn, err error) {
 		return socket, nil
 	case errors.Is(err, syscall.EPROTONOSUPPORT):
 		return nil, ErrNoRDMA
+	case errors.Is(err, syscall.EAFNOSUPPORT), errors.Is(err, syscall.EACCES):
+		return nil, fmt.Errorf("dial RDMA netlink: %w; allow AF_NETLINK in this process's sandbox or security policy", err)
 	case c.namespace != nil:
 		return nil, fmt.Errorf("dial RDMA netlink in network namespace %s: %w", c.namespace.Name(), err)
 	}

@@ -55,9 +55,10 @@ func (c *Conn) AddLink(ctx context.Context, name, driver, netdev string) error {
 	return c.change(ctx, r)
 }
 
-// DeleteLink removes a software device. The kernel waits until every process has
-// closed it (see [Conn.Contexts]); if ctx ends first, the removal still goes on,
-// and this process cannot finish exiting before it is done.
+// DeleteLink removes a software device. Linux 7.3 takes Soft-RoCE from the
+// processes that have it open (see [Conn.Contexts]). Older kernels wait until they
+// have closed it; if ctx ends first, the removal still goes on, and this process
+// cannot finish exiting before it is done.
 func (c *Conn) DeleteLink(ctx context.Context, device DeviceIndex) error {
 	return c.change(ctx, request{
 		what: "delete", command: abi.RDMA_NLDEV_CMD_DELLINK, device: some(device),

@@ -78,7 +78,10 @@ func TestAbandonedDeleteTakesEffect(t *testing.T) {
 	go func() { result <- conn.DeleteLink(deleting, device.Index) }()
 	eventually(ctx, t, func() bool { return errors.Is(errorOf(conn.DeviceByName(ctx, "nl0")), syscall.ENODEV) })
 	cancel()
-	refused(t, <-result, context.Canceled, "delete")
+	// Linux 7.3 does not wait for the holder, and may have finished.
+	if err := <-result; err != nil || !testenv.KernelAtLeast(7, 3) {
+		refused(t, err, context.Canceled, "delete")
+	}
 
 	rdmatest.Check(t, holder.Close())
 	eventually(ctx, t, func() bool { return errorOf(os.Stat("/sys/class/infiniband/nl0")) != nil })

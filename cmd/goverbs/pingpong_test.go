@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"net"
 	"regexp"
 	"slices"
 	"strings"
@@ -119,4 +120,24 @@ func TestPingPongCorruption(t *testing.T) {
 func TestPingPongPeerLeaves(t *testing.T) {
 	server, _ := converse(t, tool(t, "pingpong").with("-e --timeout 2"), original(t, "rc").with("-e -n 2"+gidFlag(t)))
 	server.expect(t, cli.ExitFailure, "no progress for 2s|i/o timeout")
+}
+
+func TestDeviceByAddressOrInterface(t *testing.T) {
+	testenv.Guest(t)
+	dev, addr := rdmatest.Open(t), testenv.Addr(t)
+	ifi := rdmatest.Must(net.InterfaceByIndex(rdmatest.Must(dev.SourceGID(1, uverbs.GID{}))(t).Interface))(t)
+	for _, command := range []string{"devices", "link", "res qp"} {
+		want := answer(t, command+" -d "+dev.Name())
+		for _, name := range []string{addr.String(), ifi.Name} {
+			if got := answer(t, command+" -d "+name); got != want {
+				t.Errorf("%s -d %s printed\n%swant\n%s", command, name, got, want)
+			}
+		}
+	}
+	// The ends meet over IPv4, and the client follows the server's choice.
+	server, client := converse(t, tool(t, "perf").with("-d [fd00:4791::1]"), tool(t, "perf").with("send_lat -n 1 -e -d "+ifi.Name))
+	server.succeed(t)
+	client.succeed(t)
+	server, client = converse(t, tool(t, "pingpong").with("-n 1 -e"), tool(t, "pingpong").with("-n 1 -e -d fd00:4791::1"))
+	match(t, agree(t, server, client), `(?s)local address: .*GID fd00:4791::1\n.*remote address: .*GID fd00:4791::1\n`)
 }

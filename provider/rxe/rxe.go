@@ -35,6 +35,9 @@ func open(config driver.Config, start driver.Command) (driver.Device, error) {
 	if err := start.Bare(); err != nil {
 		return nil, err
 	}
+	if err := checkAge(config.Context); err != nil {
+		return nil, err
+	}
 	return &device{kernel: config.Context}, nil
 }
 

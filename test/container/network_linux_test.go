@@ -161,6 +161,64 @@ func TestNetworkWithItsOwnAddress(t *testing.T) {
 	connect(t, own.GID.Addr())
 }
 
+// A macvlan without an address has no GID, and the host's are no stand-in for one.
+func TestNetworkWithoutAnAddress(t *testing.T) {
+	needAdapter(t)
+	dev, network := rdmatest.Open(t), newNetwork(t, "pod")
+	addMacvlan(t, dev, hostGID(t, dev).Interface, "pod")
+	shell(t, "ip -n pod address flush dev net1")
+	refused(t, within(network, func() error { return errorOf(dev.SourceGID(1, uverbs.GID{})) }), uverbs.ErrNoGID, "network namespace")
+	host := testenv.Addr(t).String()
+	refused(t, within(network, func() error { return errorOf(uverbs.Open(host)) }), uverbs.ErrNoDevice, "in this network namespace")
+	refused(t, within(network, func() error { return errorOf(uverbs.Open("net1")) }), uverbs.ErrNoDevice, "give it an address")
+
+	shell(t, "ip -n pod address add fd00:7::1/64 dev net1 nodad")
+	want := awaitGID(t, dev, "fd00:7::1")
+	for _, name := range []string{"", dev.Name(), "net1", "fd00:7::1"} {
+		rdmatest.Check(t, within(network, func() error {
+			pod, err := uverbs.Open(name)
+			if err != nil {
+				return err
+			}
+			got, err := pod.SourceGID(1, uverbs.GID{})
+			if got != want {
+				t.Errorf("Open(%q) has the source %v, want %v", name, got, want)
+			}
+			return errors.Join(err, pod.Close())
+		}))
+	}
+}
+
+// What a Device has learnt of an address ends when the address moves to another
+// namespace, even if it comes back to the same slot from the same interface.
+func TestPathsForgetAddresses(t *testing.T) {
+	testenv.Guest(t)
+	addSpare(t)
+	dev := openAs(t, "spare")
+	newNetwork(t, "pod")
+	// Without a link-local address beside it, the address keeps its slot.
+	shell(t, `ip link add link spare name mover index 777 type macvlan; ip link set mover addrgenmode none; ip link set mover up
+		ip address add `+podAddress+`/24 dev mover; ip neighbor add 198.51.100.2 lladdr 02:00:00:00:00:02 dev mover`)
+	before := awaitGID(t, dev, podAddress)
+	source := func() uverbs.GID {
+		side := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+		defer side.MR.Close()
+		defer side.QP.Close() // or it would keep the slot
+		if err := side.QP.Connect(uverbs.Endpoint{QP: side.QP.Number(), GID: gid("198.51.100.2")}); err != nil {
+			return uverbs.GID{}
+		}
+		return rdmatest.Must(side.QP.Query())(t).Path.Source.GID
+	}
+	if got := source(); got != before.GID {
+		t.Fatalf("connected from %v, want %v", got, before.GID)
+	}
+	shell(t, "ip link set mover netns pod; ip -n pod address add "+podAddress+"/24 dev mover; ip route add 198.51.100.0/24 dev spare")
+	if after := awaitGID(t, dev, podAddress); after != before {
+		t.Fatalf("%+v became %+v", before, after)
+	}
+	eventually(t, "the host's own address", func() bool { return source() == gid(spareAddress) })
+}
+
 // within runs f on a thread in a network namespace.
 func within(network string, f func() error) error {
 	return onSpareThread(func() error {

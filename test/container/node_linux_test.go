@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -17,6 +18,9 @@ const spareAddress = "203.0.113.1"
 // Its interface has the same name.
 func addSpare(t *testing.T) uverbs.DeviceInfo {
 	t.Helper()
+	if !testenv.KernelAtLeast(5, 16) {
+		need.NewKernel.Skip(t, "its Soft-RoCE is too old")
+	}
 	if !isSoftRoCE(t) {
 		shell(t, "modprobe -q crc32_generic || true; modprobe rdma_rxe; modprobe dummy numdummies=0")
 	}

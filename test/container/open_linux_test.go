@@ -91,6 +91,15 @@ func TestOpenByAddressOrInterface(t *testing.T) {
 		}
 	}
 
+	t.Run("a device on the interface itself", func(t *testing.T) {
+		shell(t, "rdma link add upper type rxe netdev mac")
+		t.Cleanup(func() { shell(t, "rdma link delete upper") })
+		awaitGID(t, openAs(t, "upper"), "198.51.100.129")
+		if got := openAs(t, "198.51.100.129").Name(); got != "upper" {
+			t.Errorf("opened %s", got)
+		}
+	})
+
 	t.Run("refusals", func(t *testing.T) {
 		for name, words := range map[string]string{
 			"absent":          "or network interface of that name; there is " + first + ", soft",
@@ -231,6 +240,34 @@ func TestOpenOnABond(t *testing.T) {
 			if got := openAs(t, name).Name(); got != c.active.Name() {
 				t.Errorf("with %s active, %s gave %s", c.member, name, got)
 			}
+		}
+	}
+}
+
+func TestOpenChoosesThePort(t *testing.T) {
+	testenv.Guest(t)
+	named := rdmatest.Open(t)
+	if named.Info().Ports < 2 {
+		need.TwoPorts.Skip(t)
+	}
+	shell(t, "modprobe ib_ipoib; ip address add 198.51.100.1/24 dev ib0; ip address add 198.51.100.2/24 dev ib1")
+	defer shell(t, "modprobe -r ib_ipoib")
+	for number := 1; number <= 2; number++ {
+		own := rdmatest.Must(named.GIDs(number))(t)[0]
+		for _, name := range []string{own.GID.String(), fmt.Sprint("ib", number-1), fmt.Sprint("198.51.100.", number)} {
+			confined := rdmatest.Must(filtered(syscall.EAFNOSUPPORT, func() (*uverbs.Device, error) { return uverbs.Open(name) }))(t)
+			for _, dev := range []*uverbs.Device{openAs(t, name), confined} {
+				a, b := rdmatest.NewPair(t, dev, uverbs.QPConfig{})
+				write(t, a, b)
+				qp, port := rdmatest.Must(a.QP.Query())(t).Path.Port, rdmatest.Must(dev.DefaultPort())(t).Number
+				if qp != number || port != number {
+					t.Errorf("%s gave a QP on port %d, and the default port %d; want %d", name, qp, port, number)
+				}
+			}
+			// The other port stays usable, from its own address.
+			a, b := rdmatest.NewPair(t, confined, uverbs.QPConfig{Port: 3 - number})
+			write(t, a, b)
+			rdmatest.Check(t, confined.Close())
 		}
 	}
 }

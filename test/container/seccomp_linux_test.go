@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strings"
 	"syscall"
 	"testing"
 	"unsafe"
@@ -16,6 +17,7 @@ import (
 	"github.com/goverbs/goverbs/internal/netif"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/netlink"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -132,12 +134,43 @@ func TestWithoutNetlink(t *testing.T) {
 		}
 		rdmatest.Check(t, dev.Close())
 	}
+	connect(t, testenv.Addr(t))
 }
 
 func TestWithoutNetlinkOrItsStandIns(t *testing.T) {
 	c := asService(t)
 	c.mounts = nil
-	c.run(t, "hello").fails(t, "address family not supported", "allow AF_NETLINK, or mount /sys")
+	c.run(t, "hello").fails(t, "address family not supported", "allow AF_NETLINK", "or else mount /sys")
 	c.mounts = []string{"/sys"}
 	c.run(t, "hello").fails(t, "allow AF_NETLINK, or mount /proc")
+}
+
+func TestToolWithoutNetlink(t *testing.T) {
+	c, info, addr := asService(t), rdmatest.Open(t).Info(), testenv.Addr(t).String()
+	c.run(t, "goverbs", "devices", "-d", addr).succeeds(t, info.Name+" "+info.Driver.String(), info.NodeGUID.String(), info.Name+"/1 ACTIVE LINK_UP", addr)
+	c.run(t, "goverbs", "doctor", "--timeout=1m").succeeds(t,
+		"warning - netlink", "address family not supported", "connected to "+addr, "RDMA works on "+info.Name+"/1")
+	c.run(t, "goverbs", "res", "qp").fails(t, "allow AF_NETLINK")
+}
+
+// Whether the management QP survives its interface going down depends on the
+// kernel's patch level. Doctor must find out what only netlink could tell it.
+func TestManagementQPWithoutNetlink(t *testing.T) {
+	needSoftRoCE(t)
+	spare := addSpare(t)
+	shell(t, "ip link set spare down; ip link set spare up")
+	conn := rdmatest.Must(netlink.Dial())(t)
+	defer conn.Close()
+	want := "RDMA works on spare/1"
+	for qp, err := range conn.QPs(rdmatest.Context(t), spare.Index) {
+		rdmatest.Check(t, err)
+		if qp.Type == netlink.QPGSI && qp.State == netlink.QPError {
+			want = "rdma link add spare type rxe netdev spare"
+		}
+	}
+	c := asService(t)
+	// A slow machine may miss the time-out of an earlier check.
+	eventually(t, want, func() bool {
+		return strings.Contains(c.run(t, "goverbs", "doctor", "-d", "spare", "--timeout=2s").output, want)
+	})
 }

@@ -39,6 +39,7 @@ const (
 const (
 	OldKernel    Need = "a Linux before 6.12"
 	NewKernel    Need = "Linux 6.12 or later"
+	Linux510     Need = "Linux 5.10"
 	NewestKernel Need = "the newest Linux"
 	Architecture Need = "another architecture"
 	NoBarriers   Need = "an architecture without barriers"

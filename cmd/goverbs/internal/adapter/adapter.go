@@ -28,8 +28,8 @@ type Options struct {
 // Declare adds the flags. The programs that we imitate name the last differently.
 func (o *Options) Declare(flags *cli.Flags, gidNames string) {
 	o.gidIndex = anyGID
-	flags.String(&o.device, "d,ib-dev", "RDMA `device` (default: the first with an active port)")
-	flags.Int(&o.port, "i,ib-port", 1, math.MaxUint8, "`port` of the device (default: the first active one)")
+	flags.String(&o.device, "d,ib-dev", DeviceUsage+" (default: an active one)")
+	flags.Int(&o.port, "i,ib-port", 1, math.MaxUint8, "`port` of the device (default: that of -d, or the first active one)")
 	flags.Int(&o.gidIndex, gidNames, anyGID, math.MaxUint8, "`index` of the local GID (default: the best for the peer)")
 }
 
@@ -37,7 +37,8 @@ func (o *Options) Declare(flags *cli.Flags, gidNames string) {
 func DeclareMTU(flags *cli.Flags, mtu *uverbs.MTU, byDefault string) {
 	flags.Func("m,mtu", "path MTU in `bytes` (default"+byDefault+")", func(text string) error {
 		n, _ := strconv.Atoi(text)
-		if *mtu = uverbs.MTU(n); !slices.Contains([]int{256, 512, 1024, 2048, 4096}, n) {
+		*mtu = uverbs.MTU(n)
+		if !slices.Contains([]int{256, 512, 1024, 2048, 4096}, n) {
 			return errors.New("want 256, 512, 1024, 2048 or 4096")
 		}
 		return nil
@@ -69,34 +70,49 @@ func (o Options) Open() (*Adapter, error) {
 }
 
 func (a *Adapter) prepare(o Options) (err error) {
-	if a.Port, err = a.activePort(o.port); err != nil {
+	a.Port, err = a.activePort(o.port)
+	if err != nil {
 		return err
 	}
-	if a.gids, err = a.GIDs(a.Port.Number); err != nil {
+	a.gids, err = a.GIDs(a.Port.Number)
+	if err != nil {
 		return err
 	}
-	if o.gidIndex != anyGID {
-		i := slices.IndexFunc(a.gids, func(e uverbs.GIDEntry) bool { return e.Index == o.gidIndex })
-		if i < 0 {
-			return fmt.Errorf("port %d of %s has no GID at index %d; it has %v", a.Port.Number, a.Name(), o.gidIndex, a.gids)
-		}
-		a.Chosen = a.gids[i]
+	a.Chosen, err = a.chosenGID(o)
+	if err != nil {
+		return err
 	}
 	a.PD, err = a.NewPD()
 	return err
 }
 
 func (a *Adapter) activePort(wanted int) (port uverbs.Port, err error) {
-	first, last := 1, a.Info().Ports
-	if wanted != 0 {
-		first, last = wanted, wanted
+	if wanted == 0 {
+		port, err = a.DefaultPort()
+	} else {
+		port, err = a.Device.Port(wanted)
 	}
-	for number := first; number <= last; number++ {
-		if port, err = a.Device.Port(number); err != nil || port.State == uverbs.PortActive {
-			return port, err
+	if err == nil && port.State != uverbs.PortActive {
+		err = fmt.Errorf("port %d of %s is not active: its state is %v", port.Number, a.Name(), port.State)
+	}
+	return port, err
+}
+
+// chosenGID returns the entry at the index that the user gave, or else that of the
+// address in -d, or else zero.
+func (a *Adapter) chosenGID(o Options) (uverbs.GIDEntry, error) {
+	if o.gidIndex != anyGID {
+		i := slices.IndexFunc(a.gids, func(e uverbs.GIDEntry) bool { return e.Index == o.gidIndex })
+		if i < 0 {
+			return uverbs.GIDEntry{}, fmt.Errorf("port %d of %s has no GID at index %d; it has %v", a.Port.Number, a.Name(), o.gidIndex, a.gids)
 		}
+		return a.gids[i], nil
 	}
-	return port, fmt.Errorf("port %d of %s is not active: its state is %v", port.Number, a.Name(), port.State)
+	_, notAddress := uverbs.ParseGID(o.device)
+	if notAddress == nil && a.Port.LinkLayer == uverbs.Ethernet {
+		return a.SourceGID(a.Port.Number, uverbs.GID{})
+	}
+	return uverbs.GIDEntry{}, nil
 }
 
 // Source returns the GID to use: the user's choice, or else local, our end of the
@@ -108,7 +124,11 @@ func (a *Adapter) Source(local netip.Addr, peer uverbs.GID) (uverbs.GIDEntry, er
 	}
 	ours := uverbs.GIDFromAddr(local)
 	if peer.IsZero() && slices.ContainsFunc(a.gids, func(e uverbs.GIDEntry) bool { return e.GID == ours }) {
-		peer = ours // No entry is closer to an address than its own.
+		// No entry is closer to an address than its own. The interface in -d may lack its family.
+		entry, err := a.SourceGID(a.Port.Number, ours)
+		if !errors.Is(err, uverbs.ErrNoGID) {
+			return entry, err
+		}
 	}
 	return a.SourceGID(a.Port.Number, peer)
 }

@@ -4,6 +4,7 @@ package devices
 import (
 	"context"
 
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/listing"
 )
@@ -22,7 +23,7 @@ that a port uses by default. A device that cannot be opened is listed with the r
 			verbose bool
 			format  listing.Format
 		)
-		flags.String(&only, "d,ib-dev", "RDMA `device` (default: all)")
+		flags.String(&only, "d,ib-dev", adapter.DeviceUsage+" (default: all)")
 		flags.Bool(&verbose, "v,verbose", "print every attribute and limit, as --json does")
 		format.Declare(flags)
 		return func(ctx context.Context, console cli.Console, args []string) error {

@@ -3,65 +3,71 @@ package devices
 import (
 	"context"
 	"errors"
-	"fmt"
-	"slices"
 
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
 	"github.com/goverbs/goverbs/netlink"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// list describes the device with the given name, or for "" all of them.
+// list describes the device that -d names, or for "" all of them.
 func list(ctx context.Context, only string) ([]device, error) {
-	conn, err := netlink.Dial()
-	if only == "" && errors.Is(err, netlink.ErrNoRDMA) {
-		return nil, nil
-	}
-	if err != nil {
+	infos, err := choose(only)
+	if err != nil || len(infos) == 0 {
 		return nil, err
 	}
-	defer conn.Close()
-	listed, err := conn.Devices(ctx)
-	if err != nil {
+	conn, err := adapter.DialNetlink(ctx)
+	if err == nil {
+		defer conn.Close()
+	} else if infos[0].Index != uverbs.UnknownIndex {
 		return nil, err
 	}
-	if only != "" {
-		if listed = slices.DeleteFunc(listed, func(d netlink.Device) bool { return d.Name != only }); len(listed) == 0 {
-			return nil, fmt.Errorf("there is no RDMA device %q", only)
-		}
-	}
-	infos, err := uverbs.Devices()
-	if err != nil {
-		return nil, err
-	}
-	devices := make([]device, len(listed))
-	for i, l := range listed {
+	devices := make([]device, len(infos))
+	for i, info := range infos {
 		d := &devices[i]
-		*d = device{
-			Name: l.Name, Index: l.Index, NodeType: l.NodeType.String(), Protocol: l.Protocol, Firmware: l.Firmware,
-			NodeGUID: l.NodeGUID.String(), SystemImageGUID: l.SystemImageGUID.String(), Ports: []port{},
-		}
-		for _, info := range infos {
-			if info.Index == l.Index && info.Node != "" {
-				d.Driver, d.Path = info.Driver.String(), info.Node
-			}
+		*d = device{Name: info.Name, NodeGUID: info.NodeGUID.String(), Ports: []port{}}
+		if info.Node != "" {
+			d.Driver, d.Path = info.Driver.String(), info.Node
 		}
 		d.locate(deviceClass)
-		if err := d.query(ctx, conn); err != nil {
+		if conn != nil {
+			err = d.askNetlink(ctx, conn)
+		} else {
+			err = d.readSysfs(deviceClass, info.Ports)
+		}
+		if err == nil {
+			err = d.query()
+		}
+		if err != nil {
 			d.Error = err.Error()
 		}
 	}
 	return devices, ctx.Err()
 }
 
-// query keeps what it has learnt when it fails.
-func (d *device) query(ctx context.Context, conn *netlink.Conn) error {
-	ports, err := conn.Ports(ctx, d.Index)
+func choose(only string) ([]uverbs.DeviceInfo, error) {
+	if only == "" {
+		return uverbs.Devices()
+	}
+	info, err := adapter.Find(only)
+	return []uverbs.DeviceInfo{info}, err
+}
+
+func (d *device) askNetlink(ctx context.Context, conn *netlink.Conn) error {
+	l, err := conn.DeviceByName(ctx, d.Name)
 	if err != nil {
 		return err
 	}
+	d.Index, d.NodeType, d.Protocol = &l.Index, l.NodeType.String(), l.Protocol
+	d.Firmware, d.SystemImageGUID = l.Firmware, l.SystemImageGUID.String()
+	ports, err := conn.Ports(ctx, l.Index)
 	for _, p := range ports {
 		d.Ports = append(d.Ports, newPort(p))
 	}
+	return err
+}
+
+// query adds what takes an open device. It keeps what it has learnt when it fails.
+func (d *device) query() error {
 	dev, err := uverbs.Open(d.Name)
 	if err != nil {
 		return err

@@ -12,19 +12,19 @@ import (
 // What netlink and sysfs tell is always there; the rest takes an open device.
 
 type device struct {
-	Name            string              `json:"ifname"`
-	Index           netlink.DeviceIndex `json:"ifindex"`
-	NodeType        string              `json:"node_type"`
-	Protocol        string              `json:"protocol,omitempty"`
-	Driver          string              `json:"driver,omitempty"`
-	Path            string              `json:"path,omitempty"`
-	Firmware        string              `json:"fw,omitempty"`
-	Board           string              `json:"board_id,omitempty"`
-	NodeGUID        string              `json:"node_guid"`
-	SystemImageGUID string              `json:"sys_image_guid"`
-	PCIAddress      string              `json:"pci_address,omitempty"`
-	NUMANode        *int                `json:"numa_node,omitempty"`
-	Error           string              `json:"error,omitempty"`
+	Name            string               `json:"ifname"`
+	Index           *netlink.DeviceIndex `json:"ifindex,omitempty"`
+	NodeType        string               `json:"node_type"`
+	Protocol        string               `json:"protocol,omitempty"`
+	Driver          string               `json:"driver,omitempty"`
+	Path            string               `json:"path,omitempty"`
+	Firmware        string               `json:"fw,omitempty"`
+	Board           string               `json:"board_id,omitempty"`
+	NodeGUID        string               `json:"node_guid"`
+	SystemImageGUID string               `json:"sys_image_guid"`
+	PCIAddress      string               `json:"pci_address,omitempty"`
+	NUMANode        *int                 `json:"numa_node,omitempty"`
+	Error           string               `json:"error,omitempty"`
 	*DeviceAttr
 	Ports []port `json:"ports"`
 }

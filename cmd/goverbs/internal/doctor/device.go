@@ -1,12 +1,14 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"slices"
 	"syscall"
 
@@ -15,23 +17,24 @@ import (
 
 func (e *exam) checkDevice(ctx context.Context, info uverbs.DeviceInfo) {
 	s := subject{Device: info.Name}
-	node, err := e.conn.Uverbs(ctx, info.Index)
+	number, err := e.nodeNumber(ctx, info)
 	if err != nil {
 		e.note(s, checkNode, problemf("%v", err).fixedBy("modprobe ib_uverbs"))
 		return
 	}
-	dev, err := uverbs.Open(info.Name)
+	// An address or an interface in -d also chooses the port and the source.
+	name := cmp.Or(e.only, info.Name)
+	dev, err := uverbs.Open(name)
 	switch {
 	case errors.Is(err, syscall.ENODEV) && slices.ContainsFunc(e.devices, func(d uverbs.DeviceInfo) bool { return d != info && d.Node == info.Node }):
 		// A container has another device's node under this name, which must stay.
 		e.note(s, checkNode, problemf("%v", cause(err)).fixedBy(passIn(info.Node)))
 		return
 	case errors.As(err, new(*fs.PathError)):
-		e.note(s, checkNode, problemf("%v", cause(err)).fixedBy(fixNode(info.Node, splitNumber(node.Number), err)...))
+		e.note(s, checkNode, problemf("%v", cause(err)).fixedBy(fixNode(info.Node, number, err)...))
 		return
 	case errors.Is(err, uverbs.ErrNoProvider):
-		v := problemf("goverbs has no provider for %v; Soft-RoCE can stand in on Ethernet", info.Driver)
-		e.note(s, checkProvider, v.fixedBy(e.addSoftRoCE()...))
+		e.note(s, checkProvider, e.standIn(ctx, info))
 		return
 	case err != nil:
 		e.note(s, checkProvider, problemf("%v", cause(err)))
@@ -40,12 +43,37 @@ func (e *exam) checkDevice(ctx context.Context, info uverbs.DeviceInfo) {
 	defer dev.Close()
 	e.note(s, checkNode, okf("%s opens", info.Node))
 	e.note(s, checkProvider, okf("%v", info.Driver))
-	if !e.note(s, checkMemlock, lockedMemory(dev)) {
+	memlock := lockedMemory(dev)
+	e.note(s, checkMemlock, memlock)
+	if memlock.isProblem() {
 		return
 	}
-	for number := 1; number <= info.Ports; number++ {
-		e.checkPort(ctx, dev, number)
+	first, last := 1, info.Ports
+	if name != info.Name {
+		port, err := dev.DefaultPort()
+		if err != nil {
+			e.note(s, checkPort, problemf("%v", err))
+			return
+		}
+		first, last = port.Number, port.Number
 	}
+	for port := first; port <= last; port++ {
+		e.checkPort(ctx, dev, port)
+	}
+}
+
+// nodeNumber returns the number that a device's node should have.
+func (e *exam) nodeNumber(ctx context.Context, info uverbs.DeviceInfo) (deviceNumber, error) {
+	if e.conn != nil {
+		node, err := e.conn.Uverbs(ctx, info.Index)
+		return splitNumber(node.Number), err
+	}
+	dirs, _ := filepath.Glob("/sys/class/infiniband_verbs/uverbs*") // The pattern is well formed.
+	i := slices.IndexFunc(dirs, func(dir string) bool { return attribute(dir, "ibdev") == info.Name })
+	if i < 0 {
+		return deviceNumber{}, errors.New("sysfs has no uverbs node for the device")
+	}
+	return readNumber(path.Join(dirs[i], "dev"))
 }
 
 // cause drops the operation and the device, which a finding has already.
@@ -57,6 +85,14 @@ func cause(err error) error {
 }
 
 type deviceNumber struct{ major, minor uint32 }
+
+func readNumber(file string) (number deviceNumber, err error) {
+	text, err := os.ReadFile(file)
+	if err == nil {
+		_, err = fmt.Sscanf(string(text), "%d:%d", &number.major, &number.minor)
+	}
+	return number, err
+}
 
 func passIn(node string) string { return "docker run --device " + quote(node) + " IMAGE" }
 

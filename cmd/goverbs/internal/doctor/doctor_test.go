@@ -50,9 +50,24 @@ func TestFromNothing(t *testing.T) {
 	fix := examine(t, "").want(t, checkModules, statusProblem, "no RDMA subsystem")
 	shell(t, fix)
 
-	shell(t, "modprobe -q crc32_generic || true; modprobe dummy numdummies=0; ip link add wire up type dummy; ip address add 198.51.100.1/24 dev wire")
-	t.Cleanup(func() { shell(t, "rdma link delete rxe0; ip link delete wire") })
-	shell(t, examine(t, "").want(t, checkDevices, statusProblem, "no RDMA device"))
+	// Soft-RoCE can be made only under the VLAN, and hears it only on the bond.
+	shell(t, `modprobe -q crc32_generic || true; modprobe dummy numdummies=0; modprobe bonding max_bonds=0; modprobe 8021q; ip -batch - <<-END
+			link add decoy up type dummy
+			address add 203.0.113.1/24 dev decoy
+			link add wire up type bond
+			link add member master wire type dummy
+			link add link wire name wire.7 up type vlan id 7
+			address add 198.51.100.1/24 dev wire.7
+			route add default via 198.51.100.254
+		END`)
+	t.Cleanup(func() {
+		shell(t, "rdma link delete rxe0; ip link delete wire; ip link delete member; ip link delete decoy")
+	})
+	fix = examine(t, "").want(t, checkDevices, statusProblem, "no RDMA device")
+	if !strings.HasSuffix(fix, "netdev wire") {
+		t.Errorf("the advice is %q", fix)
+	}
+	shell(t, fix)
 	until(t, "", func(r report) bool { return r.exit == cli.ExitOK })
 	cure(t, "", examine(t, "").want(t, checkCM, statusWarning, "rdma_cm"))
 }
@@ -64,6 +79,9 @@ func TestHealthy(t *testing.T) {
 	want := []string{" modules", " rdma_cm", info.Name + " node", info.Name + " provider", info.Name + " memlock"}
 	for _, c := range []string{"port", "gid", "mtu", "loopback"} {
 		want = append(want, info.Name+"/1 "+c)
+	}
+	if testenv.Guest(t) != "mlx5-ib" {
+		want = append(want, info.Name+"/1 connect")
 	}
 	var got []string
 	for _, f := range r.findings {
@@ -156,7 +174,7 @@ func TestOneWorkingPortIsEnough(t *testing.T) {
 	shell(t, "ip link set "+netdev+" down")
 	await(t, device, checkPort, statusProblem, "is down")
 	exit, stdout, _ := run(t, "--timeout=1m")
-	want := regexp.MustCompile(`(?s)problem +spare/1 +port .*\n +fix: ip link set dev 'a;b'\\''\$c' up\n\nRDMA works on rxe0/1\.\n$`)
+	want := regexp.MustCompile(`(?s)problem +spare/1 +port .*\n +fix: ip link set dev 'a;b'\\''\$c' up\n( +fix: .*\n)*\nRDMA works on rxe0/1\.\n$`)
 	if exit != cli.ExitOK || !want.MatchString(stdout) {
 		t.Errorf("status %d and\n%s", exit, stdout)
 	}

@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/listing"
@@ -14,6 +15,7 @@ type check string
 
 const (
 	checkModules  check = "modules"
+	checkNetlink  check = "netlink"
 	checkDevices  check = "devices"
 	checkCM       check = "rdma_cm"
 	checkNode     check = "node"
@@ -23,6 +25,7 @@ const (
 	checkGID      check = "gid"
 	checkMTU      check = "mtu"
 	checkLoopback check = "loopback"
+	checkConnect  check = "connect"
 )
 
 type status string
@@ -31,7 +34,7 @@ const (
 	statusOK status = "ok"
 	// A warning stops some programs, or slows them down.
 	statusWarning status = "warning"
-	// A problem stops all use of its subject, and ends its examination.
+	// A problem is a fault that must be mended. It ends its subject's examination.
 	statusProblem status = "problem"
 )
 
@@ -48,7 +51,7 @@ func (s subject) String() string {
 	return fmt.Sprintf("%s/%d", s.Device, s.Port)
 }
 
-// verdict is the outcome of one check.
+// verdict is the outcome of one check, or zero if the check does not apply.
 type verdict struct {
 	Status  status `json:"status"`
 	Message string `json:"message"`
@@ -73,22 +76,25 @@ func (v verdict) fixedBy(commands ...string) verdict {
 	return v
 }
 
+func (v verdict) isProblem() bool { return v.Status == statusProblem }
+
 type finding struct {
 	Check check `json:"check"`
 	subject
 	verdict
 }
 
-// note records a verdict, and reports whether the examination can go on.
-func (e *exam) note(s subject, c check, v verdict) bool {
-	e.findings = append(e.findings, finding{c, s, v})
-	return v.Status != statusProblem
+func (e *exam) note(s subject, c check, v verdict) {
+	if v.Status != "" {
+		e.findings = append(e.findings, finding{c, s, v})
+	}
 }
 
-// working names the ports that moved data.
+// working names the ports that moved data, and have no problem.
 func (e *exam) working() (ports []string) {
 	for _, f := range e.findings {
-		if f.Check == checkLoopback && f.Status == statusOK {
+		broken := func(other finding) bool { return other.subject == f.subject && other.isProblem() }
+		if f.Check == checkLoopback && !slices.ContainsFunc(e.findings, broken) {
 			ports = append(ports, f.String())
 		}
 	}

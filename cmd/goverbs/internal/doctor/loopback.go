@@ -15,11 +15,13 @@ import (
 // messageSize takes several packets at any MTU.
 const messageSize = 16 << 10
 
-func (e *exam) loopback(ctx context.Context, s subject, source uverbs.GIDEntry) verdict {
-	ctx, cancel := context.WithTimeoutCause(ctx, e.timeout, fmt.Errorf("no completion within %v", e.timeout))
+const readLog = "dmesg --level=err,warn"
+
+func (p *portExam) loopback(ctx context.Context) verdict {
+	ctx, cancel := context.WithTimeoutCause(ctx, p.timeout, fmt.Errorf("no completion within %v", p.timeout))
 	defer cancel()
-	if err := exchange(ctx, s.Device, uverbs.QPConfig{Port: s.Port, Source: source, SendDepth: 1, RecvDepth: 1}); err != nil {
-		return problemf("%v; the kernel's log may say why", err).fixedBy("dmesg --level=err,warn")
+	if err := exchange(ctx, p.dev.Name(), uverbs.QPConfig{Port: p.port.Number, Source: p.source, SendDepth: 1, RecvDepth: 1}); err != nil {
+		return problemf("%v; the kernel's log may say why", err).fixedBy(readLog)
 	}
 	return okf("sent, wrote and read %d KiB", messageSize>>10)
 }

@@ -4,134 +4,136 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
+	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
 	"github.com/goverbs/goverbs/netlink"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 // exam is one run of the checks.
 type exam struct {
+	// only is the value of -d.
 	only    string
 	timeout time.Duration
 
+	// conn is nil if netlink is forbidden.
 	conn     *netlink.Conn
 	devices  []uverbs.DeviceInfo
+	netdevs  netdevs
+	hasCM    bool
 	findings []finding
 }
 
 var machine subject
 
+const deviceClass = "/sys/class/infiniband"
+
 // checkMachine fails only if it cannot do as asked. All else is a finding.
 func (e *exam) checkMachine(ctx context.Context) (err error) {
-	if e.devices, err = uverbs.Devices(); err != nil {
+	e.devices, err = uverbs.Devices()
+	if err != nil {
 		e.note(machine, checkModules, problemf("%v", err))
 		return nil
 	}
 	chosen := e.devices
 	if e.only != "" {
-		i := slices.IndexFunc(e.devices, func(d uverbs.DeviceInfo) bool { return d.Name == e.only })
-		if i < 0 {
-			return fmt.Errorf("there is no RDMA device %q; leave out -d to check the machine", e.only)
+		info, err := adapter.Find(e.only)
+		if err != nil {
+			return fmt.Errorf("%q: %w; leave out -d to check the machine", e.only, cause(err))
 		}
-		chosen = e.devices[i : i+1]
+		chosen = []uverbs.DeviceInfo{info}
 	}
-	if e.conn, err = netlink.Dial(); err != nil {
-		v := problemf("%v", err)
-		if errors.Is(err, netlink.ErrNoRDMA) {
-			v = v.fixedBy("modprobe ib_uverbs")
-		}
-		e.note(machine, checkModules, v)
+	e.netdevs = listNetdevs()
+
+	e.conn, err = adapter.DialNetlink(ctx)
+	if err == nil {
+		defer e.conn.Close()
+	} else if len(e.devices) == 0 && (errors.Is(err, netlink.ErrNoRDMA) || isMissing(deviceClass)) {
+		e.note(machine, checkModules, problemf("%v", netlink.ErrNoRDMA).fixedBy("modprobe ib_uverbs"))
 		return nil
 	}
-	defer e.conn.Close()
-
-	driven := e.note(machine, checkModules, modules())
+	drivers := modules()
+	e.note(machine, checkModules, drivers)
+	if err != nil {
+		e.note(machine, checkNetlink, warningf("devices come from sysfs, but package netlink and the commands res, stat, link and monitor will fail: %v", err))
+	}
 	if len(chosen) == 0 {
 		// Soft-RoCE is no advice for a machine with an adapter.
-		if driven {
+		if !drivers.isProblem() {
 			e.note(machine, checkDevices, e.noDevice(ctx))
 		}
 		return nil
 	}
-	e.note(machine, checkCM, e.connectionManager(ctx))
+	manager := e.connectionManager(ctx)
+	e.note(machine, checkCM, manager)
+	e.hasCM = manager.Status == statusOK
 	for _, info := range chosen {
 		e.checkDevice(ctx, info)
 	}
 	return nil
 }
 
+func isMissing(path string) bool {
+	_, err := os.Stat(path)
+	return errors.Is(err, fs.ErrNotExist)
+}
+
 // modules looks for ConnectX adapters that have only their Ethernet driver.
 func modules() verdict {
-	if _, err := os.Stat("/sys/module"); err != nil {
+	if isMissing("/sys/module") {
 		return okf("the kernel has RDMA; without /sys, an adapter that lacks its driver goes unnoticed")
 	}
 	const functions = "/sys/bus/pci/drivers/mlx5_core/*:*"
 	// The patterns are well formed.
 	adapters, _ := filepath.Glob(functions)
 	withRDMA, _ := filepath.Glob(functions + "/infiniband/*")
-	if _, err := os.Stat("/sys/module/mlx5_ib"); err != nil && len(adapters) > 0 && len(withRDMA) == 0 {
+	if isMissing("/sys/module/mlx5_ib") && len(adapters) > 0 && len(withRDMA) == 0 {
 		return problemf("the adapter at %s has no RDMA driver", filepath.Base(adapters[0])).fixedBy("modprobe mlx5_ib")
 	}
 	return okf("the kernel has RDMA")
 }
 
 func (e *exam) noDevice(ctx context.Context) verdict {
-	if system, err := e.conn.System(ctx); err == nil && system.NamespaceMode == netlink.NamespaceExclusive {
+	if e.isExclusive(ctx) {
 		return problemf("devices are exclusive to a network namespace, and this one has none; move one in from the host").
 			fixedBy("rdma dev set DEVICE netns NAMESPACE")
 	}
-	return problemf("there is no RDMA device; Soft-RoCE makes one of any Ethernet interface").fixedBy(e.addSoftRoCE()...)
+	return problemf("there is no RDMA device; Soft-RoCE makes one of any Ethernet interface").fixedBy(e.addSoftRoCE(e.netdevs.likely())...)
 }
 
-// addSoftRoCE returns the commands that make a device, under a name that is free.
-func (e *exam) addSoftRoCE() []string {
-	name := "rxe0"
-	for n := 1; slices.ContainsFunc(e.devices, func(d uverbs.DeviceInfo) bool { return d.Name == name }); n++ {
-		name = fmt.Sprint("rxe", n)
+func (e *exam) isExclusive(ctx context.Context) bool {
+	if e.conn == nil {
+		return false
 	}
-	return []string{"modprobe rdma_rxe", fmt.Sprintf("rdma link add %s type rxe netdev %s", name, quote(likelyInterface()))}
-}
-
-// likelyInterface names the first Ethernet interface that is up and has a routable address.
-func likelyInterface() string {
-	const macLength = 6
-	interfaces, _ := net.Interfaces() // Without them, the user chooses.
-	for _, ifi := range interfaces {
-		if ifi.Flags&net.FlagRunning != 0 && len(ifi.HardwareAddr) == macLength && slices.ContainsFunc(addresses(&ifi), net.IP.IsGlobalUnicast) {
-			return ifi.Name
-		}
-	}
-	return "INTERFACE"
-}
-
-// addresses returns none for an interface that has just gone.
-func addresses(ifi *net.Interface) (ips []net.IP) {
-	addrs, _ := ifi.Addrs()
-	for _, addr := range addrs {
-		if prefix, ok := addr.(*net.IPNet); ok {
-			ips = append(ips, prefix.IP)
-		}
-	}
-	return ips
+	system, err := e.conn.System(ctx)
+	return err == nil && system.NamespaceMode == netlink.NamespaceExclusive
 }
 
 // connectionManager gives at most a warning, since verbs work without it.
 func (e *exam) connectionManager(ctx context.Context) verdict {
 	const consequence = "programs that connect through rdma_cm will fail"
-	node, err := e.conn.RDMACM(ctx)
+	number, err := e.managerNumber(ctx)
 	if err != nil {
 		return warningf("%v; %s", err, consequence).fixedBy("modprobe rdma_ucm")
 	}
 	const path = "/dev/infiniband/rdma_cm"
 	file, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
-		return warningf("%v; %s", err, consequence).fixedBy(fixNode(path, splitNumber(node.Number), err)...)
+		return warningf("%v; %s", err, consequence).fixedBy(fixNode(path, number, err)...)
 	}
 	defer file.Close()
 	return okf("%s opens", path)
+}
+
+// managerNumber returns the number of the connection manager's node.
+func (e *exam) managerNumber(ctx context.Context) (deviceNumber, error) {
+	if e.conn == nil {
+		return readNumber("/sys/class/misc/rdma_cm/dev")
+	}
+	node, err := e.conn.RDMACM(ctx)
+	return splitNumber(node.Number), err
 }

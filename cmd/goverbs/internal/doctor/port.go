@@ -1,15 +1,23 @@
 package doctor
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"net"
-	"slices"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
+
+// portExam is the examination of one port.
+type portExam struct {
+	*exam
+	subject subject
+	dev     *uverbs.Device
+	port    uverbs.Port
+	// own is the port's interface, or nil if it has none in this network namespace.
+	own *netdev
+	// source is the GID that programs get by default.
+	source uverbs.GIDEntry
+}
 
 func (e *exam) checkPort(ctx context.Context, dev *uverbs.Device, number int) {
 	s := subject{dev.Name(), number}
@@ -18,32 +26,44 @@ func (e *exam) checkPort(ctx context.Context, dev *uverbs.Device, number int) {
 		e.note(s, checkPort, problemf("%v", err))
 		return
 	}
-	ifi, err := e.netdev(ctx, dev, number)
-	if err != nil {
-		e.note(s, checkPort, problemf("%v", err))
-		return
-	}
-	if !e.note(s, checkPort, portState(s, port, ifi)) {
-		return
-	}
-	source, v := sourceGID(dev, port, ifi)
-	if e.note(s, checkGID, v) && e.note(s, checkMTU, packetSize(port, holder(source))) {
-		e.note(s, checkLoopback, e.loopback(ctx, s, source))
-	}
-}
-
-// netdev returns a port's interface, or nil if it has none in this network namespace.
-func (e *exam) netdev(ctx context.Context, dev *uverbs.Device, number int) (*net.Interface, error) {
-	ports, err := e.conn.Ports(ctx, dev.Info().Index)
-	for _, port := range ports {
-		if port.Number == number && port.Interface.Valid {
-			return net.InterfaceByIndex(port.Interface.Value.Index)
+	p := &portExam{exam: e, subject: s, dev: dev, port: port, own: e.portNetdev(ctx, dev.Info(), number)}
+	for _, step := range []struct {
+		check check
+		run   func(context.Context) verdict
+	}{
+		{checkPort, p.state}, {checkGID, p.sourceGID}, {checkMTU, p.packetSize}, {checkLoopback, p.loopback}, {checkConnect, p.connect},
+	} {
+		v := step.run(ctx)
+		e.note(s, step.check, v)
+		if v.isProblem() {
+			return
 		}
 	}
-	return nil, err
 }
 
-func portState(s subject, port uverbs.Port, ifi *net.Interface) verdict {
+// portNetdev returns a port's interface, or nil if it has none in this network namespace.
+func (e *exam) portNetdev(ctx context.Context, info uverbs.DeviceInfo, number int) *netdev {
+	if e.conn == nil {
+		return e.netdevs.ofPort(info.Name, number)
+	}
+	ports, _ := e.conn.Ports(ctx, info.Index) // Querying the port itself tells of a failure.
+	for _, port := range ports {
+		if port.Number == number {
+			return e.netdevs.byIndex(port.Interface.Value.Index)
+		}
+	}
+	return nil
+}
+
+func (p *portExam) state(ctx context.Context) verdict {
+	v := portState(p.subject, p.port, p.own)
+	if v.isProblem() && p.own != nil && p.own.Flags&net.FlagUp == 0 && p.managementFailed(ctx) {
+		v.Fix = append(v.Fix, p.restartManagement()...)
+	}
+	return v
+}
+
+func portState(s subject, port uverbs.Port, own *netdev) verdict {
 	switch {
 	case port.LinkLayer == uverbs.Ethernet && port.GIDTableLen == 0:
 		return problemf("RoCE is off on the port; in switchdev mode it stays off, and a virtual function or subfunction has it").
@@ -53,75 +73,17 @@ func portState(s subject, port uverbs.Port, ifi *net.Interface) verdict {
 	case port.LinkLayer == uverbs.InfiniBand && port.PhysicalState == uverbs.LinkUp:
 		return problemf("the link is up, but no subnet manager has activated the port; one host or switch must run one").
 			fixedBy("opensm --daemon")
-	case port.LinkLayer == uverbs.InfiniBand || ifi == nil:
+	case port.LinkLayer == uverbs.InfiniBand || own == nil:
 		return problemf("the port is %v and its link %v: check the cable and the switch, and watch the state", port.State, port.PhysicalState).
 			fixedBy("rdma link show " + quote(s.String()))
-	case ifi.Flags&net.FlagUp == 0:
-		return problemf("interface %s is down", ifi.Name).fixedBy("ip link set dev " + quote(ifi.Name) + " up")
 	}
-	return problemf("interface %s has no carrier: check the cable and the switch, and ask the driver why", ifi.Name).
-		fixedBy("ethtool " + quote(ifi.Name))
+	return notRunning(own)
 }
 
-// holder returns the interface in this network namespace that has a GID's
-// address, or nil. The kernel lists the GIDs of all namespaces.
-func holder(entry uverbs.GIDEntry) *net.Interface {
-	ifi, err := net.InterfaceByIndex(entry.Interface)
-	if err != nil || !slices.ContainsFunc(addresses(ifi), net.IP(entry.GID[:]).Equal) {
-		return nil
+func notRunning(n *netdev) verdict {
+	if n.Flags&net.FlagUp == 0 {
+		return problemf("interface %s is down", n.Name).fixedBy("ip link set dev " + quote(n.Name) + " up")
 	}
-	return ifi
-}
-
-// sourceGID judges the GID that programs get by default, and returns it.
-func sourceGID(dev *uverbs.Device, port uverbs.Port, ifi *net.Interface) (uverbs.GIDEntry, verdict) {
-	chosen, err := dev.SourceGID(port.Number, uverbs.GID{})
-	ethernet := port.LinkLayer == uverbs.Ethernet
-	if err != nil && (!ethernet || !errors.Is(err, uverbs.ErrNoGID)) {
-		return chosen, problemf("%v", cause(err))
-	}
-	// A port has a GID made from its MAC address even without an IP address.
-	held := holder(chosen)
-	ifi = cmp.Or(held, ifi)
-	addAddress := func() string { return "ip address add ADDRESS/PREFIX dev " + quote(ifi.Name) }
-	switch {
-	case !ethernet:
-	case ifi == nil:
-		return chosen, problemf("the port's interface and addresses are in another network namespace; run programs there").
-			fixedBy("nsenter --target 1 --net COMMAND")
-	case err != nil, held == nil && !slices.ContainsFunc(addresses(ifi), net.IP.IsLinkLocalUnicast):
-		return chosen, problemf("interface %s has no IP address", ifi.Name).fixedBy(addAddress())
-	case chosen.GID.Addr().IsLinkLocalUnicast():
-		return chosen, warningf("the only addresses are link-local, so peers that use IPv4 or a router are out of reach").
-			fixedBy(addAddress())
-	}
-	return chosen, okf("index %v", chosen)
-}
-
-const (
-	// roceHeaders is what IPv4, UDP, a write with immediate and its checksum add to a payload.
-	roceHeaders = 20 + 8 + 32 + 4
-	// headroom is enough for any headers, by the reckoning of every driver.
-	headroom = 104
-	// ethernetMTU is the standard, and ethernetPayload what RoCE makes of it.
-	ethernetMTU     = 1500
-	ethernetPayload = 1024
-)
-
-// packetSize checks that packets fit ifi, which is nil on InfiniBand. A loopback
-// transfer would not tell, since it never reaches the interface.
-func packetSize(port uverbs.Port, ifi *net.Interface) verdict {
-	if port.LinkLayer == uverbs.InfiniBand || ifi == nil {
-		return okf("%d", port.MTU)
-	}
-	raise := fmt.Sprintf("ip link set dev %s mtu %d", quote(ifi.Name), max(ethernetMTU, int(port.MTU)+headroom))
-	switch {
-	case port.MTU == 0 || int(port.MTU)+roceHeaders > ifi.MTU:
-		return problemf("the port's packets do not fit interface %s, whose MTU is %d", ifi.Name, ifi.MTU).fixedBy(raise)
-	case port.MTU < ethernetPayload:
-		return warningf("only %d, because interface %s has an MTU of %d", port.MTU, ifi.Name, ifi.MTU).fixedBy(raise)
-	case port.MTU < port.MaxMTU:
-		return okf("%d; jumbo frames on the whole path would allow %d", port.MTU, port.MaxMTU)
-	}
-	return okf("%d", port.MTU)
+	return problemf("interface %s has no carrier: check the cable and the switch, and ask the driver why", n.Name).
+		fixedBy("ethtool " + quote(n.Name))
 }

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/listing"
 	"github.com/goverbs/goverbs/netlink"
@@ -144,7 +145,7 @@ type Selection struct {
 
 // Declare adds the flags.
 func (s *Selection) Declare(flags *cli.Flags) {
-	flags.String(&s.Device, "d,ib-dev", "show only this `device`")
+	flags.String(&s.Device, "d,ib-dev", adapter.DeviceUsage+" (default: all)")
 	s.Format.Declare(flags)
 }
 
@@ -153,7 +154,11 @@ func (s *Selection) Devices(ctx context.Context, conn *netlink.Conn) ([]netlink.
 	if s.Device == "" {
 		return conn.Devices(ctx)
 	}
-	device, err := conn.DeviceByName(ctx, s.Device)
+	info, err := adapter.Find(s.Device)
+	if err != nil {
+		return nil, err
+	}
+	device, err := conn.DeviceByName(ctx, info.Name)
 	if err != nil {
 		return nil, err
 	}

@@ -23,8 +23,9 @@ var Command = cli.Command{
 	Arguments: "[flags] [add NAME INTERFACE | del NAME]",
 	About: `Without arguments, list the ports. Adding and deleting need CAP_NET_ADMIN.
 
-The kernel deletes a device only when every process has closed it, and nothing can
-interrupt that wait. So del names those processes and stops, unless given --wait.`,
+If processes have the device open, del names them and stops, unless given --wait.
+Then Linux 7.3 takes the device from them; 6.12 waits until they have closed it, and
+nothing can interrupt that.`,
 	Examples: []string{
 		"                               # ports and their state",
 		"add rxe0 eth0                  # Soft-RoCE on eth0",

@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/fields"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/listing"
 	"github.com/goverbs/goverbs/netlink"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // Command is "goverbs monitor".
@@ -26,7 +28,7 @@ only a device's own namespace, so a container that shares the host's devices hea
 	Setup: func(flags *cli.Flags) cli.Action {
 		var asJSON bool
 		var device string
-		flags.String(&device, "d,ib-dev", "report only on this `device`, which must exist")
+		flags.String(&device, "d,ib-dev", adapter.DeviceUsage+"; it must exist (default: all)")
 		flags.Bool(&asJSON, "j,json", "print each event as a JSON object on one line")
 		return func(ctx context.Context, console cli.Console, args []string) error {
 			if len(args) > 0 {
@@ -54,9 +56,10 @@ func run(ctx context.Context, console cli.Console, only string, show func(io.Wri
 	if err != nil {
 		return err
 	}
-	var device netlink.Device
+	var device uverbs.DeviceInfo
 	if only != "" {
-		if device, err = conn.DeviceByName(ctx, only); err != nil {
+		device, err = adapter.Find(only)
+		if err != nil {
 			return err
 		}
 	}

@@ -45,6 +45,7 @@ func (r row) lacks() lacks {
 
 		need.OldKernel:    !old,
 		need.NewKernel:    old,
+		need.Linux510:     r.kernel != "5.10",
 		need.NewestKernel: r.kernel != guest.Backports,
 		need.Architecture: r.goarch() != guest.DefaultArch,
 		need.NoBarriers:   !slices.Contains(withoutBarriers, r.goarch()),

@@ -13,7 +13,7 @@ const (
 	cm          = "./cm"
 	tool        = "./cmd/goverbs"
 	toolParts   = "./cmd/goverbs/internal/..."
-	doctor      = "./cmd/goverbs/internal/doctor/..."
+	doctor      = "./cmd/goverbs/internal/doctor"
 	examples    = "./examples/..."
 	rping       = "./examples/rping"
 	conformance = "./test/conformance"
@@ -84,6 +84,7 @@ var matrix = []row{
 	{kernel: "5.10", device: "mlx5", suites: []suite{
 		all(conformance), cmLayouts, shortNetlink, streamLayouts, briefSafety, all(container), all(doctor), modelProfile,
 	}},
+	{kernel: "5.10", device: "rxe", suites: []suite{only(doctor, "OldSoftRoCE")}},
 
 	// The model's own tests want an adapter that other packages have not altered.
 	{kernel: "6.12", device: "mlx5-ib", suites: []suite{except(model, "Perftest")}},
@@ -112,7 +113,7 @@ var matrix = []row{
 	}},
 
 	// Other adapters, and none.
-	{kernel: "6.1", device: "mlx5-2port", suites: []suite{conforms(paths, ports), only(model, "Profile", "PingPong", "Libmlx5", "Rebind")}},
+	{kernel: "6.1", device: "mlx5-2port", suites: []suite{conforms(paths, ports), only(container, "OpenChoosesThePort"), only(model, "Profile", "PingPong", "Libmlx5", "Rebind")}},
 	{kernel: "6.12", device: "mlx5-grh", suites: []suite{conforms(paths), modelProfile}},
 	{kernel: "6.12", device: "mlx5-nowc", suites: []suite{conforms(doorbells), modelProfile}},
 	{kernel: "6.12", device: "mlx5-fewuars", suites: []suite{conforms(doorbells), modelProfile}},

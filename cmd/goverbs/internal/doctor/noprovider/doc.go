@@ -1,2 +1,0 @@
-// Package noprovider tests goverbs doctor in a binary that has no provider for the device.
-package noprovider
