@@ -1,16 +1,13 @@
 package cm
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net"
 	"net/netip"
 	"slices"
 	"sync/atomic"
-	"syscall"
 
-	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -22,6 +19,9 @@ import (
 // requests are flushed. Err has the cause before the first of those can be polled, and
 // [uverbs.CQ.Next] and [uverbs.QP.Err] match it too. A wait on the CQ with nothing
 // posted is not woken. A host that dies says nothing: only a send can find that out.
+//
+// A connection also ends when its QP is known to have failed (see [uverbs.QP.Failed]),
+// and the peer is then disconnected.
 type Conn struct {
 	ending      *ending
 	b           *binding
@@ -35,57 +35,25 @@ type Conn struct {
 
 func newConn(b *binding, shaken outcome) *Conn {
 	c := &Conn{ending: newEnding(), b: b, local: shaken.local, privateData: shaken.privateData, quiet: make(chan struct{})}
-	go c.watch(shaken.disconnected)
+	go c.watchID(shaken.disconnected)
+	go c.watchQP()
 	return c
-}
-
-func (c *Conn) watch(disconnected bool) {
-	defer close(c.quiet)
-	cause := ErrDisconnected
-	if !disconnected {
-		cause = c.awaitEnd()
-	}
-	// A listener that gives up before our confirmation arrives says so by refusing.
-	if errors.Is(cause, syscall.ECONNREFUSED) {
-		cause = ErrDisconnected
-	}
-	// This fails if the ID is closed or its device gone, and then nothing is left to do.
-	_ = c.shutDown(cause)
-}
-
-// awaitEnd waits for an event that ends the connection. Like librdmacm's users, it
-// lets the QP find out whether a change of address matters: after a failover, or on
-// Soft-RoCE, which follows the neighbour table, it does not.
-func (c *Conn) awaitEnd() error {
-	for {
-		event, err := c.b.id.Next(context.Background())
-		switch event.Type {
-		case cmid.Unreachable:
-			c.suspicion.Store("the peer's link-layer address has changed since connecting")
-		case cmid.AddrChange:
-			c.suspicion.Store("the bond has failed over since connecting")
-		default:
-			if err := cmp.Or(err, failure(event)); err != nil {
-				return err
-			}
-		}
-	}
-}
-
-// shutDown fails the QP, and asks the peer to disconnect or answers its request.
-func (c *Conn) shutDown(cause error) error {
-	c.ending.end(c.b.fail("connection to", cause))
-	err := c.b.undo(func() error { return c.b.qp.Fail(c.Err()) })
-	return errors.Join(err, c.b.id.Disconnect())
 }
 
 // Done returns a channel that is closed when the connection ends.
 func (c *Conn) Done() <-chan struct{} { return c.ending.done() }
 
 // Err returns nil until the connection ends, and then the first cause:
-// [ErrDisconnected], [net.ErrClosed] after Close, or [uverbs.ErrDeviceRemoved].
-// Close is needed whatever the cause; rxe cannot be removed until then.
-func (c *Conn) Err() error { return c.ending.cause() }
+// [ErrDisconnected], [net.ErrClosed] after Close, [uverbs.ErrDeviceRemoved], or the
+// QP's failure. That matches [uverbs.QP.Err], and so names a failed request once it
+// has been polled. Close is needed whatever the cause; rxe may not be removed until then.
+func (c *Conn) Err() error {
+	cause := c.cause()
+	if errors.Is(cause, errQPFailed) {
+		return c.b.fail(connOp, c.explainFailure())
+	}
+	return cause
+}
 
 // QP returns the connection's QP. See [uverbs.QP.PD], [uverbs.QP.SendCQ] and
 // [uverbs.QP.RecvCQ], and for what was negotiated, [uverbs.QP.Query].
@@ -122,7 +90,7 @@ func (c *Conn) Disconnect(ctx context.Context) error {
 // were made for it. It tells the peer once, and does not wait; on a network that
 // loses packets, call Disconnect first.
 func (c *Conn) Close() error {
-	c.ending.end(c.b.fail("connection to", net.ErrClosed))
+	c.ending.end(c.b.fail(connOp, net.ErrClosed))
 	err := c.b.close()
 	<-c.quiet
 	return c.b.fail("close", err)

@@ -4,13 +4,17 @@ package cm_test
 
 import (
 	"errors"
+	"fmt"
+	"io"
 	"net"
 	"net/netip"
+	"regexp"
 	"syscall"
 	"testing"
 
 	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/cmid"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -85,4 +89,42 @@ func TestListenerGivesUpAfterAccepting(t *testing.T) {
 	} else if !errors.Is(err, syscall.ECONNREFUSED) { // On another CPU, it may even overtake the reply.
 		wantError(t, err, "connect", syscall.ECONNABORTED)
 	}
+}
+
+func TestRemoteAccessErrorEndsBothEnds(t *testing.T) {
+	h := setUp(t)
+	l := h.listen(t, cm.Options{})
+	for name, toServer := range map[string]bool{"client writes": true, "server writes": false} {
+		t.Run(name, func(t *testing.T) {
+			writer, target := connect(t, l, l.Addr().String(), cm.Options{})
+			if !toServer {
+				writer, target = target, writer
+			}
+			must(target.QP().PostRecv(uverbs.RecvWR{}))(t)
+			readOnly := sideOf(t, target.QP()).MR.Remote()
+			forged := uverbs.Remote{Addr: readOnly.Addr, Len: readOnly.Len, Key: readOnly.Key}
+			must(writer.QP().PostSend(uverbs.SendWR{Op: uverbs.OpWrite, Inline: []byte("x"), Remote: forged}))(t)
+			equal(t, "the write", rdmatest.Await(t, writer.QP().SendCQ(), 1)[0].Status, uverbs.StatusRemoteAccess)
+			wantError(t, writer.Err(), "connection to", uverbs.StatusRemoteAccess)
+			wantError(t, awaitEnd(t, writer), "connection to", uverbs.StatusRemoteAccess)
+
+			// The target has polled nothing.
+			ended := awaitEnd(t, target)
+			if errors.Is(ended, cm.ErrDisconnected) || !regexp.MustCompile("refused one|wrong key").MatchString(ended.Error()) {
+				t.Errorf("the target has %v", ended)
+			}
+			check(t, errors.Join(writer.Disconnect(patient(t)), target.Disconnect(patient(t))))
+			if flush := errorOf(target.QP().RecvCQ().Next(patient(t))); !regexp.MustCompile("flushed.*(refused one|wrong key)").MatchString(fmt.Sprint(flush)) {
+				t.Errorf("the target's receive has %v", flush)
+			}
+		})
+	}
+}
+
+func TestFailingTheQPEndsTheConnection(t *testing.T) {
+	client, server := setUp(t).pair(t)
+	must(server.QP().PostRecv(uverbs.RecvWR{}))(t)
+	check(t, client.QP().Fail(io.ErrNoProgress))
+	wantError(t, awaitEnd(t, client), "connection to", io.ErrNoProgress)
+	wantFlushed(t, server)
 }

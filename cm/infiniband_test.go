@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -96,5 +97,19 @@ func wantConnection(t *testing.T, conn *Conn, ends error) {
 	if got.PeerQP != scriptedPeerQP || got.Path.LID != 9 || got.MTU != 1024 || got.ReadDepth != 4 || got.ResponderDepth != 2 ||
 		got.Retries != 3 || got.AckTimeout != 4096*time.Nanosecond<<scriptedTimeout {
 		t.Errorf("the QP has %+v, not the ID's attributes", got)
+	}
+}
+
+func TestAFailureNamesAnEarlierChange(t *testing.T) {
+	id := newScriptedID(t, cmid.Event{Type: cmid.Established}, cmid.Event{Type: cmid.AddrChange})
+	conn := rdmatest.Must(id.shake(t, true))(t)
+	defer conn.Close()
+	// No adapter has the peer's address.
+	rdmatest.Must(conn.QP().PostSend(uverbs.SendWR{Op: uverbs.OpSend}))(t)
+	rdmatest.Await(t, conn.QP().SendCQ(), 1)
+	id.events <- cmid.Event{Type: cmid.Disconnected}
+	<-conn.quiet
+	if err := conn.Err(); !errors.Is(err, uverbs.StatusRetryExceeded) || !strings.Contains(err.Error(), "failed over") {
+		t.Errorf("got %v", err)
 	}
 }
