@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"syscall"
 
 	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/addresses"
@@ -38,7 +39,20 @@ func literal(address string) net.Addr {
 	return net.TCPAddrFromAddrPort(parsed)
 }
 
-func (c Config) dial(ctx context.Context, address netip.AddrPort) (*Conn, error) {
+// dial asks again if the listener drops the handshake, as it may when this process is
+// slow to confirm, or was suspended.
+func (c Config) dial(ctx context.Context, address netip.AddrPort) (conn *Conn, err error) {
+	const tries = 3
+	for range tries {
+		conn, err = c.dialOnce(ctx, address)
+		if !errors.Is(err, syscall.ECONNABORTED) {
+			break
+		}
+	}
+	return conn, err
+}
+
+func (c Config) dialOnce(ctx context.Context, address netip.AddrPort) (*Conn, error) {
 	route, err := cm.Resolve(ctx, address.String(), c.CM)
 	if err != nil {
 		return nil, err

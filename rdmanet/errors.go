@@ -44,16 +44,19 @@ const causeDelay = time.Second
 // explain returns why a request failed. A disconnection fails requests too, and so
 // is seen after everything that the peer sent before it. It runs without c.mu.
 func (c *Conn) explain(wc *uverbs.Completion) error {
-	cause := wc.Err()
 	if wc.Status == uverbs.StatusFlushed {
 		select {
 		case <-c.link.Done():
 		case <-c.lifetime.Done():
 		case <-time.After(causeDelay):
 		}
-		cause = cmp.Or(c.link.Err(), c.qp.Err(), cause)
 	}
-	switch ended := c.link.Err(); {
+	ended := c.link.Err()
+	cause := cmp.Or(c.qp.Err(), wc.Err())
+	if ended != nil && (wc.Status == uverbs.StatusFlushed || !errors.Is(ended, cm.ErrDisconnected)) {
+		cause = ended
+	}
+	switch {
 	case errors.Is(ended, uverbs.ErrDeviceRemoved):
 		return ended
 	case errors.Is(cause, cm.ErrDisconnected):

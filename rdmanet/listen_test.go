@@ -80,6 +80,20 @@ func TestPendingConnectionsAreBounded(t *testing.T) {
 	check(t, receive(b, 10))
 }
 
+// Being dropped at the right moment cannot be arranged, so a verb fails with its error.
+func TestAbortedDialIsRepeated(t *testing.T) {
+	pair(t, smallest) // This keeps the device open.
+	l := listen(t, smallest)
+	var aborted atomic.Bool
+	defer sys.InjectFaults(func(call sys.Call) error {
+		if call == "ioctl" && aborted.CompareAndSwap(false, true) {
+			return syscall.ECONNABORTED
+		}
+		return nil
+	})()
+	wantServed(t, l)
+}
+
 func TestCanceledDial(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()

@@ -28,16 +28,19 @@ type unconfirmed struct {
 }
 
 type handshake struct {
-	host     netip.Addr
-	answered time.Time
-	drop     func()
+	host netip.Addr
+	// since is when the time that the dialer has to confirm starts to run.
+	since time.Time
+	drop  func()
 }
 
-// add enters a handshake, which drop would abort. Its end must be reported.
-func (u *unconfirmed) add(host netip.Addr, drop func()) (end func(confirmed bool)) {
+// add enters a handshake, which drop would abort. Its end must be reported. The setup
+// of its queues shows how busy this process is: the answer has yet to wait as long, and
+// so has the confirmation if the dialer is as busy.
+func (u *unconfirmed) add(host netip.Addr, setup time.Duration, drop func()) (end func(confirmed bool)) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	element := u.waiting.PushBack(&handshake{host: host, answered: time.Now(), drop: drop})
+	element := u.waiting.PushBack(&handshake{host: host, since: time.Now().Add(2 * setup), drop: drop})
 	return func(confirmed bool) {
 		u.mu.Lock()
 		defer u.mu.Unlock()
@@ -66,7 +69,7 @@ func (u *unconfirmed) dropStalled() {
 	if oldest.host == u.stalled {
 		limit = littlePatience
 	}
-	if time.Since(oldest.answered) >= limit && time.Since(u.confirmed) >= limit {
+	if time.Since(oldest.since) >= limit && time.Since(u.confirmed) >= limit {
 		u.stalled = oldest.host
 		oldest.drop()
 	}
