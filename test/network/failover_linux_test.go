@@ -1,9 +1,7 @@
 package network
 
 import (
-	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
 	"os"
@@ -78,7 +76,7 @@ func playLostLink(t *testing.T, e *end) {
 // playFailover has the leader's active-backup bond fail over, and then the other's.
 // Linux then replaces the bond's GIDs (NETDEV_BONDING_FAILOVER in roce_gid_mgmt.c),
 // and rxe fails each QP that sends from an old one: rdma-core's rping dies too. So
-// connections must end in errors, and the service must go on.
+// connections must end with that cause, and the service must go on.
 func playFailover(t *testing.T, e *end) {
 	s := newService(t, e)
 	for _, ours := range []bool{e.leads, !e.leads} {
@@ -101,9 +99,8 @@ func playFailover(t *testing.T, e *end) {
 func (c connections) wantEnded(t *testing.T) {
 	t.Helper()
 	failed := func(what string, err error) {
-		t.Logf("%s: %v", what, err)
-		if err == nil || errors.Is(err, io.EOF) || c.plain.ctx.Err() != nil {
-			t.Errorf("%s did not fail", what)
+		if err == nil || !strings.Contains(err.Error(), "bond's failover") {
+			t.Errorf("%s: got %v, want the failover named", what, err)
 		}
 	}
 	for what, l := range map[string]*link{"the plain QP": c.plain, "cm's QP": c.managed} {

@@ -39,6 +39,7 @@ var scenarios = []scenario{
 	{name: "Connect", play: func(t *testing.T, e *end) { e.connectPlainly(t, rdmatest.Open(t)).transfer(t) }},
 	{name: "cm", play: playCM},
 	{name: "rdmanet", play: playStream},
+	{name: "rping", play: playRPing, on: func(n guest.Network) bool { return n.MTU[0] != n.MTU[1] }},
 	{name: "failover", play: playFailover, on: func(n guest.Network) bool { return n.Bond == guest.ActiveBackup }},
 	{name: "lost_link", play: playLostLink, on: func(n guest.Network) bool { return n.Bond == guest.Balanced }},
 }
