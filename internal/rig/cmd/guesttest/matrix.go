@@ -32,7 +32,6 @@ const (
 // tests whose outcome their difference cannot change.
 var (
 	shortSafety  = except(safety, "Million", "CreateCloseCycles", "FaultAtEvery", "SpinningWait")
-	briefSafety  = except(safety, append([]string{"RandomWalk"}, shortSafety.except...)...)
 	shortInterop = except(interop, "Differential/sweep/RC", "Differential/sweep/UC")
 	shortTool    = except(tool, "Perf", "SelftestCatches", "PingPongPeerLeaves", "Cat")
 	shortNetlink = except(netlink, "TenThousand")
@@ -41,6 +40,10 @@ var (
 	// What crosses the wire or the kernel's interface, for another byte order or word size.
 	cmLayouts     = only(cm, "KernelSees", "PrivateData", "ReadDepths", "Retries", "Timers", "TOS", "MTUOptions", "Addresses", "Lookup", "DialUD", "Multicast")
 	streamLayouts = only(rdmanet, "BothDirections", "HalfClose", "NoAllocations", "GreetingLayout")
+
+	// What rests on how a kernel pins memory, checks credentials and removes devices.
+	kernelSafety = only(safety, "Scavenger", "Madvise", "ReadOnlyMappings", "MappingPast", "MemoryThatTheCPU", "OffHeapWithout", "IOVA",
+		"LockedMemory", "PrivilegeDrop", "CloseLetsSoftRoCE")
 
 	modelProfile = only(model, "Profile", "PingPong")
 )
@@ -76,13 +79,14 @@ var matrix = []row{
 
 	// The ends of the range of kernels.
 	{kernel: guest.Backports, device: "rxe", suites: []suite{
-		all(machine), all(conformance), except(cm, "OneRegion", "Fault"), shortNetlink, shortStreams, briefSafety, all(container), all(doctor),
+		all(machine), all(conformance), except(cm, "OneRegion", "Fault", "Stalled", "NothingWaits", "LookupsThatWait"), shortNetlink,
+		streamLayouts, kernelSafety, all(container), all(doctor),
 	}},
 	{kernel: guest.Backports, device: "mlx5", suites: []suite{
-		all(conformance), cmLayouts, shortNetlink, streamLayouts, briefSafety, all(container), modelProfile,
+		all(conformance), cmLayouts, shortNetlink, streamLayouts, kernelSafety, modelProfile,
 	}},
 	{kernel: "5.10", device: "mlx5", suites: []suite{
-		all(conformance), cmLayouts, shortNetlink, streamLayouts, briefSafety, all(container), all(doctor), modelProfile,
+		all(conformance), cmLayouts, shortNetlink, streamLayouts, kernelSafety, all(container), all(doctor), modelProfile,
 	}},
 	{kernel: "5.10", device: "rxe", suites: []suite{only(doctor, "OldSoftRoCE")}},
 
