@@ -75,7 +75,8 @@ func decodeDetails(r record) (details []Detail) {
 			hex = u8[uint8](one, attr.Type).Value == abi.RDMA_NLDEV_PRINT_TYPE_HEX
 			continue
 		case abi.RDMA_NLDEV_ATTR_DRIVER_STRING:
-			if value = cString(attr.Data); !name.Valid {
+			value = cString(attr.Data)
+			if !name.Valid {
 				name = some(value)
 				continue
 			}

@@ -152,9 +152,10 @@ func dump[T any](ctx context.Context, c *Conn, r request, decode func(record) []
 			if err != nil {
 				return err
 			}
+			empty++
 			if len(values) > 0 {
 				empty = 0
-			} else if empty++; empty == patience {
+			} else if empty == patience {
 				return fmt.Errorf("an entry is too large for the kernel to send: %w", syscall.EMSGSIZE)
 			}
 			for _, value := range values {

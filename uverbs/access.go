@@ -1,6 +1,9 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/internal/abi"
+import (
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/invalid"
+)
 
 // Access says what may be done to memory, beyond reading it locally.
 type Access uint32
@@ -56,10 +59,10 @@ func (a Access) granted() Access {
 // checkAccess refuses flags outside allowed, and those that need a missing feature.
 func (d *Device) checkAccess(a, allowed Access) error {
 	if extra := a &^ (allowed | NoAccess); extra != 0 {
-		return invalidf("access %v does not apply here", extra)
+		return invalid.Errorf("access %v does not apply here", extra)
 	}
 	if a&NoAccess != 0 && a&remoteAccess != 0 {
-		return invalidf("access %v contradicts itself", a)
+		return invalid.Errorf("access %v contradicts itself", a)
 	}
 	var needs Features
 	for access, feature := range optionalAccess {

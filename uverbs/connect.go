@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -100,7 +101,7 @@ func (qp *QP) Connect(peer Endpoint) error { return qp.ConnectWithOptions(peer, 
 func (qp *QP) ConnectWithOptions(peer Endpoint, options ConnectOptions) error {
 	return qp.control("connect "+qp.res.name, func() error {
 		if qp.transport.Addressing != driver.Connected {
-			return invalidf("a %v QP has no connection; call Activate", qp.config.Type)
+			return invalid.Errorf("a %v QP has no connection; call Activate", qp.config.Type)
 		}
 		rtr, rts, err := qp.planConnection(peer, options)
 		if err != nil {
@@ -114,7 +115,7 @@ func (qp *QP) ConnectWithOptions(peer Endpoint, options ConnectOptions) error {
 func (qp *QP) Activate() error {
 	return qp.control("activate "+qp.res.name, func() error {
 		if qp.transport.Addressing == driver.Connected {
-			return invalidf("this %v QP needs a peer; call Connect", qp.config.Type)
+			return invalid.Errorf("this %v QP needs a peer; call Connect", qp.config.Type)
 		}
 		return qp.bringUp(QPChange{State: StateRTR}, QPChange{State: StateRTS, SendPSN: &qp.psn})
 	})
@@ -145,7 +146,7 @@ func (qp *QP) planConnection(peer Endpoint, o ConnectOptions) (rtr, rts QPChange
 		return rtr, rts, fmt.Errorf("the peer's endpoint: %w", err)
 	}
 	if peer.Type != 0 && peer.Type != qp.config.Type {
-		return rtr, rts, invalidf("this QP is %v, and the peer's is %v", qp.config.Type, peer.Type)
+		return rtr, rts, invalid.Errorf("this QP is %v, and the peer's is %v", qp.config.Type, peer.Type)
 	}
 	path, err := qp.planPath(peer, o)
 	if err != nil {
@@ -162,7 +163,7 @@ func (qp *QP) planConnection(peer Endpoint, o ConnectOptions) (rtr, rts QPChange
 	}
 	mtu := min(ours, cmp.Or(peer.MTU, ours))
 	if o.MTU > mtu {
-		return rtr, rts, invalidf("MTU is %d, but the path carries only %d; this end's port and interface carry %d", o.MTU, mtu, ours)
+		return rtr, rts, invalid.Errorf("MTU is %d, but the path carries only %d; this end's port and interface carry %d", o.MTU, mtu, ours)
 	}
 	rtr = QPChange{State: StateRTR, Path: &path, MTU: new(cmp.Or(o.MTU, mtu)), PeerQP: &peer.QP, RecvPSN: &peer.PSN}
 	rts = QPChange{State: StateRTS, SendPSN: &qp.psn}
@@ -175,7 +176,7 @@ func (qp *QP) planConnection(peer Endpoint, o ConnectOptions) (rtr, rts QPChange
 
 	readDepth := min(d.attr.MaxReadDepth, max(peer.ReadDepth, 1))
 	if peer.ReadDepth != 0 && o.ReadDepth > readDepth {
-		return rtr, rts, invalidf("ReadDepth is %d, but the two ends have only %d in common", o.ReadDepth, readDepth)
+		return rtr, rts, invalid.Errorf("ReadDepth is %d, but the two ends have only %d in common", o.ReadDepth, readDepth)
 	}
 	rtr.ResponderDepth, rtr.RNRTimer = new(d.responderDepth()), new(cmp.Or(o.RNRTimer, defaultRNRTimer))
 	rts.ReadDepth, rts.AckTimeout = new(cmp.Or(o.ReadDepth, readDepth)), new(cmp.Or(o.AckTimeout, defaultAckTimeout))

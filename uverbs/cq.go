@@ -9,6 +9,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -102,9 +103,9 @@ func (c CQConfig) check(d *Device) error {
 		needs |= FeatureWideEntries
 	}
 	return firstError(
-		checkRange("Depth", c.Depth, d.attr.MaxCQDepth),
-		checkRange("Vector", c.Vector, d.attr.Vectors-1),
-		checkRange("Clock", int(c.Clock), int(RealTimeClock)),
+		invalid.Range("Depth", c.Depth, d.attr.MaxCQDepth),
+		invalid.Range("Vector", c.Vector, d.attr.Vectors-1),
+		invalid.Range("Clock", int(c.Clock), int(RealTimeClock)),
 		d.require(needs))
 }
 
@@ -156,9 +157,10 @@ func (cq *CQ) free()          { cq.provider.Close() }
 
 func (cq *CQ) overrun() bool { return cq.attention.Load()&cqOverrun != 0 }
 
-// markOverrun also stops the queues that complete here, which could never retire a request.
+// markOverrun also stops the QPs that complete here, as an adapter would at their next completion.
 func (cq *CQ) markOverrun() {
-	if cq.attention.Or(cqOverrun)&cqOverrun != 0 {
+	before := cq.attention.Or(cqOverrun)
+	if before&cqOverrun != 0 {
 		return
 	}
 	for _, user := range cq.res.dev.ledger.snapshot(&cq.res.users) {
@@ -170,11 +172,11 @@ func (cq *CQ) markOverrun() {
 }
 
 func (qp *QP) checkOverrun() {
-	for _, q := range []*workQueue{&qp.send.workQueue, &qp.recv} {
-		if q.cq.overrun() {
-			q.gate.Or(gateOverrun)
-			qp.failure.announce()
-		}
+	if qp.send.cq.overrun() || qp.recv.cq.overrun() {
+		qp.send.gate.Or(gateOverrun)
+		qp.recv.gate.Or(gateOverrun)
+		qp.failure.announce()
+		qp.waiters.wake()
 	}
 }
 

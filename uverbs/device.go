@@ -12,6 +12,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/ioctl"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
@@ -30,7 +31,7 @@ func (o OpenOptions) withEnvironment() (OpenOptions, error) {
 	if text := os.Getenv(variable); text != "" {
 		on, err := strconv.ParseBool(text)
 		if err != nil {
-			return o, invalidf("%s is %q; set it to 1 or 0", variable, text)
+			return o, invalid.Errorf("%s is %q; set it to 1 or 0", variable, text)
 		}
 		o.Conservative = o.Conservative || on
 	}
@@ -193,7 +194,8 @@ func (d *Device) isRemoval(err error) bool {
 // markRemoved fails every queue and wakes its waiters. It unmaps nothing, since
 // a single owner may be in the middle of a post.
 func (d *Device) markRemoved() {
-	if d.removed.Swap(true) {
+	known := d.removed.Swap(true)
+	if known {
 		return
 	}
 	for _, r := range d.ledger.snapshot(&d.ledger.all) {

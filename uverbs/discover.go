@@ -10,6 +10,7 @@ import (
 	"path"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/internal/netif"
 	"github.com/goverbs/goverbs/internal/sys"
@@ -46,6 +47,8 @@ type found struct {
 	node string
 	abi  uint64
 	open func() (kernel.Node, error)
+	// ownProvider, if set, takes the place of the one registered for Driver.
+	ownProvider driver.Provider
 	// err says why the device has no node.
 	err error
 }

@@ -95,6 +95,8 @@ func (qp *QP) drainStep(goal drainGoal) (drainProgress, error) {
 		return 0, failure.Err
 	case goal.met(s):
 		return drained, nil
+	case s.gate.Load()&gateOverrun != 0:
+		return 0, errOverrunAdvice
 	case s.gate.Load() != 0, cq.attention.Load()&cqResizing != 0:
 		return awaitingCompletion, nil // The reset or resize will wake us.
 	}

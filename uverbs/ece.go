@@ -14,6 +14,6 @@ type ECE struct {
 // it has taken, until it is reset. It takes none of another vendor's.
 func (qp *QP) ECE() ECE {
 	qp.controlMu.Lock()
-	defer qp.controlMu.Unlock()
+	defer qp.unlockControl()
 	return qp.ece
 }

@@ -6,6 +6,8 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"hash/crc32"
+
+	"github.com/goverbs/goverbs/internal/invalid"
 )
 
 // format frames what peers exchange: a letter for the kind, a version, the
@@ -35,13 +37,13 @@ func decode[Fields, Value any](f format, data []byte, into *Value, convert func(
 	var err error
 	switch {
 	case len(data) < headerLen || data[0] != f.kind:
-		err = invalidf("these %d bytes are something else", len(data))
+		err = invalid.Errorf("these %d bytes are something else", len(data))
 	case data[1] != f.version:
-		err = invalidf("format version %d is unknown; this program reads version %d", data[1], f.version)
+		err = invalid.Errorf("format version %d is unknown; this program reads version %d", data[1], f.version)
 	case len(data) < body+crc32.Size || len(bytes.TrimRight(data, "\x00")) > body+crc32.Size:
-		err = invalidf("got %d bytes, want %d", len(data), body+crc32.Size)
+		err = invalid.Errorf("got %d bytes, want %d", len(data), body+crc32.Size)
 	case crc32.ChecksumIEEE(data[:body]) != binary.BigEndian.Uint32(data[body:]):
-		err = invalidf("the checksum does not match: the bytes were damaged")
+		err = invalid.Errorf("the checksum does not match: the bytes were damaged")
 	default:
 		_, err = binary.Decode(data[headerLen:], binary.BigEndian, &fields)
 	}
@@ -58,7 +60,7 @@ func toHex(data []byte, err error) ([]byte, error) { return hex.AppendEncode(nil
 func fromHex(f format, text []byte, into encoding.BinaryUnmarshaler) error {
 	data, err := hex.AppendDecode(nil, bytes.TrimSpace(text))
 	if err != nil {
-		return f.fail("unmarshal", invalidf("not hexadecimal: %.32q", text))
+		return f.fail("unmarshal", invalid.Errorf("not hexadecimal: %.32q", text))
 	}
 	return into.UnmarshalBinary(data)
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/netlink"
 )
 
@@ -23,7 +24,7 @@ const max24 = 1<<24 - 1
 
 func check24[T QPN | PSN](field string, value T) error {
 	if value > max24 {
-		return invalidf("%s is %#x, which does not fit 24 bits", field, uint32(value))
+		return invalid.Errorf("%s is %#x, which does not fit 24 bits", field, uint32(value))
 	}
 	return nil
 }
@@ -61,14 +62,14 @@ func (e Endpoint) String() string {
 }
 
 func (e Endpoint) check() error {
-	err := firstError(check24("QP", e.QP), check24("PSN", e.PSN), checkRange("ReadDepth", e.ReadDepth, math.MaxUint8))
+	err := firstError(check24("QP", e.QP), check24("PSN", e.PSN), invalid.Range("ReadDepth", e.ReadDepth, math.MaxUint8))
 	if e.Type != 0 {
 		err = firstError(err, e.Type.check())
 	}
 	if e.MTU != 0 {
 		err = firstError(err, e.MTU.check())
 	}
-	return firstError(err, checkRange("GIDType", int(e.GIDType), int(GIDTypeRoCEv2)))
+	return firstError(err, invalid.Range("GIDType", int(e.GIDType), int(GIDTypeRoCEv2)))
 }
 
 // endpointV1 is version 1 of the encoding.

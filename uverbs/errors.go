@@ -7,7 +7,6 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/driver"
-	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -78,14 +77,6 @@ func newCause(text string, general error) error { return &cause{text, general} }
 
 func (c *cause) Error() string { return c.text }
 func (c *cause) Unwrap() error { return c.general }
-
-// invalidf describes a caller's mistake. It matches EINVAL.
-func invalidf(format string, args ...any) error {
-	return newCause(fmt.Sprintf(format, args...), syscall.EINVAL)
-}
-
-// checkRange refuses a value outside [0, limit].
-func checkRange(field string, value, limit int) error { return invalid.Range(field, value, limit) }
 
 // firstError returns the first of errs that is not nil.
 func firstError(errs ...error) error {

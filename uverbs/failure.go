@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -17,8 +18,9 @@ type failure struct {
 	// reason was given to Fail, and event came from the device.
 	reason, event error
 	// suspicion is an event that has yet to be held against the QP's state, since it
-	// may be from before a reset.
-	suspicion error
+	// may be from before a reset. suspicions counts them.
+	suspicion  error
+	suspicions uint64
 	// deliberate says that the program asked for the error state before any failure.
 	deliberate bool
 	// source is the connection's address. If looked is set, circumstance is what was found.
@@ -82,7 +84,7 @@ func (f *failure) announce() {
 func (qp *QP) Fail(reason error) error {
 	return qp.control("fail "+qp.res.name, func() error {
 		if reason == nil {
-			return invalidf("the reason is nil")
+			return invalid.Errorf("the reason is nil")
 		}
 		if err := (move{qp.state, StateError}).check(qp.transport, 0); err != nil {
 			return err
@@ -165,10 +167,15 @@ func (qp *QP) enteredError() {
 		return
 	}
 	qp.failure.announce()
-	if qp.config.SRQ != nil || qp.failed.Swap(true) {
+	if qp.config.SRQ != nil {
 		return
 	}
-	if qp.recv.cq.flushing.Add(1) == 1 {
+	known := qp.failed.Swap(true)
+	if known {
+		return
+	}
+	flushing := qp.recv.cq.flushing.Add(1)
+	if flushing == 1 {
 		qp.recv.cq.waiters.wake()
 	}
 	qp.markAiling()
@@ -176,7 +183,8 @@ func (qp *QP) enteredError() {
 
 // leftError follows a reset, a recovery from StateSQE, or the QP's end.
 func (qp *QP) leftError() {
-	if qp.failed.Swap(false) {
+	failed := qp.failed.Swap(false)
+	if failed {
 		qp.recv.cq.flushing.Add(-1)
 	}
 }
@@ -198,6 +206,7 @@ func (qp *QP) recovered() {
 func (qp *QP) suspect(event error) {
 	qp.failure.mu.Lock()
 	qp.failure.suspicion = firstError(qp.failure.suspicion, event)
+	qp.failure.suspicions++
 	qp.failure.mu.Unlock()
 	qp.markAiling()
 }
@@ -223,13 +232,29 @@ func (d *Device) tendAiling() {
 		l.chores.wake()
 	}
 	l.mu.Unlock()
-	if qp == nil || d.enter([]*resource{&qp.res}) != nil {
+	if qp == nil {
+		return
+	}
+	if err := d.enter([]*resource{&qp.res}); err != nil {
 		return
 	}
 	defer d.leave([]*resource{&qp.res})
-	qp.controlMu.Lock()
-	defer qp.controlMu.Unlock()
-	qp.tend()
+	// A control call may sleep for long, so one that is under way is left to ask again.
+	qp.untended.Store(true)
+	locked := qp.controlMu.TryLock()
+	if locked {
+		defer qp.controlMu.Unlock()
+		qp.untended.Store(false)
+		qp.tend()
+	}
+}
+
+// unlockControl releases controlMu.
+func (qp *QP) unlockControl() {
+	qp.controlMu.Unlock()
+	if qp.untended.Load() {
+		qp.markAiling()
+	}
 }
 
 // tend confirms a suspicion, and has the device flush receives that were posted
@@ -237,12 +262,14 @@ func (d *Device) tendAiling() {
 func (qp *QP) tend() {
 	f := &qp.failure
 	f.mu.Lock()
-	suspicion := f.suspicion
+	suspicion, seen := f.suspicion, f.suspicions
 	f.mu.Unlock()
 	if suspicion != nil {
 		_, _ = qp.query()
 		f.mu.Lock()
-		f.suspicion = nil
+		if f.suspicions == seen {
+			f.suspicion = nil
+		}
 		f.mu.Unlock()
 	}
 	if qp.failed.Load() {

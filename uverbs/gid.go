@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"strings"
 
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/netlink"
 )
 
@@ -23,7 +24,7 @@ func GIDFromAddr(addr netip.Addr) GID { return addr.As16() }
 func ParseGID(text string) (GID, error) {
 	gid, _, ok := parseGID(text)
 	if !ok {
-		return GID{}, &Error{Op: "parse GID", Err: invalidf("%.64q is neither an IP address nor 32 hexadecimal digits", text)}
+		return GID{}, &Error{Op: "parse GID", Err: invalid.Errorf("%.64q is neither an IP address nor 32 hexadecimal digits", text)}
 	}
 	return gid, nil
 }

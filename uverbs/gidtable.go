@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -99,7 +100,7 @@ func (d *Device) findGIDCheaply(port int, want GIDEntry, peer GID) (GIDEntry, er
 
 func (d *Device) locateGID(port int, want GIDEntry, peer GID, judge judge) (GIDEntry, error) {
 	if want.Index != 0 && want.GID.IsZero() {
-		return GIDEntry{}, invalidf("Source has only an Index, which selects nothing; give it that entry of Device.GIDs")
+		return GIDEntry{}, invalid.Errorf("Source has only an Index, which selects nothing; give it that entry of Device.GIDs")
 	}
 	table, err := d.queryGIDs(port)
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 )
 
 // GRHLen is the room for a global route header at the start of every UD receive
@@ -57,7 +58,7 @@ func ParseGRH(buffer []byte) (GRH, error) {
 	var v6 ipv6Header
 	var v4 ipv4Header
 	if _, err := binary.Decode(buffer, binary.BigEndian, &v6); err != nil {
-		return GRH{}, &Error{Op: "parse GRH", Err: invalidf("got %d bytes, want %d", len(buffer), GRHLen)}
+		return GRH{}, &Error{Op: "parse GRH", Err: invalid.Errorf("got %d bytes, want %d", len(buffer), GRHLen)}
 	}
 	secondHalf := buffer[GRHLen-ipv4HeaderLen : GRHLen]
 	_, _ = binary.Decode(secondHalf, binary.BigEndian, &v4) // It has the right length.
@@ -75,7 +76,7 @@ func ParseGRH(buffer []byte) (GRH, error) {
 			TrafficClass: v6.trafficClass(), FlowLabel: v6.VersionClassFlow & maxFlowLabel, HopLimit: v6.HopLimit,
 		}, nil
 	}
-	return GRH{}, &Error{Op: "parse GRH", Err: invalidf("the bytes are neither a GRH nor an IP header")}
+	return GRH{}, &Error{Op: "parse GRH", Err: invalid.Errorf("the bytes are neither a GRH nor an IP header")}
 }
 
 func validChecksum(header []byte) bool {
@@ -106,7 +107,7 @@ func (qp *QP) ReplyTo(wc Completion, buffer []byte) (Destination, error) {
 func (qp *QP) ReplyPath(wc Completion, buffer []byte) (Path, error) {
 	d := qp.res.dev
 	if qp.transport.Addressing != driver.Datagram || wc.Op != OpRecv || wc.Status != StatusSuccess {
-		return Path{}, d.fail("find reply path", invalidf("the completion is not of a received datagram"))
+		return Path{}, d.fail("find reply path", invalid.Errorf("the completion is not of a received datagram"))
 	}
 	path := Path{Port: int(qp.port.Load())}
 	layer := d.ports[path.Port-1].LinkLayer

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -101,7 +102,7 @@ func (d *Device) enter(uses []*resource) error {
 	}
 	for _, r := range uses {
 		if r.dev != d {
-			return invalidf("the %s was made from another Device", r.name)
+			return invalid.Errorf("the %s was made from another Device", r.name)
 		}
 		if r.closed {
 			return fmt.Errorf("%s: %w", r.name, errClosed)
@@ -135,7 +136,8 @@ func (d *Device) doChores() {
 		case <-d.ledger.chores:
 			d.releaseDue()
 			d.tendAiling()
-			if d.ledger.closeIfUnused() {
+			unused := d.ledger.closeIfUnused()
+			if unused {
 				// Closing waits for this goroutine.
 				go d.Close() //nolint:errcheck // Nobody is left to tell.
 			}
@@ -167,7 +169,8 @@ func (d *Device) CloseWhenUnused() {
 }
 
 func (d *Device) closeIfUnused() {
-	if d.ledger.closeIfUnused() {
+	unused := d.ledger.closeIfUnused()
+	if unused {
 		// With nothing to destroy, only close(2) could fail, and frees the descriptor even then.
 		_ = d.Close()
 	}

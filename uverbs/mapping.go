@@ -72,7 +72,11 @@ func (t *mappingTable) share(memory []byte) *mapping {
 
 // release undoes add or share.
 func (t *mappingTable) release(m *mapping) {
-	if m != nil && t.removeRegion(m) {
+	if m == nil {
+		return
+	}
+	last := t.removeRegion(m)
+	if last {
 		m.node.Unmap(m.memory)
 	}
 }

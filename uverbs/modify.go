@@ -10,6 +10,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -100,7 +101,7 @@ func (qp *QP) modify(change QPChange) error {
 		return err
 	}
 	if change.ECE != nil && (m.from > StateRTS || m.to < StateInit || m.to > StateRTS) {
-		return invalidf("moving this QP from %v to %v does not take ECE", m.from, m.to)
+		return invalid.Errorf("moving this QP from %v to %v does not take ECE", m.from, m.to)
 	}
 	if m.to == StateSQD {
 		if err := d.require(FeatureStateSQD); err != nil {
@@ -233,13 +234,13 @@ func (qp *QP) encode(m move, c QPChange) (encoded modification, err error) {
 	if err := d.checkPort(number); err != nil {
 		return encoded, err
 	}
-	if err := checkRange("PKeyIndex", valueOf(c.PKeyIndex), max(d.ports[number-1].PKeyTableLen, 1)-1); err != nil {
+	if err := invalid.Range("PKeyIndex", valueOf(c.PKeyIndex), max(d.ports[number-1].PKeyTableLen, 1)-1); err != nil {
 		return encoded, err
 	}
 	encoded.request.PortNum = uint8(number)
 	if c.Path != nil {
 		if c.Path.Port != 0 && c.Path.Port != number {
-			return encoded, invalidf("Path.Port is %d, but the QP is on port %d", c.Path.Port, number)
+			return encoded, invalid.Errorf("Path.Port is %d, but the QP is on port %d", c.Path.Port, number)
 		}
 		if encoded.route, err = d.resolve(*c.Path, number); err != nil {
 			return encoded, err
@@ -261,7 +262,7 @@ func (qp *QP) messageLimit(number int, mtu MTU) (uint32, error) {
 	case qp.transport.OnePacket:
 		return uint32(port.MTU), nil
 	case mtu > port.MTU:
-		return 0, invalidf("MTU is %d, but port %d carries only %d", mtu, number, port.MTU)
+		return 0, invalid.Errorf("MTU is %d, but port %d carries only %d", mtu, number, port.MTU)
 	}
 	return min(port.MaxMessage, math.MaxInt32), nil
 }
@@ -291,7 +292,7 @@ func (c *QPChange) encodeNumbers(d *Device) (abi.ModifyQP, error) {
 		// C programs habitually pass LocalWrite here, where it means nothing.
 		d.checkAccess(valueOf(c.Access), remoteAccess|LocalWrite),
 		check24("PeerQP", valueOf(c.PeerQP)), check24("RecvPSN", valueOf(c.RecvPSN)), check24("SendPSN", valueOf(c.SendPSN)),
-		checkRange("ReadDepth", valueOf(c.ReadDepth), min(d.attr.MaxReadDepth, math.MaxUint8)),
-		checkRange("ResponderDepth", valueOf(c.ResponderDepth), min(d.attr.MaxResponderDepth, math.MaxUint8)),
-		checkRange("Retries", valueOf(c.Retries), maxRetries), checkRange("RNRRetries", valueOf(c.RNRRetries), maxRetries))
+		invalid.Range("ReadDepth", valueOf(c.ReadDepth), min(d.attr.MaxReadDepth, math.MaxUint8)),
+		invalid.Range("ResponderDepth", valueOf(c.ResponderDepth), min(d.attr.MaxResponderDepth, math.MaxUint8)),
+		invalid.Range("Retries", valueOf(c.Retries), maxRetries), invalid.Range("RNRRetries", valueOf(c.RNRRetries), maxRetries))
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/netlink"
 )
 
@@ -83,7 +84,7 @@ func (mr *MR) Word(offset int) (*atomic.Uint64, error) {
 	}
 	word := mr.memory[offset : offset+wordSize]
 	if abi.Address(word)%wordSize != 0 {
-		return nil, mr.res.dev.fail(op, invalidf("offset %d is not aligned to %d bytes in memory", offset, wordSize))
+		return nil, mr.res.dev.fail(op, invalid.Errorf("offset %d is not aligned to %d bytes in memory", offset, wordSize))
 	}
 	return abi.View[atomic.Uint64](word), nil
 }

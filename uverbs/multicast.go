@@ -1,6 +1,9 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/internal/abi"
+import (
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/invalid"
+)
 
 // MulticastQP is the destination QP of a datagram to a multicast group.
 const MulticastQP QPN = max24
@@ -22,17 +25,17 @@ func (qp *QP) AttachMulticast(gid GID, lid LID) error {
 	return qp.control("attach to multicast group", func() error {
 		d := qp.res.dev
 		if !qp.transport.Multicast {
-			return invalidf("only a UD QP can receive multicast, and this is %v", qp.config.Type)
+			return invalid.Errorf("only a UD QP can receive multicast, and this is %v", qp.config.Type)
 		}
 		if !gid.Addr().IsMulticast() {
-			return invalidf("%v is not a multicast address", gid)
+			return invalid.Errorf("%v is not a multicast address", gid)
 		}
 		if err := d.require(FeatureMulticast); err != nil {
 			return err
 		}
 		const firstLID, lastLID = 0xc000, 0xfffe
 		if d.ports[qp.port.Load()-1].LinkLayer == InfiniBand && (lid < firstLID || lid > lastLID) {
-			return invalidf("LID %#x is not a multicast LID, from %#x to %#x", uint16(lid), firstLID, lastLID)
+			return invalid.Errorf("LID %#x is not a multicast LID, from %#x to %#x", uint16(lid), firstLID, lastLID)
 		}
 		g := group{gid, lid}
 		if err := d.kernel.AttachMulticast(qp.multicastRequest(g)); err != nil {
@@ -50,7 +53,7 @@ func (qp *QP) AttachMulticast(gid GID, lid LID) error {
 func (qp *QP) DetachMulticast(gid GID, lid LID) error {
 	return qp.control("detach from multicast group", func() error {
 		if _, attached := qp.groups[group{gid, lid}]; !attached {
-			return invalidf("%s is not attached to %v with LID %#x", qp.res.name, gid, uint16(lid))
+			return invalid.Errorf("%s is not attached to %v with LID %#x", qp.res.name, gid, uint16(lid))
 		}
 		return qp.detach(group{gid, lid})
 	})

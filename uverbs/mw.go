@@ -7,6 +7,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -63,7 +64,7 @@ func (pd *PD) NewMW(kind WindowType) (*MW, error) {
 	err := mw.res.create("create window", func() error {
 		feature, known := map[WindowType]Features{WindowType1: FeatureWindowType1, WindowType2: FeatureWindowType2}[kind]
 		if !known {
-			return invalidf("the window type is %d, not 1 or 2", kind)
+			return invalid.Errorf("the window type is %d, not 1 or 2", kind)
 		}
 		if err := d.require(feature); err != nil {
 			return err

@@ -30,7 +30,7 @@ func OpenWithOptions(name string, options OpenOptions) (*Device, error) {
 	}
 	if virtual, ok := driver.LookupVirtual(name); ok {
 		info := DeviceInfo{Name: name, Index: netlink.DeviceIndex(virtual.Index), Ports: virtual.Ports, Driver: netlink.DriverID(virtual.Driver)}
-		return open(found{DeviceInfo: info, abi: virtual.ABI, open: virtual.Open}, options)
+		return open(found{DeviceInfo: info, abi: virtual.ABI, open: virtual.Open, ownProvider: virtual.Provider}, options)
 	}
 	devices, err := discover()
 	switch {

@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/invalid"
 )
 
 // Path is the way to a port: libibverbs' address handle attributes.
@@ -66,7 +67,7 @@ func (d *Device) resolve(p Path, number int) (route, error) {
 		p.TrafficClass != 0 || p.FlowLabel != 0 || p.HopLimit != 0
 	if p.GID.IsZero() {
 		if global {
-			return route{}, invalidf("the destination has no GID, which a global path needs; on RoCE, every path is global")
+			return route{}, invalid.Errorf("the destination has no GID, which a global path needs; on RoCE, every path is global")
 		}
 		return r, nil
 	}
@@ -91,12 +92,12 @@ func (p Path) check(layer LinkLayer) error {
 		levels = maxPriority
 	}
 	if layer == InfiniBand && (p.LID == 0 || p.LID == unassignedLID) {
-		return invalidf("the destination has no LID, which InfiniBand needs; is a subnet manager running?")
+		return invalid.Errorf("the destination has no LID, which InfiniBand needs; is a subnet manager running?")
 	}
 	if p.FlowLabel > maxFlowLabel {
-		return invalidf("FlowLabel is %#x, which does not fit 20 bits", p.FlowLabel)
+		return invalid.Errorf("FlowLabel is %#x, which does not fit 20 bits", p.FlowLabel)
 	}
-	return firstError(checkRange("ServiceLevel", int(p.ServiceLevel), levels), checkRange("PathBits", int(p.PathBits), maxPathBits))
+	return firstError(invalid.Range("ServiceLevel", int(p.ServiceLevel), levels), invalid.Range("PathBits", int(p.PathBits), maxPathBits))
 }
 
 // explain adds to the kernel's failure to find the destination's MAC address.

@@ -129,7 +129,8 @@ func (cq *CQ) take(wcs []Completion) int {
 // retireAll moves the completions to deliver to the front, and returns their number.
 func (cq *CQ) retireAll(wcs []Completion) (kept int) {
 	for i := range wcs {
-		if cq.retire(&wcs[i]) == nil {
+		from := cq.retire(&wcs[i])
+		if from == nil {
 			continue
 		}
 		if kept != i {
@@ -147,7 +148,7 @@ func (cq *CQ) retire(wc *Completion) *workQueue {
 	d := cq.res.dev
 	index, position := driver.SplitTicket(wc.ID)
 	if index >= driver.FirstSRQ {
-		return d.srqs.at(index-driver.FirstSRQ).retire(wc, position)
+		return d.srqs.at(index-driver.FirstSRQ).retire(wc, position, nil)
 	}
 	qp := cq.qps.at(index)
 	if qp == nil {
@@ -159,7 +160,7 @@ func (cq *CQ) retire(wc *Completion) *workQueue {
 	case wc.Op == OpSend:
 		q, deliver = &qp.send.workQueue, qp.retireSend(wc, position)
 	case qp.config.SRQ != nil:
-		return qp.config.SRQ.retire(wc, position)
+		return qp.config.SRQ.retire(wc, position, qp)
 	default:
 		rec, found := q.retire(position, wc)
 		if found {
@@ -185,10 +186,8 @@ func (qp *QP) retireSend(wc *Completion, position uint32) (deliver bool) {
 		wc.Len, deliver = 0, rec.op != opNop
 		qp.noteFailure(wc)
 	}
-	if s.hidden.first != nil && qp.retireHidden(wc) {
-		return false
-	}
-	return deliver
+	own := qp.retireHidden(wc)
+	return deliver && !own
 }
 
 // received finishes the completion of a receive. Only a failure needs its QP, which

@@ -6,6 +6,7 @@ import (
 	"math/bits"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/netif"
 )
 
@@ -77,7 +78,7 @@ func (m MTU) code() uint8 { return uint8(bits.Len(uint(m / minMTU))) }
 
 func (m MTU) check() error {
 	if m < minMTU || m > maxMTU || m&(m-1) != 0 {
-		return invalidf("MTU is %d, not 256, 512, 1024, 2048 or 4096", m)
+		return invalid.Errorf("MTU is %d, not 256, 512, 1024, 2048 or 4096", m)
 	}
 	return nil
 }
@@ -164,7 +165,7 @@ func (d *Device) Port(number int) (port Port, err error) {
 
 func (d *Device) checkPort(number int) error {
 	if number < 1 || number > d.info.Ports {
-		return invalidf("there is no port %d; the device has %d, counted from 1", number, d.info.Ports)
+		return invalid.Errorf("there is no port %d; the device has %d, counted from 1", number, d.info.Ports)
 	}
 	return nil
 }

@@ -14,8 +14,8 @@ func (f found) provider() (driver.Provider, error) {
 	if f.err != nil {
 		return nil, f.err
 	}
-	if virtual, _ := driver.LookupVirtual(f.Name); virtual.Provider != nil {
-		return virtual.Provider, nil
+	if f.ownProvider != nil {
+		return f.ownProvider, nil
 	}
 	if provider := driver.Lookup(ioctl.Driver(f.Driver)); provider != nil {
 		return provider, nil

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 )
 
 // QPType is a transport, numbered as in libibverbs.
@@ -34,7 +35,7 @@ func (t QPType) String() string {
 
 func (t QPType) check() error {
 	if t.transport() == nil {
-		return invalidf("Type is %d, not %s", uint8(t), transportNames(driver.Transports))
+		return invalid.Errorf("Type is %d, not %s", uint8(t), transportNames(driver.Transports))
 	}
 	return nil
 }
@@ -111,6 +112,8 @@ type QP struct {
 	// lastReceive is woken by EventLastReceive.
 	lastReceive signal
 	failure     failure
+	// untended says that a call of tend found controlMu taken.
+	untended atomic.Bool
 
 	// The ledger's mutex guards these. bound has the type 2 windows bound through the QP.
 	inAiling link[*QP]
@@ -127,9 +130,7 @@ type QP struct {
 	offered ECE
 	// repeatError is made by flushReceives.
 	repeatError driver.Command
-	// reserved is how many entries of the send CQ are set aside for ending the QP.
-	reserved int
-	res      resource
+	res         resource
 }
 
 // Number returns the QP's number, which its completions carry.
@@ -151,7 +152,7 @@ func (qp *QP) Config() QPConfig { return qp.config }
 func (qp *QP) control(op string, call func() error) error {
 	return qp.res.control(op, func() error {
 		qp.controlMu.Lock()
-		defer qp.controlMu.Unlock()
+		defer qp.unlockControl()
 		return call()
 	})
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -18,7 +19,7 @@ func (pd *PD) NewQP(config QPConfig) (*QP, error) {
 	config.Type = cmp.Or(config.Type, RC)
 	config.SendCQ, config.RecvCQ = cmp.Or(config.SendCQ, config.RecvCQ), cmp.Or(config.RecvCQ, config.SendCQ)
 	if config.SendCQ == nil {
-		return nil, d.fail(op, invalidf("neither SendCQ nor RecvCQ is set"))
+		return nil, d.fail(op, invalid.Errorf("neither SendCQ nor RecvCQ is set"))
 	}
 	needs := []*resource{&pd.res, &config.SendCQ.res, &config.RecvCQ.res}
 	if config.SRQ != nil {
@@ -44,13 +45,13 @@ func (c *QPConfig) check(d *Device) error {
 	case !provided:
 		return driver.TheDevice.Lacks(fmt.Sprintf("%v QPs; use %s", c.Type, transportNames(d.caps.Transports)))
 	case send.SingleOwner != owner, recv.SingleOwner != owner, c.SRQ != nil && c.SRQ.config.SingleOwner != owner:
-		return invalidf("SingleOwner must be the same for a QP, its CQs and its SRQ")
+		return invalid.Errorf("SingleOwner must be the same for a QP, its CQs and its SRQ")
 	case c.SRQ != nil && (c.RecvDepth != 0 || c.RecvSGEs != 0):
-		return invalidf("a QP with an SRQ has no RecvDepth or RecvSGEs")
+		return invalid.Errorf("a QP with an SRQ has no RecvDepth or RecvSGEs")
 	case (send.Clock == RealTimeClock) != (recv.Clock == RealTimeClock):
-		return invalidf("if one of SendCQ and RecvCQ has the real-time clock, both must")
+		return invalid.Errorf("if one of SendCQ and RecvCQ has the real-time clock, both must")
 	case c.Windows && !c.Type.transport().Operations.Has(driver.OpBind):
-		return invalidf("a %v QP cannot bind windows", c.Type)
+		return invalid.Errorf("a %v QP cannot bind windows", c.Type)
 	case c.Windows && d.attr.Features&(FeatureWindowType1|FeatureWindowType2) == 0:
 		return d.require(FeatureWindowType2)
 	case c.SendCQ.overrun(), c.RecvCQ.overrun():

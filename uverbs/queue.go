@@ -92,6 +92,8 @@ type workQueue struct {
 	claim   *claim
 
 	survey survey
+	// reserved is the queue's share of its CQ's, under the same lock.
+	reserved int
 	// doorbell is why the kernel last refused one.
 	doorbellMu sync.Mutex
 	doorbell   error

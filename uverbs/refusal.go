@@ -53,7 +53,7 @@ var explanations = [reasons]struct {
 }{
 	refusedClosed:         {errClosed, "the queue is closed"},
 	refusedRemoved:        {ErrDeviceRemoved, "the queue is dead"},
-	refusedOverrun:        {ErrOverrun, "the queue's CQ has lost completions; close the QP, and create a deeper CQ"},
+	refusedOverrun:        {ErrOverrun, "a CQ of the QP has lost completions; close the QP, and create a deeper CQ"},
 	refusedState:          {ErrState, "a QP takes receives from the init state on, and sends once it is connected"},
 	refusedShared:         {syscall.EINVAL, "the QP takes its receives from an SRQ"},
 	refusedFull:           {ErrQueueFull, "all %d slots are taken until the CQ is polled"},

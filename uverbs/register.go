@@ -10,6 +10,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/internal/sys"
 )
@@ -61,7 +62,7 @@ func (pd *PD) AllocWithOptions(size int, access Access, options AllocOptions) (*
 }
 
 func (mr *MR) allocate(size int, options AllocOptions) error {
-	if err := firstError(checkRange("size", size, maxAlloc), checkMemory(size)); err != nil {
+	if err := firstError(invalid.Range("size", size, maxAlloc), checkMemory(size)); err != nil {
 		return err
 	}
 	switch options.Memory {
@@ -78,7 +79,7 @@ func (mr *MR) allocate(size int, options AllocOptions) error {
 	case HugePages:
 		return explainHugePages(mr.mapMemory((size+sys.HugePageSize-1)&^(sys.HugePageSize-1), sys.SharedHuge))
 	}
-	return invalidf("unknown kind of memory %d", options.Memory)
+	return invalid.Errorf("unknown kind of memory %d", options.Memory)
 }
 
 // mapMemory maps size bytes, and gives the region as many as it needs.
@@ -170,10 +171,10 @@ func (pd *PD) newMR(op string, length int, access Access, register func(*MR) err
 	mr.res.init(d, mr, "region", &pd.res)
 	err := mr.res.create(op, func() error {
 		if length <= 0 {
-			return invalidf("the length is %d; a region needs at least one byte", length)
+			return invalid.Errorf("the length is %d; a region needs at least one byte", length)
 		}
 		if mr.length > d.attr.MaxMRSize {
-			return invalidf("the length is %d, above the device's limit of %d", length, d.attr.MaxMRSize)
+			return invalid.Errorf("the length is %d, above the device's limit of %d", length, d.attr.MaxMRSize)
 		}
 		if err := d.checkAccess(access, regionAccess); err != nil {
 			return err
@@ -189,7 +190,7 @@ func (pd *PD) newMR(op string, length int, access Access, register func(*MR) err
 
 func checkIOVA(start, iova, length uint64) error {
 	if page := uint64(os.Getpagesize()); start%page != iova%page {
-		return invalidf("the IOVA %#x must lie %d bytes into a page, as the memory does", iova, start%page)
+		return invalid.Errorf("the IOVA %#x must lie %d bytes into a page, as the memory does", iova, start%page)
 	}
 	return Remote{Addr: iova, Len: length}.check()
 }

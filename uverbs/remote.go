@@ -3,6 +3,8 @@ package uverbs
 import (
 	"fmt"
 	"math"
+
+	"github.com/goverbs/goverbs/internal/invalid"
 )
 
 // Remote is a range of a peer's memory. It comes from the peer's [MR.Remote], or
@@ -41,7 +43,7 @@ func (r Remote) String() string {
 
 func (r Remote) check() error {
 	if r.Addr+r.Len < r.Addr {
-		return invalidf("%d bytes from address %#x pass the end of the address space", r.Len, r.Addr)
+		return invalid.Errorf("%d bytes from address %#x pass the end of the address space", r.Len, r.Addr)
 	}
 	return nil
 }

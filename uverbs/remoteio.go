@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 )
 
 const (
@@ -67,7 +68,7 @@ func (qp *QP) NewRemoteIO(remote Remote, config RemoteIOConfig) (*RemoteIO, erro
 	d := qp.res.dev
 	count, size := cmp.Or(config.Buffers, defaultBuffers), cmp.Or(config.BufferSize, defaultBufferSize)
 	c := &conduit{qp: qp, remote: remote, closed: make(chan struct{})}
-	err := firstError(checkRange("Buffers", count, d.attr.MaxQPDepth), checkRange("BufferSize", size, maxAlloc/count), c.attach())
+	err := firstError(invalid.Range("Buffers", count, d.attr.MaxQPDepth), invalid.Range("BufferSize", size, maxAlloc/count), c.attach())
 	if err != nil {
 		return nil, d.fail("create RemoteIO on "+qp.res.name, err)
 	}
@@ -87,13 +88,13 @@ func (qp *QP) NewRemoteIO(remote Remote, config RemoteIOConfig) (*RemoteIO, erro
 func (c *conduit) attach() error {
 	switch config := &c.qp.config; {
 	case !c.qp.transport.Operations.Has(driver.OpRead), c.qp.transport.Addressing != driver.Connected, !c.qp.send.ordered:
-		return invalidf("the QP is %v; only RC has reads, and acknowledges writes", config.Type)
+		return invalid.Errorf("the QP is %v; only RC has reads, and acknowledges writes", config.Type)
 	case config.SingleOwner:
-		return invalidf("the QP has SingleOwner, so it lacks the locks that concurrent calls need")
+		return invalid.Errorf("the QP has SingleOwner, so it lacks the locks that concurrent calls need")
 	case c.remote.Len == 0 && c.remote.Access != NoAccess:
-		return invalidf("the Remote's length is unknown; set its Len")
+		return invalid.Errorf("the Remote's length is unknown; set its Len")
 	case c.remote.Len > math.MaxInt64:
-		return invalidf("the Remote's length is %d, above the greatest offset of %d", c.remote.Len, int64(math.MaxInt64))
+		return invalid.Errorf("the Remote's length is %d, above the greatest offset of %d", c.remote.Len, int64(math.MaxInt64))
 	}
 	s := &c.qp.send
 	s.lock()

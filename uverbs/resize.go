@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -11,9 +12,9 @@ import (
 func (cq *CQ) Resize(depth int) error {
 	return cq.res.control("resize CQ", func() error {
 		if depth < 1 {
-			return invalidf("the depth is %d; a CQ needs at least 1", depth)
+			return invalid.Errorf("the depth is %d; a CQ needs at least 1", depth)
 		}
-		if err := checkRange("depth", depth, cq.res.dev.attr.MaxCQDepth); err != nil {
+		if err := invalid.Range("depth", depth, cq.res.dev.attr.MaxCQDepth); err != nil {
 			return err
 		}
 		cq.ringMu.Lock()
@@ -56,15 +57,15 @@ func (cq *CQ) resize(capacity int) error {
 	return err
 }
 
-// reserve makes room, beyond the depth that the program counts on, for the
-// completions of q's outstanding requests, which the library is about to flush. It
-// returns how many entries to give back to unreserve. The ring stays at its new size,
-// or closing many QPs would copy it each time.
-func (cq *CQ) reserve(q *workQueue) (int, error) {
+// reserve makes room in the CQ, beyond the depth that the program counts on, for the
+// completions of q's outstanding requests, which the library is about to flush. The
+// ring stays at its new size, or closing many QPs would copy it each time.
+func (q *workQueue) reserve() error {
+	cq := q.cq
 	cq.ringMu.Lock()
 	defer cq.ringMu.Unlock()
 	if cq.failure() != nil || cq.demand.Load() <= int64(cq.Depth()) {
-		return 0, nil
+		return nil
 	}
 	q.freeze()
 	cq.collect()
@@ -72,15 +73,15 @@ func (cq *CQ) reserve(q *workQueue) (int, error) {
 	q.thaw()
 	if needed := cq.Depth() + cq.reserved + outstanding; needed > cq.capacity {
 		if err := cq.resize(needed); err != nil {
-			return 0, err
+			return err
 		}
 	}
-	cq.reserved += outstanding
-	return outstanding, nil
+	cq.reserved, q.reserved = cq.reserved+outstanding, q.reserved+outstanding
+	return nil
 }
 
-func (cq *CQ) unreserve(entries int) {
-	cq.ringMu.Lock()
-	defer cq.ringMu.Unlock()
-	cq.reserved -= entries
+func (q *workQueue) unreserve() {
+	q.cq.ringMu.Lock()
+	defer q.cq.ringMu.Unlock()
+	q.cq.reserved, q.reserved = q.cq.reserved-q.reserved, 0
 }

@@ -178,13 +178,15 @@ func (r *resource) hold(holder string) {
 
 // letGo ends a hold. It runs inside Poll, so it leaves the system call to others.
 func (r *resource) letGo() {
-	if r.holds.Add(-1) != 0 {
+	left := r.holds.Add(-1)
+	if left != 0 {
 		return
 	}
 	l := &r.dev.ledger
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.markDue(r) {
+	due := l.markDue(r)
+	if due {
 		l.chores.wake()
 	}
 }

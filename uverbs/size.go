@@ -1,6 +1,10 @@
 package uverbs
 
-import "cmp"
+import (
+	"cmp"
+
+	"github.com/goverbs/goverbs/internal/invalid"
+)
 
 // size is one size of a queue, on its way from a configuration to the device and back.
 type size struct {
@@ -15,7 +19,7 @@ type size struct {
 func ask(sizes []size) error {
 	for i := range sizes {
 		s := &sizes[i]
-		if err := checkRange(s.name, *s.value, s.limit); err != nil {
+		if err := invalid.Range(s.name, *s.value, s.limit); err != nil {
 			return err
 		}
 		s.given = *s.value
@@ -28,7 +32,7 @@ func ask(sizes []size) error {
 // any other. It raises none, so that a program meets the same limits on every device.
 func accept(sizes []size, granted ...int) error {
 	for i, s := range sizes {
-		if err := checkRange(s.name, s.given, granted[i]); err != nil {
+		if err := invalid.Range(s.name, s.given, granted[i]); err != nil {
 			return err
 		}
 		*s.value = min(*s.value, granted[i])

@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/internal/race"
 )
@@ -95,8 +96,9 @@ func (srq *SRQ) PostRecv(wrs ...RecvWR) (n int, err error) {
 	return n, err
 }
 
-// retire is [CQ.retire] for a shared receive. The SRQ is nil if there is no such one.
-func (srq *SRQ) retire(wc *Completion, position uint32) *workQueue {
+// retire is [CQ.retire] for a shared receive. The SRQ is nil if there is no such one,
+// and qp if the ticket does not name it.
+func (srq *SRQ) retire(wc *Completion, position uint32, qp *QP) *workQueue {
 	if srq == nil {
 		return nil
 	}
@@ -107,18 +109,17 @@ func (srq *SRQ) retire(wc *Completion, position uint32) *workQueue {
 	if !found {
 		return nil
 	}
-	var failed *QP
-	if wc.Status != StatusSuccess {
-		failed = d.numberedQP(wc.QP)
+	if qp == nil && wc.Status != StatusSuccess {
+		qp = d.numberedQP(wc.QP)
 	}
-	d.received(wc, rec.id, failed)
+	d.received(wc, rec.id, qp)
 	return q
 }
 
 // SetLimit asks for one [EventSRQLimit] when fewer than limit receives remain.
 func (srq *SRQ) SetLimit(limit int) error {
 	return srq.res.control("set SRQ limit", func() error {
-		if err := checkRange("limit", limit, srq.config.Depth); err != nil {
+		if err := invalid.Range("limit", limit, srq.config.Depth); err != nil {
 			return err
 		}
 		return srq.provider.Modify(func(data kernel.DriverData) (driver.Reply, error) {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
@@ -64,10 +65,10 @@ func (m move) check(transport *driver.Transport, given kernel.AttrMask) error {
 		return fmt.Errorf("%w: there is no move from %v to %v", ErrState, m.from, m.to)
 	}
 	if missing := rule.Required &^ given; missing != 0 {
-		return invalidf("moving this %s QP from %v to %v needs %s", transport.Name, m.from, m.to, flagNames(attrNames, missing))
+		return invalid.Errorf("moving this %s QP from %v to %v needs %s", transport.Name, m.from, m.to, flagNames(attrNames, missing))
 	}
 	if extra := given &^ (rule.Required | rule.Optional); extra != 0 {
-		return invalidf("moving this %s QP from %v to %v does not take %s", transport.Name, m.from, m.to, flagNames(attrNames, extra))
+		return invalid.Errorf("moving this %s QP from %v to %v does not take %s", transport.Name, m.from, m.to, flagNames(attrNames, extra))
 	}
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/netif"
 )
 
@@ -32,7 +33,7 @@ func parseTarget(text string) (target, error) {
 			err = errUnknownName
 		}
 	case gid.Addr().IsUnspecified():
-		err = invalidf("a wildcard is no device's address; give one, or \"\" for any device")
+		err = invalid.Errorf("a wildcard is no device's address; give one, or \"\" for any device")
 	case zone != "":
 		t.ifi, err = netif.ByZone(zone)
 		if errors.Is(err, netif.ErrNotFound) {
@@ -63,7 +64,7 @@ func interfaceWith(gid GID) (net.Interface, error) {
 	case len(holders) == 0:
 		return net.Interface{}, nil
 	case len(holders) > 1 && addr.Is6() && addr.IsLinkLocalUnicast():
-		return net.Interface{}, invalidf("several interfaces have this address; add a zone, as in %v%%%s or %[1]v%%%[3]s",
+		return net.Interface{}, invalid.Errorf("several interfaces have this address; add a zone, as in %v%%%s or %[1]v%%%[3]s",
 			addr, printable(holders[0].Name), printable(holders[1].Name))
 	}
 	return slices.MaxFunc(holders, func(a, b net.Interface) int { return slices.Compare(holderMerits(a), holderMerits(b)) }), nil

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"errors"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -25,7 +26,7 @@ func (qp *QP) Reset() error {
 // move the QP to [StateError] and poll.
 //
 // A QP that has an SRQ, or is in [StateSQD], passes through the error state, which
-// flushes its sends. If its CQ might overrun from that, the library enlarges it.
+// flushes its requests. If a CQ might overrun from that, the library enlarges it.
 //
 // Some windows are closed with it: those whose bind or invalidation is dropped,
 // and those of type 2 that are still bound through it.
@@ -40,7 +41,11 @@ func (qp *QP) shut() {
 	}
 	qp.waiters.wake()
 	// Windows must go before the QP, and only once their binds have stopped.
-	if qp.config.Windows && qp.moveTo(StateReset) {
+	if !qp.config.Windows {
+		return
+	}
+	qp.moveTo(StateReset)
+	if qp.state == StateReset {
 		qp.forgetRequests()
 		qp.closeWindows()
 	}
@@ -52,18 +57,21 @@ func (qp *QP) stop(gate uint32) {
 	// A poller of either CQ consults the receive queue's gate, so that shuts first.
 	qp.recv.quiesce(gate)
 	qp.send.quiesce(gate)
-	switch {
-	case qp.state == StateSQD:
-		// A draining QP may allow no other move, so this one is made even without room.
-		_ = qp.reserveForFlush()
-	case qp.config.SRQ == nil, qp.state < StateRTR, qp.res.dev.ledger.isClosed():
+	// In the error state, the device flushes a receive that the QP has taken from an SRQ
+	// for a message in progress, which would otherwise be lost for good. A draining QP
+	// may allow no other move.
+	draining := qp.state == StateSQD
+	if !draining && (qp.config.SRQ == nil || qp.state < StateRTR || qp.res.dev.ledger.isClosed()) {
 		return
-	case qp.state != StateError && qp.reserveForFlush() != nil:
-		return // Better to risk one shared receive than the whole CQ.
 	}
-	// In the error state, the device flushes a receive that the QP has taken for a
-	// message in progress, which would otherwise be lost to the SRQ for good.
-	if qp.moveTo(StateError) && qp.config.SRQ != nil && qp.res.dev.caps.LastReceiveEvent {
+	if qp.state != StateError {
+		err := errors.Join(qp.send.reserve(), qp.recv.reserve())
+		if err != nil && !draining {
+			return // Better to risk one shared receive than the whole CQ.
+		}
+	}
+	qp.moveTo(StateError)
+	if qp.state == StateError && qp.config.SRQ != nil && qp.res.dev.caps.LastReceiveEvent {
 		const patience = 5 * time.Second
 		select {
 		case <-qp.lastReceive:
@@ -75,19 +83,12 @@ func (qp *QP) stop(gate uint32) {
 // stopping reports whether the QP is being reset or closed, or has been.
 func (qp *QP) stopping() bool { return qp.recv.gate.Load()&(gateState|gateClosed) != 0 }
 
-func (qp *QP) reserveForFlush() error {
-	entries, err := qp.send.cq.reserve(&qp.send.workQueue)
-	qp.reserved += entries
-	return err
-}
-
-// moveTo makes a move that takes no attributes, and reports whether it did.
-func (qp *QP) moveTo(state QPState) bool {
+// moveTo makes a move that takes no attributes, if the device lets it.
+func (qp *QP) moveTo(state QPState) {
 	result, _ := qp.command(move{qp.state, state}, 0, abi.ModifyQP{}, ECE{})
 	if result.moved {
 		qp.state = state
 	}
-	return result.moved
 }
 
 func (qp *QP) destroy() error {
@@ -122,8 +123,8 @@ func (qp *QP) forgetRequests() {
 	s, r := &qp.send, &qp.recv
 	s.purge()
 	r.purge()
-	s.cq.unreserve(qp.reserved)
-	qp.reserved = 0
+	s.unreserve()
+	r.unreserve()
 	qp.leftError()
 	r.freeze()
 	r.restart()

@@ -3,6 +3,8 @@ package uverbs
 import (
 	"math"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/invalid"
 )
 
 // Forever is a timeout that never expires.
@@ -33,7 +35,7 @@ func encodeAckTimeout(timeout time.Duration) (uint8, error) {
 			return code, nil
 		}
 	}
-	return 0, invalidf("AckTimeout is %v, not Forever or above 0 up to %v", timeout, decodeAckTimeout(maxAckTimeoutCode))
+	return 0, invalid.Errorf("AckTimeout is %v, not Forever or above 0 up to %v", timeout, decodeAckTimeout(maxAckTimeoutCode))
 }
 
 // The receiver-not-ready timer has 32 steps. Its code counts them from 1, and the
@@ -58,5 +60,5 @@ func encodeRNRTimer(delay time.Duration) (uint8, error) {
 			return code, nil
 		}
 	}
-	return 0, invalidf("RNRTimer is %v, not above 0 up to %v", delay, decodeRNRTimer(0))
+	return 0, invalid.Errorf("RNRTimer is %v, not above 0 up to %v", delay, decodeRNRTimer(0))
 }

@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/invalid"
 )
 
 // Wait is like [CQ.Poll], but returns at least one completion or an error. It
@@ -55,7 +57,7 @@ func (cq *CQ) WaitSolicited(ctx context.Context, wcs []Completion) (int, error) 
 // spins for as long as the first queue would.
 func WaitAny(ctx context.Context, cqs []*CQ, wcs []Completion) (*CQ, int, error) {
 	if len(cqs) == 0 {
-		return nil, 0, &Error{Op: "wait", Err: invalidf("there is no CQ to wait on")}
+		return nil, 0, &Error{Op: "wait", Err: invalid.Errorf("there is no CQ to wait on")}
 	}
 	i, n, err := wait(ctx, cqs, wcs, armedAny)
 	if i < 0 {
@@ -67,7 +69,7 @@ func WaitAny(ctx context.Context, cqs []*CQ, wcs []Completion) (*CQ, int, error)
 // wait returns the index of the CQ that ended the wait, or -1.
 func wait(ctx context.Context, cqs []*CQ, wcs []Completion, mode armMode) (index, n int, err error) {
 	if len(wcs) == 0 {
-		return -1, 0, cqs[0].res.dev.fail("wait", invalidf("there is no room for a completion"))
+		return -1, 0, cqs[0].res.dev.fail("wait", invalid.Errorf("there is no room for a completion"))
 	}
 	if len(cqs) > 1 {
 		index = rand.IntN(len(cqs))

@@ -114,6 +114,31 @@ var closings = []struct {
 			return qp
 		})
 	}},
+	{"QPs that have failed", func(c *crowd) []io.Closer {
+		return c.each(func() io.Closer {
+			qp := c.qp(uverbs.QPConfig{})
+			rdmatest.Check(c, qp.Fail(io.EOF))
+			return qp
+		})
+	}},
+	{"QPs whose sends wait", func(c *crowd) []io.Closer {
+		return c.each(func() io.Closer {
+			qp := c.qp(uverbs.QPConfig{})
+			rdmatest.Must(qp.PostSend(uverbs.SendWR{Op: uverbs.OpSend}))(c)
+			return qp
+		})
+	}},
+	{"QPs in multicast groups", func(c *crowd) []io.Closer {
+		const members, firstLID = 2, 0xc000
+		made := 0
+		return c.each(func() io.Closer {
+			qp := rdmatest.Must(c.pd.NewQP(uverbs.QPConfig{Type: uverbs.UD, SendCQ: c.cq, SendDepth: 1, RecvDepth: 1}))(c)
+			group := made / members
+			made++
+			rdmatest.Check(c, qp.AttachMulticast(uverbs.GID{0: 0xff, 1: 0x0e, 14: byte(group >> 8), 15: byte(group)}, firstLID))
+			return qp
+		})
+	}},
 	{"QPs with an SRQ", func(c *crowd) []io.Closer {
 		srq := c.srq()
 		return c.each(func() io.Closer { return c.qp(uverbs.QPConfig{SRQ: srq}) })

@@ -68,12 +68,12 @@ func TestSendQueueDrained(t *testing.T) {
 }
 
 // overrun returns a side whose CQ has been given more completions than it holds, and
-// an idle QP on the same CQ.
+// an idle QP whose receives complete there.
 func overrun(t *testing.T, dev *uverbs.Device) (*rdmatest.Side, *uverbs.QP) {
 	t.Helper()
 	cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))(t)
 	s := loopback(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{}), uverbs.QPConfig{SendCQ: cq})
-	bystander := loopback(t, s, uverbs.QPConfig{SendCQ: cq})
+	bystander := loopback(t, s, uverbs.QPConfig{SendCQ: rdmatest.Must(dev.NewCQ(uverbs.CQConfig{}))(t), RecvCQ: cq})
 	s.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpWrite}}, cq.Depth()+2)...)
 	return s, bystander.QP
 }

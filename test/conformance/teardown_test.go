@@ -8,7 +8,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// Ending a QP that has an SRQ, or is drained, flushes its sends.
+// Ending a QP that has an SRQ, or is drained, flushes its requests.
 func TestTeardownOnSharedCQ(t *testing.T) {
 	const sends = 60
 	for name, end := range map[string]func(*uverbs.QP) error{"Close": (*uverbs.QP).Close, "Reset": (*uverbs.QP).Reset} {
@@ -22,11 +22,12 @@ func TestTeardownOnSharedCQ(t *testing.T) {
 					config.SRQ = rdmatest.Must(bystander.PD.NewSRQ(uverbs.SRQConfig{}))(t)
 				}
 				ending := loopback(t, bystander, config)
-				// With no receive to take, the first send holds up the others.
-				ending.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpSend, Flags: uverbs.Unsignaled}}, sends)...)
 				if feature == uverbs.FeatureStateSQD {
 					rdmatest.Check(t, ending.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD}))
+					ending.Recv(t, make([]uverbs.RecvWR, 2*sends)...)
 				}
+				// Without a receive to take, or in a drained QP, these stay in the queue.
+				ending.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpSend, Flags: uverbs.Unsignaled}}, sends)...)
 				bystander.Send(t, uverbs.SendWR{ID: 1, Op: uverbs.OpWrite})
 				rdmatest.Check(t, end(ending.QP))
 				bystander.Send(t, uverbs.SendWR{ID: 2, Op: uverbs.OpWrite})

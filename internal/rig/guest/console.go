@@ -42,7 +42,8 @@ func (c *console) add(line string) {
 	if c.copy != nil {
 		fmt.Fprintln(c.copy, line)
 	}
-	if c.lines = append(c.lines, line); len(c.lines) > keptLines {
+	c.lines = append(c.lines, line)
+	if len(c.lines) > keptLines {
 		c.lines = c.lines[1:]
 	}
 	if c.fault == nil && kernelFault.MatchString(line) {

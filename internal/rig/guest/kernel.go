@@ -99,7 +99,8 @@ func (p *platform) unpack(ctx context.Context, dir, release string, k kernel) er
 	}
 	images, _ := fs.Glob(os.DirFS(string(k)), "boot/vmlinu[xz]-*")
 	withModules, _ := fs.Glob(os.DirFS(string(k)), "lib/modules/*/vmlinu[xz]")
-	if images = append(withModules, images...); len(images) == 0 {
+	images = append(withModules, images...)
+	if len(images) == 0 {
 		return errors.New("the packages hold no image")
 	}
 	image, err := os.ReadFile(filepath.Join(string(k), images[0]))

@@ -44,6 +44,8 @@ type record struct {
 	copy     [2]atomic.Uint32
 	// uar is where the queue's doorbells are rung, if it has any.
 	uar *uar
+	// qp is the queue's number if it is a QP.
+	qp uint32
 }
 
 func (n *node) newRecord(address uint64, u *uar) *record {
@@ -136,7 +138,7 @@ func (b *bus) deliver() {
 		case a.removed:
 		case p.length == 0:
 			word.Store(p.value)
-			a.engine.ReceivesPosted()
+			a.engine.ReceivesPosted(p.record.qp)
 		default:
 			a.engine.ReplayUAR(word, p.value, p.record.uar.number, p.offset, abi.Bytes(&p.written)[:p.length])
 		}

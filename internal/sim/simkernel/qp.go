@@ -42,6 +42,7 @@ func (n *node) createQP(c ioctl.Call) error {
 	if err != nil {
 		return err
 	}
+	r.qp = number
 	to := route{token: ioctl.Input[uint64](c, abi.UVERBS_ATTR_CREATE_QP_USER_HANDLE)}
 	handle := n.addQueue(source{kindQP, number}, to, r, n.engine.DestroyQP)
 	n.qps[handle] = &qp{number: number, pd: uint32(c.Object(abi.UVERBS_ATTR_CREATE_QP_PD_HANDLE)), transport: config.Transport}

@@ -81,7 +81,8 @@ func parseInt(text string, lo, hi int) (int, error) {
 		}
 	}
 	n, err := strconv.ParseInt(digits, 0, 32)
-	if n *= unit; err != nil || n < int64(lo) || n > int64(hi) {
+	n *= unit
+	if err != nil || n < int64(lo) || n > int64(hi) {
 		return 0, fmt.Errorf("want a number from %d to %d", lo, hi)
 	}
 	return int(n), nil
@@ -95,7 +96,8 @@ func (f *Flags) Duration(p *time.Duration, names, usage string) {
 	f.Func(names, usage, func(text string) error {
 		withUnit, _ := time.ParseDuration(text)
 		seconds, _ := time.ParseDuration(text + "s")
-		if *p = cmp.Or(withUnit, seconds); *p < time.Millisecond {
+		*p = cmp.Or(withUnit, seconds)
+		if *p < time.Millisecond {
 			return errors.New("want a time of 1ms or more, such as 30s or 5m")
 		}
 		return nil

@@ -40,7 +40,8 @@ func newBench(ctx context.Context, c *peer.Channel, a *adapter.Adapter, p plan, 
 		return nil, err
 	}
 	// Only a test in which both ends transmit needs a second buffer.
-	if b.out = b.in; p.Test == "send_lat" || p.Test == "write_lat" {
+	b.out = b.in
+	if p.Test == "send_lat" || p.Test == "write_lat" {
 		if b.out, err = a.PD.Alloc(length, uverbs.LocalWrite); err != nil {
 			return nil, err
 		}

@@ -55,7 +55,8 @@ func TestPlanFromPeerIsChecked(t *testing.T) {
 		p.declare(cli.NewFlags())
 		p.Test = "send_bw"
 		n := p.numbers()[i]
-		if *n.value = -1; p.complete() == nil {
+		*n.value = -1
+		if p.complete() == nil {
 			t.Errorf("%s may be negative", n.names)
 		}
 	}

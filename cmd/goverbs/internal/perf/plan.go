@@ -83,7 +83,8 @@ func (p *plan) declare(flags *cli.Flags) {
 	flags.Duration(&p.Duration, "D,duration", "measure bandwidth for this `time`, instead of -n")
 	flags.Bool(&p.Events, "e,events", "sleep until a completion, instead of polling")
 	flags.Func("A,atomic_type", "`operation`: FETCH_AND_ADD (default) or CMP_AND_SWAP", func(text string) error {
-		if p.CompareSwap = strings.EqualFold(text, "CMP_AND_SWAP"); !p.CompareSwap && !strings.EqualFold(text, "FETCH_AND_ADD") {
+		p.CompareSwap = strings.EqualFold(text, "CMP_AND_SWAP")
+		if !p.CompareSwap && !strings.EqualFold(text, "FETCH_AND_ADD") {
 			return errors.New("want FETCH_AND_ADD or CMP_AND_SWAP")
 		}
 		return nil

@@ -67,7 +67,8 @@ func run() (int, error) {
 		flag.PrintDefaults()
 	}
 	flag.Parse()
-	if cmd.Args = flag.Args(); len(cmd.Args) == 0 {
+	cmd.Args = flag.Args()
+	if len(cmd.Args) == 0 {
 		flag.Usage()
 		return 0, errors.New("no command")
 	}

@@ -78,7 +78,8 @@ func plan(ctx context.Context, rows []row, opts options) ([]job, error) {
 		if err != nil {
 			return nil, err
 		}
-		if tasks = slices.DeleteFunc(tasks, func(t task) bool { return !slices.Contains(chosen, t.target) }); len(tasks) > 0 {
+		tasks = slices.DeleteFunc(tasks, func(t task) bool { return !slices.Contains(chosen, t.target) })
+		if len(tasks) > 0 {
 			jobs = append(jobs, job{r, tasks})
 		}
 	}

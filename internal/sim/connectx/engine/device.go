@@ -98,7 +98,11 @@ type Fabric struct {
 	mu      sync.Mutex
 	devices []*Device
 	failed  []*qp // QPs that still have to be flushed
-	// changed says that something has happened for which a QP may be waiting.
+	// waiting holds the QPs that wait without a limit, under the number of the QP
+	// that they wait for. They try again when a QP with that number is among touched,
+	// and all of them do when the fabric has changed.
+	waiting map[uint32]map[*qp]struct{}
+	touched []uint32
 	changed bool
 	scratch scratch
 }
@@ -120,17 +124,15 @@ type Device struct {
 	// Log records what user QPs and CQs are asked to do.
 	Log record.Log
 
-	fabric *Fabric
-	config Config
-	born   time.Time
-	ports  []*port
-	uars   table[uar]
-	cqs    table[cq]
-	qps    table[qp]
-	srqs   table[srq]
-	keys   table[MKey]
-	// waiting holds the QPs that try again when the fabric has changed.
-	waiting  map[*qp]struct{}
+	fabric   *Fabric
+	config   Config
+	born     time.Time
+	ports    []*port
+	uars     table[uar]
+	cqs      table[cq]
+	qps      table[qp]
+	srqs     table[srq]
+	keys     table[MKey]
 	mischief Mischief
 	// holds counts the reasons to keep completions back.
 	holds                int
@@ -164,7 +166,6 @@ func (d *Device) Reset() {
 	d.cqs = newTable[cq](0x400, 1<<LogMaxObjects)
 	d.srqs = newTable[srq](0x800, 1<<LogMaxObjects)
 	d.keys = newTable[MKey](0x1000, 1<<LogMaxKeys)
-	d.waiting = make(map[*qp]struct{})
 	d.mischief = Mischief{}
 	d.fabric.changed = true
 	d.ports = nil
@@ -188,15 +189,12 @@ func (d *Device) lock() { d.fabric.mu.Lock() }
 // for resuming the QPs that wait for a change.
 func (d *Device) unlock() {
 	f := d.fabric
-	for len(f.failed) > 0 || f.changed {
+	for len(f.failed) > 0 || len(f.touched) > 0 || f.changed {
 		for i := 0; i < len(f.failed); i++ { //nolint:intrange // a flush can fail more
 			f.failed[i].finishFailing()
 		}
 		f.failed = slices.Delete(f.failed, 0, len(f.failed))
-		if f.changed {
-			f.changed = false
-			f.resumeWaiting()
-		}
+		f.resumeWaiting()
 	}
 	f.mu.Unlock()
 }

@@ -131,7 +131,7 @@ func TestAnnouncedReceives(t *testing.T) {
 		sleep(time.Minute)
 		r.a.expectNothing()
 		r.b.receive()
-		r.ReceivesPosted()
+		r.ReceivesPosted(r.b.qpn)
 		r.a.expect(0)
 		r.b.expect(0)
 
@@ -139,7 +139,7 @@ func TestAnnouncedReceives(t *testing.T) {
 		r.b.receive()
 		sleep(time.Minute)
 		r.b.expectNothing() // nothing polls
-		r.ReceivesPosted()
+		r.ReceivesPosted(r.b.qpn)
 		r.b.expect(0x05)
 	})
 }

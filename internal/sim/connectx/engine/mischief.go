@@ -62,7 +62,8 @@ func (d *Device) Hold() {
 func (d *Device) Release() {
 	d.lock()
 	defer d.unlock()
-	if d.holds--; d.holds == 0 {
+	d.holds--
+	if d.holds == 0 {
 		for _, c := range d.cqs.objects {
 			c.release(len(c.held))
 		}
@@ -123,7 +124,8 @@ func pause() {
 	const longEnoughToBeSeen, yields = time.Millisecond, 1000
 	start := time.Now()
 	for range yields {
-		if runtime.Gosched(); time.Since(start) != 0 {
+		runtime.Gosched()
+		if time.Since(start) != 0 {
 			time.Sleep(longEnoughToBeSeen)
 			return
 		}

@@ -164,7 +164,8 @@ func (d *Device) walkRanges(s *spans, m *MKey, offset, length uint64, u use) boo
 	} else {
 		u.right = LocalWrite
 	}
-	if u.depth++; u.depth > maxIndirection {
+	u.depth++
+	if u.depth > maxIndirection {
 		return false
 	}
 	for list := m.Translation; len(list) >= segmentSize && length > 0; list = list[segmentSize:] {

@@ -97,7 +97,7 @@ func (d *Device) ModifyQP(number uint32, t Transition, optional Optional, attr Q
 	if err != nil {
 		return err
 	}
-	d.fabric.changed = true
+	q.touch()
 	switch t {
 	case ToError:
 		q.fail()

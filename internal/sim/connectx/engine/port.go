@@ -118,6 +118,10 @@ func (d *Device) Join(number uint32, group [16]byte) error {
 	if q.Transport != UD {
 		return fmt.Errorf("%w: only UD QPs join groups", ErrParameter)
 	}
+	if q.groups == nil {
+		q.groups = map[[16]byte]struct{}{}
+	}
+	q.groups[group] = struct{}{}
 	// A QP in the reset state has no port yet, so every port lists it.
 	for _, p := range d.ports {
 		switch members := p.groups[group]; {
@@ -142,6 +146,7 @@ func (d *Device) Leave(number uint32, group [16]byte) error {
 		}
 		p.leave(q, group)
 	}
+	delete(q.groups, group)
 	return nil
 }
 
@@ -156,7 +161,7 @@ func (p *port) forget(q *qp) {
 	if p.gsi == q {
 		p.gsi = nil
 	}
-	for group := range p.groups {
+	for group := range q.groups {
 		p.leave(q, group)
 	}
 }

@@ -66,6 +66,9 @@ type qp struct {
 	sendCQ, receiveCQ *cq
 	srq               *srq
 	timer             *time.Timer
+	// awaited is where the fabric lists q while it waits without a limit.
+	awaited uint32
+	groups  map[[16]byte]struct{}
 	progress
 }
 
@@ -171,7 +174,12 @@ func (d *Device) DestroyQP(number uint32) error {
 	q.stopWaiting()
 	q.releaseCompletions()
 	q.countUses(-1)
-	d.fabric.changed = true
+	for _, number := range []uint32{q.awaited, q.number} {
+		if len(d.fabric.waiting[number]) == 0 {
+			delete(d.fabric.waiting, number)
+		}
+	}
+	q.touch()
 	for _, p := range d.ports {
 		p.forget(q)
 	}
@@ -181,7 +189,8 @@ func (d *Device) DestroyQP(number uint32) error {
 // fail moves q to the error state. Its work is flushed when the fabric is unlocked.
 func (q *qp) fail() {
 	if q.state != StateError {
-		q.state, q.dev.fabric.changed = StateError, true
+		q.state = StateError
+		q.touch()
 		q.dev.fabric.failed = append(q.dev.fabric.failed, q)
 	}
 }

@@ -1,6 +1,10 @@
 package engine
 
-import "time"
+import (
+	"maps"
+	"slices"
+	"time"
+)
 
 // Where a QP would wait for ever, it looks again at intervals that double
 // between these bounds.
@@ -60,12 +64,31 @@ func (q *qp) awaitResponder(timer uint8) syndrome {
 // to appear or go away.
 func (q *qp) awaitChange() {
 	if q.dev.config.AnnouncesReceives {
-		q.dev.waiting[q], q.waiting = struct{}{}, true
+		q.list()
 		return
 	}
 	q.backoff = min(max(2*q.backoff, minBackoff), maxBackoff)
 	q.wait(q.backoff)
 }
+
+// list has q wait for its peer, or if it has failed, for receives of its own.
+func (q *qp) list() {
+	f := q.dev.fabric
+	q.waiting, q.awaited = true, q.attr.RemoteQP
+	if q.state == StateError {
+		q.awaited = q.number
+	}
+	if f.waiting == nil {
+		f.waiting = map[uint32]map[*qp]struct{}{}
+	}
+	if f.waiting[q.awaited] == nil {
+		f.waiting[q.awaited] = map[*qp]struct{}{}
+	}
+	f.waiting[q.awaited][q] = struct{}{}
+}
+
+// touch has the QPs that wait for q try again.
+func (q *qp) touch() { q.dev.fabric.touched = append(q.dev.fabric.touched, q.number) }
 
 func (q *qp) wait(delay time.Duration) {
 	var timer *time.Timer
@@ -84,7 +107,7 @@ func (q *qp) stopWaiting() {
 		q.timer.Stop()
 	}
 	q.timer, q.waiting = nil, false
-	delete(q.dev.waiting, q)
+	delete(q.dev.fabric.waiting[q.awaited], q)
 }
 
 func (q *qp) resume() {
@@ -96,21 +119,27 @@ func (q *qp) resume() {
 	}
 }
 
-// ReceivesPosted tells the fabric that a driver has posted receives on d. See
-// [Config.AnnouncesReceives].
-func (d *Device) ReceivesPosted() {
+// ReceivesPosted tells the fabric that a driver has posted receives on the QP of d
+// with that number, or for zero on an SRQ. See [Config.AnnouncesReceives].
+func (d *Device) ReceivesPosted(number uint32) {
 	d.lock()
 	defer d.unlock()
-	d.fabric.changed = true
+	if number == 0 {
+		d.fabric.changed = true
+	} else {
+		d.fabric.touched = append(d.fabric.touched, number)
+	}
 }
 
 func (f *Fabric) resumeWaiting() {
-	waiting := f.scratch.waiting[:0]
-	for _, d := range f.devices {
-		for q := range d.waiting {
-			waiting = append(waiting, q)
-		}
+	if f.changed {
+		f.touched = slices.AppendSeq(f.touched[:0], maps.Keys(f.waiting))
 	}
+	waiting := f.scratch.waiting[:0]
+	for _, number := range f.touched {
+		waiting = slices.AppendSeq(waiting, maps.Keys(f.waiting[number]))
+	}
+	f.changed, f.touched = false, f.touched[:0]
 	for _, q := range waiting {
 		q.resume()
 	}

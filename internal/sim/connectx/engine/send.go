@@ -57,7 +57,8 @@ func (q *qp) runSends() {
 		}
 		e, s := completion{kind: cqeRequest}, flushed
 		if q.state == StateRTS {
-			if s = q.attempt(w, &e); q.waiting {
+			s = q.attempt(w, &e)
+			if q.waiting {
 				return
 			}
 		}
@@ -87,7 +88,8 @@ func (q *qp) failSend() {
 
 // attempt executes w once. If it has to be tried again, q is left waiting.
 func (q *qp) attempt(w wqe, e *completion) syndrome {
-	if q.attempts++; q.attempts == 1 {
+	q.attempts++
+	if q.attempts == 1 {
 		q.backoff = 0
 		q.recordSend(w)
 	}
@@ -189,14 +191,16 @@ func (q *qp) gather(s *spans, list []byte, right Access) (length uint64, _ syndr
 			if !ok || right != LocalRead {
 				return 0, localOperation
 			}
-			if length += uint64(len(data)); length > limit {
+			length += uint64(len(data))
+			if length > limit {
 				return 0, localLength
 			}
 			*s, list = append(*s, data), rest
 			continue
 		}
 		r := decodePointer(list)
-		if length += r.length; length > limit {
+		length += r.length
+		if length > limit {
 			return 0, localLength
 		}
 		if !q.dev.translate(s, r, use{pd: q.attr.PD, qp: q.number, right: right, anyPD: q.Transport == KeyUpdates}) {

@@ -121,10 +121,12 @@ func (d *Device) writeWord(number uint32, u *uar, offset int, word []byte) {
 		d.faultf("UAR %#x: the halves of a BlueFlame register must alternate, but %#x was used twice running", number, offset)
 	}
 	*r = register{half: half, sameHalf: sameHalf, written: doorbellSize}
-	if r.late = d.tornDown(ctrlQP.Uint32(word)); r.late {
+	r.late = d.tornDown(ctrlQP.Uint32(word))
+	if r.late {
 		return
 	}
-	if r.qp = d.checkDoorbell(r, number, word); r.qp != nil {
+	r.qp = d.checkDoorbell(r, number, word)
+	if r.qp != nil {
 		r.record = r.qp.recordDoorbell(number, offset, word)
 		r.qp.runSends()
 	}

@@ -190,7 +190,8 @@ func TestArmSequence(t *testing.T) {
 		sequence, index uint32
 		events          int
 	}{{0, 0, 1}, {0, 0, 1}, {1, 0, 2}, {2, 1, 2}} {
-		if r.a.arm(r.uar, step.sequence, step.index); len(r.events) != step.events {
+		r.a.arm(r.uar, step.sequence, step.index)
+		if len(r.events) != step.events {
 			t.Fatalf("%d events after %+v", len(r.events), step)
 		}
 	}

@@ -75,7 +75,8 @@ func (q *qp) loadTranslation(m *MKey, w wqe) syndrome {
 		*source = append((*source)[:0], rest)
 	} else {
 		var s syndrome
-		if available, s = q.gather(source, rest, LocalRead); s != success {
+		available, s = q.gather(source, rest, LocalRead)
+		if s != success {
 			return s
 		}
 	}

@@ -66,7 +66,8 @@ func TestFaults(t *testing.T) {
 		"outside memory":   func(f *Firmware) { f.Write(0x10, []byte{0, 0, 0, 1}); f.Write(0x18, []byte{0, 0, 0, 1}) },
 	} {
 		f, _, faults := newFirmware(t, Profile{})
-		if do(f); len(*faults) != 1 || !strings.Contains((*faults)[0].Error(), want) {
+		do(f)
+		if len(*faults) != 1 || !strings.Contains((*faults)[0].Error(), want) {
 			t.Errorf("got %v, want one fault with %q", *faults, want)
 		}
 	}

@@ -21,7 +21,8 @@ func TestField(t *testing.T) {
 		{Octets(0, 8), 0x0102030405060708, []byte{1, 2, 3, 4, 5, 6, 7, 8}},
 	} {
 		b := bytes.Repeat([]byte{0xff}, len(test.want))
-		if test.field.Set(b, test.value); !bytes.Equal(b, test.want) || test.field.Get(b) != test.value {
+		test.field.Set(b, test.value)
+		if !bytes.Equal(b, test.want) || test.field.Get(b) != test.value {
 			t.Errorf("%v: got %x holding %#x, want %x", test.field, b, test.field.Get(b), test.want)
 		}
 	}

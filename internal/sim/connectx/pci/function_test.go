@@ -9,7 +9,8 @@ func TestBARSizing(t *testing.T) {
 	f := NewFunction(Config{BARSize: 32 << 20, Vectors: 1})
 	bar := []byte{0xff, 0xff, 0xff, 0xff}
 	f.writeConfig(0x10, bar)
-	if f.readConfig(0x10, bar); !slices.Equal(bar, []byte{0, 0, 0, 0xfe}) {
+	f.readConfig(0x10, bar)
+	if !slices.Equal(bar, []byte{0, 0, 0, 0xfe}) {
 		t.Errorf("got %x", bar)
 	}
 }
@@ -27,7 +28,8 @@ func TestMaskedInterruptWaits(t *testing.T) {
 	if len(got) > 0 {
 		t.Fatalf("signalled %x while masked", got)
 	}
-	if f.writeConfig(0x43, []byte{0x80}); !slices.Equal(got, []uint64{0xfee00000, 0x21}) {
+	f.writeConfig(0x43, []byte{0x80})
+	if !slices.Equal(got, []uint64{0xfee00000, 0x21}) {
 		t.Errorf("signalled %x", got)
 	}
 }
