@@ -139,12 +139,15 @@ func (c *Conn) begin(ctx context.Context) (*call, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	forget := context.AfterFunc(c.open, func() { cancel(os.ErrClosed) })
 	hangUp := func() { forget(); _ = socket.Close() } // No data can be lost.
-	keep := context.AfterFunc(ctx, hangUp)
+	stopHangUp := context.AfterFunc(ctx, hangUp)
 	return &call{socket, c.namespace, ctx, func() {
 		// Closing waits for a send that the kernel has not finished, so an
 		// abandoned call leaves it to the goroutine of AfterFunc.
-		if ctx.Err() == nil && keep() {
-			hangUp()
+		if ctx.Err() == nil {
+			stopped := stopHangUp()
+			if stopped {
+				hangUp()
+			}
 		}
 		cancel(nil)
 	}}, nil

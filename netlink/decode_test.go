@@ -47,7 +47,8 @@ func captures(t testing.TB) map[string][]byte {
 	}
 	all := map[string][]byte{}
 	for _, name := range names {
-		if all[strings.TrimSuffix(name, ".bin")], err = fs.ReadFile(dir, name); err != nil {
+		all[strings.TrimSuffix(name, ".bin")], err = fs.ReadFile(dir, name)
+		if err != nil {
 			t.Fatal(err)
 		}
 	}

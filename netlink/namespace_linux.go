@@ -22,12 +22,17 @@ func within(namespace *os.File, do func() error) error {
 	}
 	defer home.Close()
 	if sameFile(home, namespace) {
-		err = do() // Entering would take CAP_SYS_ADMIN even so.
-	} else if err = enter(namespace); err == nil {
-		err = do()
-		if stranded := enter(home); stranded != nil {
-			return errors.Join(err, stranded)
-		}
+		defer runtime.UnlockOSThread()
+		return do() // Entering would take CAP_SYS_ADMIN even so.
+	}
+	if err := enter(namespace); err != nil {
+		runtime.UnlockOSThread()
+		return err
+	}
+	err = do()
+	stranded := enter(home)
+	if stranded != nil {
+		return errors.Join(err, stranded)
 	}
 	runtime.UnlockOSThread()
 	return err

@@ -100,7 +100,7 @@ func (d *Device) reach(port Port) reach {
 	switch {
 	case err != nil, s == fromMAC:
 		return onlyMAC
-	case source.Type != GIDTypeIB && source.GID.Addr().IsLinkLocalUnicast():
+	case s == dormant, source.Type != GIDTypeIB && source.GID.Addr().IsLinkLocalUnicast():
 		return onLink
 	}
 	return routable

@@ -66,7 +66,7 @@ func (s sysfs) devices() ([]found, error) {
 func (s sysfs) device(name, node string) found {
 	// A switch has only port 0, which netlink does not count.
 	ports := slices.DeleteFunc(s.list(deviceClass, name, "ports"), func(port string) bool { return port == "0" })
-	f := found{DeviceInfo: DeviceInfo{Name: name, Index: UnknownIndex, Ports: min(len(ports), maxPorts)}}
+	f := found{DeviceInfo: DeviceInfo{Name: name, Index: UnknownIndex, Ports: min(len(ports), maxPorts)}, node: node}
 	guid, _ := hex.DecodeString(strings.ReplaceAll(s.attribute(deviceClass, name, "node_guid"), ":", ""))
 	copy(f.NodeGUID[:], guid)
 	if node == "" {

@@ -193,7 +193,8 @@ func (t target) notFound(devices []found, unsearched []error) error {
 	case t.ifi.Flags&net.FlagLoopback != 0:
 		why = "serves the loopback interface; give an address of a device's own interface"
 	case t.gid.IsZero():
-		why = "has a GID on this interface; if it lies above a port's, bring it up and give it an address"
+		why = "has a GID on this interface; if it lies above a port's, bring it up and give it an address, " +
+			"and otherwise add Soft-RoCE to it with `rdma link add`"
 	default:
 		why = "has this address as a GID on interface " + printable(t.ifi.Name)
 	}

@@ -45,7 +45,8 @@ func Connect(ctx context.Context, c *peer.Channel, links []Link, options uverbs.
 	ours := make([]offer, len(links))
 	for i, link := range links {
 		ours[i].Memory = link.Offered
-		if ours[i].Endpoint, err = link.QP.Endpoint(); err != nil {
+		ours[i].Endpoint, err = link.QP.Endpoint()
+		if err != nil {
 			return nil, err
 		}
 	}

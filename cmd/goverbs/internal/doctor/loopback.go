@@ -35,14 +35,17 @@ type end struct {
 }
 
 func (e *end) open(dev *uverbs.Device, pd *uverbs.PD, config uverbs.QPConfig) (err error) {
-	if e.mr, err = pd.Alloc(messageSize, uverbs.LocalWrite|uverbs.RemoteWrite|uverbs.RemoteRead); err != nil {
+	e.mr, err = pd.Alloc(messageSize, uverbs.LocalWrite|uverbs.RemoteWrite|uverbs.RemoteRead)
+	if err != nil {
 		return err
 	}
-	if e.cq, err = dev.NewCQ(uverbs.CQConfig{Depth: config.SendDepth + config.RecvDepth}); err != nil {
+	e.cq, err = dev.NewCQ(uverbs.CQConfig{Depth: config.SendDepth + config.RecvDepth})
+	if err != nil {
 		return err
 	}
 	config.SendCQ = e.cq
-	if e.qp, err = pd.NewQP(config); err != nil {
+	e.qp, err = pd.NewQP(config)
+	if err != nil {
 		return err
 	}
 	e.endpoint, err = e.qp.Endpoint()

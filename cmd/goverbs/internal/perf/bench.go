@@ -36,13 +36,15 @@ func newBench(ctx context.Context, c *peer.Channel, a *adapter.Adapter, p plan, 
 	b := &bench{plan: p}
 	_, access := p.operation()
 	length := (p.Size + wordSize - 1) / wordSize * wordSize
-	if b.in, err = a.PD.Alloc(length, uverbs.LocalWrite|access); err != nil {
+	b.in, err = a.PD.Alloc(length, uverbs.LocalWrite|access)
+	if err != nil {
 		return nil, err
 	}
 	// Only a test in which both ends transmit needs a second buffer.
 	b.out = b.in
 	if p.Test == "send_lat" || p.Test == "write_lat" {
-		if b.out, err = a.PD.Alloc(length, uverbs.LocalWrite); err != nil {
+		b.out, err = a.PD.Alloc(length, uverbs.LocalWrite)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -50,7 +52,8 @@ func newBench(ctx context.Context, c *peer.Channel, a *adapter.Adapter, p plan, 
 	if p.Test == "send_lat" || p.Test == "send_bw" && !client {
 		receives = p.RxDepth
 	}
-	if b.cq, err = a.NewCQ(uverbs.CQConfig{Depth: p.QPs * (p.TxDepth + receives), Spin: -1, SingleOwner: true}); err != nil {
+	b.cq, err = a.NewCQ(uverbs.CQConfig{Depth: p.QPs * (p.TxDepth + receives), Spin: -1, SingleOwner: true})
+	if err != nil {
 		return nil, err
 	}
 	var links []adapter.Link

@@ -100,7 +100,8 @@ func (o *options) sharePlan(ctx context.Context, c *peer.Channel) (err error) {
 		return peer.Send(c, o.plan)
 	}
 	expected := o.plan.Test
-	if o.plan, err = peer.Receive[plan](ctx, c); err != nil {
+	o.plan, err = peer.Receive[plan](ctx, c)
+	if err != nil {
 		return err
 	}
 	if !slices.Contains([]test{"", o.plan.Test}, expected) {

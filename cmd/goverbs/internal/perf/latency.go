@@ -21,10 +21,12 @@ type rally struct {
 
 func (b *bench) newRally(size int) (r *rally, err error) {
 	r = &rally{bench: b}
-	if r.ours, err = b.out.Word(b.out.Len() - wordSize); err != nil {
+	r.ours, err = b.out.Word(b.out.Len() - wordSize)
+	if err != nil {
 		return nil, err
 	}
-	if r.theirs, err = b.in.Word(b.in.Len() - wordSize); err != nil {
+	r.theirs, err = b.in.Word(b.in.Len() - wordSize)
+	if err != nil {
 		return nil, err
 	}
 	if b.Test == "write_lat" {

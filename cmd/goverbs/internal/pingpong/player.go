@@ -42,15 +42,18 @@ func newPlayer(a *adapter.Adapter, o *options) (p *player, err error) {
 		}
 		header, config.QKey = uverbs.GRHLen, qkey
 	}
-	if p.cq, err = a.NewCQ(uverbs.CQConfig{Depth: o.depth + 1, Spin: -1, SingleOwner: true}); err != nil {
+	p.cq, err = a.NewCQ(uverbs.CQConfig{Depth: o.depth + 1, Spin: -1, SingleOwner: true})
+	if err != nil {
 		return nil, err
 	}
 	config.SendCQ = p.cq
-	if p.qp, err = a.PD.NewQP(config); err != nil {
+	p.qp, err = a.PD.NewQP(config)
+	if err != nil {
 		return nil, err
 	}
 
-	if p.recv.Local, err = p.alloc(header + o.size); err != nil {
+	p.recv.Local, err = p.alloc(header + o.size)
+	if err != nil {
 		return nil, err
 	}
 	// Sending from the inbox returns the client's marks, for it to check.
@@ -58,7 +61,8 @@ func newPlayer(a *adapter.Adapter, o *options) (p *player, err error) {
 	p.inbox = outbox.Bytes()
 	if o.check {
 		fill(p.inbox, poison)
-		if outbox, err = p.alloc(o.size); err != nil {
+		outbox, err = p.alloc(o.size)
+		if err != nil {
 			return nil, err
 		}
 		markPages(outbox.Bytes())
@@ -141,7 +145,8 @@ func (p *player) answer(conn net.Conn, out io.Writer) error {
 // address returns what to tell the peer. On InfiniBand that has a GID only if
 // someone wants one, since it makes the peer send a global route header.
 func (p *player) address(conn net.Conn, remote uverbs.GID) (local uverbs.Endpoint, source uverbs.GIDEntry, err error) {
-	if local, err = p.qp.Endpoint(); err != nil {
+	local, err = p.qp.Endpoint()
+	if err != nil {
 		return local, source, err
 	}
 	port := p.dev.Port

@@ -94,7 +94,8 @@ func (o *options) run(ctx context.Context, console cli.Console, args []string) e
 	ends := []*end{{dev: a, client: !o.server}}
 	conns := make([]net.Conn, 2)
 	if o.server || o.peer.IsClient() {
-		if conns[0], err = o.peer.Meet(ctx, console); err != nil {
+		conns[0], err = o.peer.Meet(ctx, console)
+		if err != nil {
 			return err
 		}
 	} else {

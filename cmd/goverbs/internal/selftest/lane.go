@@ -73,7 +73,8 @@ func newLane(e *end, index int) (l *lane, err error) {
 	if e.atomics {
 		access |= uverbs.RemoteAtomic
 	}
-	if l.mr, err = e.dev.PD.Alloc(l.offset(slots), access); err != nil {
+	l.mr, err = e.dev.PD.Alloc(l.offset(slots), access)
+	if err != nil {
 		return nil, err
 	}
 	l.qp, err = e.dev.PD.NewQP(uverbs.QPConfig{
@@ -193,7 +194,8 @@ func (l *lane) postSends() (err error) {
 		if s == stepSend {
 			continue
 		}
-		if wrs[s].Remote, err = l.remote.Slice(uint64(targets[s]), l.remote.Len); err != nil {
+		wrs[s].Remote, err = l.remote.Slice(uint64(targets[s]), l.remote.Len)
+		if err != nil {
 			return err
 		}
 	}
