@@ -134,7 +134,7 @@ func (b *binding) createQP(pd *uverbs.PD, config uverbs.QPConfig) (err error) {
 		config.SendCQ = cq
 	}
 	qp, err := pd.NewQP(config)
-	if err == nil && r.Type == uverbs.UD {
+	if err == nil && b.space == cmid.Datagram {
 		err = qp.Activate()
 	}
 	if err != nil {
@@ -164,7 +164,7 @@ func (b *binding) close() error {
 // renew replaces the ID with a new one, and keeps the objects.
 func (b *binding) renew(ctx context.Context) error {
 	return b.control(ctx, func() error {
-		id, err := newID(b.id.Space())
+		id, err := newID(b.space)
 		if err != nil {
 			return err
 		}

@@ -35,8 +35,8 @@ type Conn struct {
 
 func newConn(b *binding, shaken outcome) *Conn {
 	c := &Conn{ending: newEnding(), b: b, local: shaken.local, privateData: shaken.privateData, quiet: make(chan struct{})}
-	go c.watchID(shaken.disconnected)
-	go c.watchQP()
+	go c.followID(shaken.disconnected)
+	go c.followQP()
 	return c
 }
 

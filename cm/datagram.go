@@ -61,7 +61,7 @@ func ListenUD(address string, options Options) (*UDConn, error) {
 		// The interface may be renamed.
 		c.options.Source = netip.AddrPortFrom(p.local.Addr().WithZone(strconv.Itoa(p.netInterface().Index)), 0)
 	}
-	go c.watch()
+	go c.followID()
 	return c, nil
 }
 
@@ -105,7 +105,7 @@ func (c *UDConn) Done() <-chan struct{} { return c.ending.done() }
 // Close, or [uverbs.ErrDeviceRemoved]. Close is needed whatever the cause.
 func (c *UDConn) Err() error { return c.ending.cause() }
 
-func (c *UDConn) watch() {
+func (c *UDConn) followID() {
 	defer close(c.lookups)
 	for {
 		event, err := c.b.id.Next(context.Background())

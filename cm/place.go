@@ -14,6 +14,7 @@ import (
 // place is an ID whose device is known.
 type place struct {
 	id            cmid.ID
+	space         cmid.PortSpace
 	local, remote netip.AddrPort
 	device        cmid.Device
 	// required has the fields of the QP's configuration that the ID decides.
@@ -39,7 +40,7 @@ func locate(id cmid.ID) (place, error) {
 		return place{}, err
 	}
 	p := place{
-		id: id, local: fromKernel(bound.Local), remote: fromKernel(bound.Remote), device: bound.Device,
+		id: id, space: id.Space(), local: fromKernel(bound.Local), remote: fromKernel(bound.Remote), device: bound.Device,
 		required: uverbs.QPConfig{Type: transport, Port: bound.Port, PKeyIndex: int(attr.PkeyIndex), QKey: uverbs.QKey(attr.Qkey)},
 	}
 	// The kernel gives a request's addresses no zone.

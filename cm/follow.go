@@ -20,7 +20,7 @@ var errQPFailed = errors.New("the QP has failed; unless its CQ holds a failed re
 	"it refused one of the peer's, or could not send")
 
 // cause returns why c has ended, or nil. Whoever has just polled a failure must
-// find c ended, so this does not leave it to watchQP to notice.
+// find c ended, so this does not leave it to followQP to notice.
 func (c *Conn) cause() error {
 	select {
 	case <-c.b.qp.Failed():
@@ -30,7 +30,7 @@ func (c *Conn) cause() error {
 	return c.ending.cause()
 }
 
-func (c *Conn) watchQP() {
+func (c *Conn) followQP() {
 	select {
 	case <-c.b.qp.Failed():
 	case <-c.ending.done():
@@ -41,7 +41,7 @@ func (c *Conn) watchQP() {
 	}
 }
 
-func (c *Conn) watchID(disconnected bool) {
+func (c *Conn) followID(disconnected bool) {
 	defer close(c.quiet)
 	cause := ErrDisconnected
 	if !disconnected {
