@@ -43,6 +43,8 @@ func literal(address string) net.Addr {
 // slow to confirm, or was suspended.
 func (c Config) dial(ctx context.Context, address netip.AddrPort) (conn *Conn, err error) {
 	const tries = 3
+	dialsUnderWay.Add(1)
+	defer dialsUnderWay.Add(-1)
 	for range tries {
 		conn, err = c.dialOnce(ctx, address)
 		if !errors.Is(err, syscall.ECONNABORTED) {

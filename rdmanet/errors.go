@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"syscall"
-	"time"
 
 	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -35,26 +34,18 @@ func violationf(format string, args ...any) error {
 	return fmt.Errorf("%w: the peer %s", syscall.EPROTO, fmt.Sprintf(format, args...))
 }
 
-const silenceCauses = "its host or the network is down, or the path drops packets of the connection's MTU"
-
-// causeDelay is how long the reason for a flush may take to follow it. A QP that fails
-// on the peer's request tells why in an event, which takes another way than completions.
-const causeDelay = time.Second
-
 // explain returns why a request failed. A disconnection fails requests too, and so
 // is seen after everything that the peer sent before it. It runs without c.mu.
 func (c *Conn) explain(wc *uverbs.Completion) error {
-	if wc.Status == uverbs.StatusFlushed {
-		select {
-		case <-c.link.Done():
-		case <-c.lifetime.Done():
-		case <-time.After(causeDelay):
-		}
+	// The link ends whenever its QP fails, and knows what else has happened to it.
+	select {
+	case <-c.link.Done():
+	case <-c.lifetime.Done():
 	}
 	ended := c.link.Err()
-	cause := cmp.Or(c.qp.Err(), wc.Err())
-	if ended != nil && (wc.Status == uverbs.StatusFlushed || !errors.Is(ended, cm.ErrDisconnected)) {
-		cause = ended
+	cause := cmp.Or(ended, wc.Err())
+	if wc.Status != uverbs.StatusFlushed && errors.Is(ended, cm.ErrDisconnected) {
+		cause = wc.Err() // The peer has hung up over the same failure.
 	}
 	switch {
 	case errors.Is(ended, uverbs.ErrDeviceRemoved):
@@ -62,7 +53,7 @@ func (c *Conn) explain(wc *uverbs.Completion) error {
 	case errors.Is(cause, cm.ErrDisconnected):
 		return syscall.ECONNRESET
 	case errors.Is(cause, uverbs.StatusRetryExceeded):
-		return timeoutError{fmt.Errorf("%w: the peer has not answered a write; %s", syscall.ETIMEDOUT, silenceCauses)}
+		return timeoutError{fmt.Errorf("%w: %w", syscall.ETIMEDOUT, cause)}
 	}
 	return fmt.Errorf("%w: %w", syscall.ECONNRESET, cause)
 }

@@ -38,6 +38,9 @@ const (
 	notReadyInterval = time.Second
 )
 
+var errSilent = timeoutError{fmt.Errorf("%w: the peer has not answered a keepalive; "+
+	"its host or the network is down, or the path drops packets of the connection's MTU", syscall.ETIMEDOUT)}
+
 // ackTimeoutFor returns an AckTimeout with which an adapter gives a dead peer up within
 // maxTicks. It makes eight tries, QPs round the timeout up to at most twice as much,
 // and as much again is allowed for an adapter's coarse timer.
@@ -55,7 +58,7 @@ func (c *Conn) tick() {
 		limit = c.resolveDoubt()
 	}
 	if s.ticks >= limit {
-		c.end(timeoutError{fmt.Errorf("%w: the peer has not answered a keepalive; %s", syscall.ETIMEDOUT, silenceCauses)})
+		c.end(errSilent)
 	}
 	if c.err != nil {
 		return

@@ -35,6 +35,7 @@ func TestSilentPeer(t *testing.T) {
 		check(t, m.QP.Reset())
 		check(t, writeError(conn))
 		wantTimeout(t, readError(conn), syscall.ETIMEDOUT)
+		wantError(t, readError(conn), uverbs.StatusRetryExceeded)
 		wantTimeout(t, conn.Close(), syscall.ETIMEDOUT)
 	})
 }

@@ -168,11 +168,10 @@ func (l *listener) answer(conn *Conn, request *cm.Request) error {
 	}
 	ctx, cancel := context.WithTimeout(l.ctx, l.config.HandshakeTimeout)
 	defer cancel()
-	setup, err := l.open(ctx, conn, request)
-	if err != nil {
+	if err := l.open(ctx, conn, request); err != nil {
 		return err
 	}
-	end := l.unconfirmed.add(request.RemoteAddr().Addr(), setup, cancel)
+	end := l.unconfirmed.add(ctx, request.RemoteAddr().Addr(), cancel)
 	link, err := request.Accept(ctx, conn.greet())
 	if err != nil {
 		// Others wait for this memory only as long as the handshake is listed.
@@ -185,20 +184,20 @@ func (l *listener) answer(conn *Conn, request *cm.Request) error {
 	return nil
 }
 
-// open sets up conn's queues, and returns how long its last try took. It gives up for
-// want of memory only when no handshake is left that might stall and yield some.
-func (l *listener) open(ctx context.Context, conn *Conn, request *cm.Request) (time.Duration, error) {
+// open gives up for want of memory only when no handshake is left that might stall
+// and yield some.
+func (l *listener) open(ctx context.Context, conn *Conn, request *cm.Request) error {
 	for {
-		began, hadOthers := time.Now(), l.unconfirmed.any()
+		hadOthers := l.unconfirmed.any()
 		err := conn.open(ctx, request, &l.config)
 		if !errors.Is(err, syscall.ENOMEM) || !hadOthers && !l.unconfirmed.any() {
-			return time.Since(began), err
+			return err
 		}
 		l.unconfirmed.dropStalled()
 		select {
 		case <-time.After(roomInterval):
 		case <-ctx.Done():
-			return 0, err
+			return err
 		}
 	}
 }

@@ -14,9 +14,9 @@ func TestWhichHandshakeHasStalled(t *testing.T) {
 		var u unconfirmed
 		var ends []func(bool)
 		var dropped []int
-		add := func(host string, setup time.Duration) {
+		add := func(host string) {
 			index := len(ends)
-			ends = append(ends, u.add(netip.MustParseAddr(host), setup, func() { dropped = append(dropped, index) }))
+			ends = append(ends, u.add(t.Context(), netip.MustParseAddr(host), func() { dropped = append(dropped, index) }))
 		}
 		wantDropAfter := func(wait time.Duration, index int) {
 			t.Helper()
@@ -31,17 +31,19 @@ func TestWhichHandshakeHasStalled(t *testing.T) {
 			ends[index](false)
 			dropped = nil
 		}
-		add("192.0.2.1", 0)
-		add("192.0.2.2", 0)
+		add("192.0.2.1")
+		add("192.0.2.2")
 		time.Sleep(time.Second)
 		// While handshakes are being confirmed, none has stalled.
 		ends[1](true)
 		wantDropAfter(2*time.Second, 0)
-		add("192.0.2.1", 0)
+		add("192.0.2.1")
 		wantDropAfter(250*time.Millisecond, 2)
-		add("192.0.2.2", 0)
+		add("192.0.2.2")
 		wantDropAfter(2*time.Second, 3)
-		add("192.0.2.3", time.Second)
-		wantDropAfter(4*time.Second, 4)
+		dialsUnderWay.Add(100)
+		defer dialsUnderWay.Add(-100)
+		add("192.0.2.3")
+		wantDropAfter(7*time.Second, 4)
 	})
 }

@@ -2,9 +2,13 @@ package rdmanet
 
 import (
 	"container/list"
+	"context"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/throttle"
 )
 
 const (
@@ -13,7 +17,12 @@ const (
 	// littlePatience is for more handshakes of a host that has just stalled one, so that
 	// a long queue of its requests is soon worked off.
 	littlePatience = 250 * time.Millisecond
+	// patiencePerDial is added for each dial that this process has under way. One thread
+	// makes all calls to the connection manager, so a crowd of dials delays our handshakes.
+	patiencePerDial = 50 * time.Millisecond
 )
+
+var dialsUnderWay atomic.Int64
 
 // unconfirmed are the handshakes that a listener has answered, and that wait for their
 // dialers. It is safe for concurrent use.
@@ -29,18 +38,18 @@ type unconfirmed struct {
 
 type handshake struct {
 	host netip.Addr
-	// since is when the time that the dialer has to confirm starts to run.
+	// since is when the dialer's time began to run, or zero if it has yet to.
 	since time.Time
 	drop  func()
 }
 
-// add enters a handshake, which drop would abort. Its end must be reported. The setup
-// of its queues shows how busy this process is: the answer has yet to wait as long, and
-// so has the confirmation if the dialer is as busy.
-func (u *unconfirmed) add(host netip.Addr, setup time.Duration, drop func()) (end func(confirmed bool)) {
+// add enters a handshake, which drop would abort by ending ctx. Its end must be reported.
+func (u *unconfirmed) add(ctx context.Context, host netip.Addr, drop func()) (end func(confirmed bool)) {
+	h := &handshake{host: host, drop: drop}
+	go u.startClock(ctx, h)
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	element := u.waiting.PushBack(&handshake{host: host, since: time.Now().Add(2 * setup), drop: drop})
+	element := u.waiting.PushBack(h)
 	return func(confirmed bool) {
 		u.mu.Lock()
 		defer u.mu.Unlock()
@@ -49,6 +58,20 @@ func (u *unconfirmed) add(host netip.Addr, setup time.Duration, drop func()) (en
 			u.confirmed, u.stalled = time.Now(), netip.Addr{}
 		}
 	}
+}
+
+// startClock does not blame a dialer for the time that control calls queue in this
+// process. It takes as many turns as the answer does, and a dialer here to confirm.
+func (u *unconfirmed) startClock(ctx context.Context, h *handshake) {
+	const turns = 3
+	for range turns {
+		if throttle.Do(ctx, func() error { return nil }) != nil {
+			return
+		}
+	}
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	h.since = time.Now()
 }
 
 func (u *unconfirmed) any() bool {
@@ -69,7 +92,8 @@ func (u *unconfirmed) dropStalled() {
 	if oldest.host == u.stalled {
 		limit = littlePatience
 	}
-	if time.Since(oldest.since) >= limit && time.Since(u.confirmed) >= limit {
+	limit += time.Duration(dialsUnderWay.Load()) * patiencePerDial
+	if !oldest.since.IsZero() && time.Since(oldest.since) >= limit && time.Since(u.confirmed) >= limit {
 		u.stalled = oldest.host
 		oldest.drop()
 	}
