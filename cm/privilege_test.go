@@ -76,7 +76,7 @@ func TestPrivilegeDrop(t *testing.T) {
 	awaitSleepers(t, 1, "(*Listener).Next")
 	sender, member := h.station(t, cm.Options{}), h.station(t, cm.Options{})
 	late := keep(cm.ListenUD(at(h.addr, 0), cm.Options{}))(t)
-	awaitSleepers(t, 3, "(*UDConn).watch")
+	awaitSleepers(t, 3, "(*UDConn).followID")
 	group := must(member.Join(ctx, groupAddr, cm.JoinOptions{}))(t)
 
 	check(t, errors.Join(syscall.Setgroups(nil), syscall.Setgid(nobody), syscall.Setuid(nobody)))
