@@ -187,7 +187,8 @@ func TestOpenPrefersAnAddress(t *testing.T) {
 	}
 }
 
-// The kernel's own choice of a source, for TCP, passes over the same addresses.
+// The source is never a GID that nothing answers for, a deprecated address, or one
+// whose interface is down, while there is another.
 func TestSourceIsOneThatPeersCanReach(t *testing.T) {
 	needSoftRoCE(t)
 	addBare(t, "one", "first")
