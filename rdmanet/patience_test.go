@@ -20,10 +20,10 @@ func TestWhichHandshakeHasStalled(t *testing.T) {
 		}
 		wantDropAfter := func(wait time.Duration, index int) {
 			t.Helper()
-			time.Sleep(wait - 1)
+			time.Sleep(wait - time.Nanosecond)
 			u.dropStalled()
 			early := len(dropped)
-			time.Sleep(1)
+			time.Sleep(time.Nanosecond)
 			u.dropStalled()
 			if early > 0 || !slices.Equal(dropped, []int{index}) {
 				t.Fatalf("dropped %v, %d of them early; want %d after %v", dropped, early, index, wait)
