@@ -155,7 +155,8 @@ func (cq *CQ) retire(wc *Completion) *workQueue {
 		return nil
 	}
 	wc.QP = qp.number
-	q, deliver := &qp.recv, false
+	q := &qp.recv
+	var deliver bool
 	switch {
 	case wc.Op == OpSend:
 		q, deliver = &qp.send.workQueue, qp.retireSend(wc, position)

@@ -8,6 +8,7 @@
 package rxe
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -35,9 +36,6 @@ func open(config driver.Config, start driver.Command) (driver.Device, error) {
 	if err := start.Bare(); err != nil {
 		return nil, err
 	}
-	if err := checkAge(config.Context); err != nil {
-		return nil, err
-	}
 	return &device{kernel: config.Context}, nil
 }
 
@@ -46,7 +44,6 @@ const supported = driver.FeatureAtomics | driver.FeatureGlobalAtomics | driver.F
 	driver.FeatureFlushPersistent | driver.FeatureSRQ | driver.FeatureWindowType1 | driver.FeatureWindowType2 | driver.FeatureMulticast
 
 var lackers = map[driver.Features]driver.Lacker{
-	driver.FeatureWindowType1: driver.KernelBefore("5.14"), driver.FeatureWindowType2: driver.KernelBefore("5.14"),
 	driver.FeatureAtomicWrite: driver.KernelBefore("6.2"),
 	driver.FeatureFlush:       driver.KernelBefore("6.2"), driver.FeatureFlushPersistent: driver.KernelBefore("6.2"),
 	driver.FeatureDMABuf: driver.TheDevice,
@@ -54,6 +51,12 @@ var lackers = map[driver.Features]driver.Lacker{
 
 func (*device) Query(query driver.Command) (driver.Capabilities, error) {
 	reply, err := query(kernel.DriverData{})
+	// The driver of Linux 5.10 leaves a remote access error unanswered, and can stall a
+	// QP that was reset. Distributions backport it, so its age shows only in its
+	// features, and windows are the first that came later.
+	if err == nil && reply.Features&driver.FeatureWindowType1 == 0 {
+		err = fmt.Errorf("this kernel's Soft-RoCE is too old; goverbs needs that of Linux 5.14 or later: %w", errors.ErrUnsupported)
+	}
 	return driver.Capabilities{
 		Transports: map[driver.QPType]driver.Operations{
 			driver.RC: encoded, driver.UC: encoded &^ driver.OperationsOf(driver.OpLocalInvalidate), driver.UD: encoded,

@@ -152,7 +152,7 @@ func TestOldSoftRoCE(t *testing.T) {
 	if testenv.KernelAtLeast(5, 16) {
 		need.Linux510.Skip(t)
 	}
-	const words = "needs that of Linux 5.16 or later"
+	const words = "needs that of Linux 5.14 or later"
 	for _, name := range []string{"", testenv.Device(t), testenv.Addr(t).String()} {
 		if _, err := uverbs.Open(name); !errors.Is(err, errors.ErrUnsupported) || !strings.Contains(err.Error(), words) {
 			t.Errorf("Open(%q): %v", name, err)
