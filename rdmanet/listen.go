@@ -171,7 +171,7 @@ func (l *listener) answer(conn *Conn, request *cm.Request) error {
 	if err := l.open(ctx, conn, request); err != nil {
 		return err
 	}
-	end := l.unconfirmed.add(request.RemoteAddr().Addr(), cancel)
+	end := l.unconfirmed.add(ctx, request.RemoteAddr().Addr(), cancel)
 	link, err := request.Accept(ctx, conn.greet())
 	if err != nil {
 		// Others wait for this memory only as long as the handshake is listed.
@@ -184,7 +184,8 @@ func (l *listener) answer(conn *Conn, request *cm.Request) error {
 	return nil
 }
 
-// open gives up for want of memory only when no handshake is left that might stall and yield some.
+// open gives up for want of memory only when no handshake is left that might stall
+// and yield some.
 func (l *listener) open(ctx context.Context, conn *Conn, request *cm.Request) error {
 	for {
 		hadOthers := l.unconfirmed.any()

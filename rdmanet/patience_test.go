@@ -16,14 +16,14 @@ func TestWhichHandshakeHasStalled(t *testing.T) {
 		var dropped []int
 		add := func(host string) {
 			index := len(ends)
-			ends = append(ends, u.add(netip.MustParseAddr(host), func() { dropped = append(dropped, index) }))
+			ends = append(ends, u.add(t.Context(), netip.MustParseAddr(host), func() { dropped = append(dropped, index) }))
 		}
 		wantDropAfter := func(wait time.Duration, index int) {
 			t.Helper()
-			time.Sleep(wait - 1)
+			time.Sleep(wait - time.Nanosecond)
 			u.dropStalled()
 			early := len(dropped)
-			time.Sleep(1)
+			time.Sleep(time.Nanosecond)
 			u.dropStalled()
 			if early > 0 || !slices.Equal(dropped, []int{index}) {
 				t.Fatalf("dropped %v, %d of them early; want %d after %v", dropped, early, index, wait)
@@ -41,5 +41,9 @@ func TestWhichHandshakeHasStalled(t *testing.T) {
 		wantDropAfter(250*time.Millisecond, 2)
 		add("192.0.2.2")
 		wantDropAfter(2*time.Second, 3)
+		dialsUnderWay.Add(100)
+		defer dialsUnderWay.Add(-100)
+		add("192.0.2.3")
+		wantDropAfter(7*time.Second, 4)
 	})
 }

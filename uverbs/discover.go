@@ -10,6 +10,7 @@ import (
 	"path"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/internal/netif"
 	"github.com/goverbs/goverbs/internal/sys"
@@ -46,6 +47,8 @@ type found struct {
 	node string
 	abi  uint64
 	open func() (kernel.Node, error)
+	// ownProvider, if set, takes the place of the one registered for Driver.
+	ownProvider driver.Provider
 	// err says why the device has no node.
 	err error
 }
@@ -86,7 +89,7 @@ func discover() ([]found, error) {
 	case absent, errors.Is(sysfsErr, netlink.ErrNoRDMA):
 		return nil, netlink.ErrNoRDMA
 	}
-	return nil, fmt.Errorf("%w, and in /sys: %w; allow AF_NETLINK, or mount /sys", err, sysfsErr)
+	return nil, fmt.Errorf("%w; or else mount /sys (%w)", err, sysfsErr)
 }
 
 // discoverByNetlink dials anew each time, so that it sees the caller's network namespace.
@@ -126,7 +129,11 @@ func discoverByNetlink() ([]found, error) {
 // zero if there is none or that cannot be told.
 func (f found) portOf(ifi net.Interface) int {
 	if f.Index == UnknownIndex {
-		return systemSysfs.portOf(f.Name, ifi.Name)
+		// The adapter's other ports may be other devices.
+		if port := systemSysfs.portOf(f.Name, ifi.Name); port <= f.Ports {
+			return port
+		}
+		return 0
 	}
 	conn, err := netlink.Dial()
 	if err != nil {
@@ -135,7 +142,7 @@ func (f found) portOf(ifi net.Interface) int {
 	defer conn.Close()
 	ports, _ := conn.Ports(context.Background(), f.Index)
 	for _, port := range ports {
-		if port.Interface.Valid && port.Interface.Value.Index == ifi.Index {
+		if port.Interface.Valid && port.Interface.Value.Index == ifi.Index && port.Number <= f.Ports {
 			return port.Number
 		}
 	}

@@ -144,7 +144,8 @@ func (cq *CQ) take(wcs []Completion) int {
 // retireAll moves the completions to deliver to the front, and returns their number.
 func (cq *CQ) retireAll(wcs []Completion) (kept int) {
 	for i := range wcs {
-		if cq.retire(&wcs[i]) == nil {
+		from := cq.retire(&wcs[i])
+		if from == nil {
 			continue
 		}
 		if kept != i {
@@ -162,7 +163,7 @@ func (cq *CQ) retire(wc *Completion) *workQueue {
 	d := cq.res.dev
 	index, position := driver.SplitTicket(wc.ID)
 	if index >= driver.FirstSRQ {
-		return d.srqs.At(index-driver.FirstSRQ).retire(wc, position)
+		return d.srqs.At(index-driver.FirstSRQ).retire(wc, position, nil)
 	}
 	l := cq.qps.At(index)
 	if l == nil {
@@ -170,12 +171,13 @@ func (cq *CQ) retire(wc *Completion) *workQueue {
 	}
 	qp := l.owner
 	wc.QP = qp.number
-	q, deliver := &qp.recv, false
+	q := &qp.recv
+	var deliver bool
 	switch {
 	case wc.Op == OpSend:
 		q, deliver = &qp.send.workQueue, qp.retireSend(wc, position)
 	case qp.config.SRQ != nil:
-		return qp.config.SRQ.retire(wc, position)
+		return qp.config.SRQ.retire(wc, position, qp)
 	default:
 		rec, found := q.retire(position, wc)
 		if found {
@@ -201,10 +203,8 @@ func (qp *QP) retireSend(wc *Completion, position uint32) (deliver bool) {
 		wc.Len, deliver = 0, rec.op != opNop
 		qp.noteFailure(wc)
 	}
-	if s.hidden.first != nil && qp.retireHidden(wc) {
-		return false
-	}
-	return deliver
+	own := qp.retireHidden(wc)
+	return deliver && !own
 }
 
 // received finishes the completion of a receive. Only a failure needs its QP, which

@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 
+	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/netif"
 )
 
@@ -32,7 +33,7 @@ func parseTarget(text string) (target, error) {
 			err = errUnknownName
 		}
 	case gid.Addr().IsUnspecified():
-		err = invalidf("a wildcard is no device's address; give one, or \"\" for any device")
+		err = invalid.Errorf("a wildcard is no device's address; give one, or \"\" for any device")
 	case zone != "":
 		t.ifi, err = netif.ByZone(zone)
 		if errors.Is(err, netif.ErrNotFound) {
@@ -63,7 +64,7 @@ func interfaceWith(gid GID) (net.Interface, error) {
 	case len(holders) == 0:
 		return net.Interface{}, nil
 	case len(holders) > 1 && addr.Is6() && addr.IsLinkLocalUnicast():
-		return net.Interface{}, invalidf("several interfaces have this address; add a zone, as in %v%%%s or %[1]v%%%[3]s",
+		return net.Interface{}, invalid.Errorf("several interfaces have this address; add a zone, as in %v%%%s or %[1]v%%%[3]s",
 			addr, printable(holders[0].Name), printable(holders[1].Name))
 	}
 	return slices.MaxFunc(holders, func(a, b net.Interface) int { return slices.Compare(holderMerits(a), holderMerits(b)) }), nil
@@ -138,7 +139,17 @@ func (t target) open(devices []found, options OpenOptions) (*Device, error) {
 		bestReach  reach
 		unsearched []error
 	)
+	// A device that is made on the interface itself comes before one under it, whose
+	// table has the same GIDs. Soft-RoCE under it would not even receive.
+	var direct, others []found
 	for _, f := range devices {
+		if t.ifi.Index != 0 && f.portOf(t.ifi) != 0 {
+			direct = append(direct, f)
+		} else {
+			others = append(others, f)
+		}
+	}
+	for _, f := range slices.Concat(direct, others) {
 		d, err := open(f, options)
 		if err != nil {
 			unsearched = append(unsearched, err)
@@ -160,17 +171,13 @@ func (t target) open(devices []found, options OpenOptions) (*Device, error) {
 	}
 
 	// A port's own interface has no GID if it is a bond's member, or if RoCE is off.
-	for _, f := range devices {
-		port := f.portOf(t.ifi)
-		if port == 0 || port > f.Ports {
-			continue
-		}
+	for _, f := range direct {
 		d, err := open(f, options)
 		if err != nil {
 			return nil, err
 		}
 		if t.gid.IsZero() {
-			d.home.port = port
+			d.home.port = f.portOf(t.ifi)
 			return d, nil
 		}
 		discard(d)
@@ -186,7 +193,8 @@ func (t target) notFound(devices []found, unsearched []error) error {
 	case t.ifi.Flags&net.FlagLoopback != 0:
 		why = "serves the loopback interface; give an address of a device's own interface"
 	case t.gid.IsZero():
-		why = "has a GID on this interface; if it lies above a port's, bring it up and give it an address"
+		why = "has a GID on this interface; if it lies above a port's, bring it up and give it an address, " +
+			"and otherwise add Soft-RoCE to it with `rdma link add`"
 	default:
 		why = "has this address as a GID on interface " + printable(t.ifi.Name)
 	}

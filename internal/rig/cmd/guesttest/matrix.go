@@ -13,7 +13,7 @@ const (
 	cm          = "./cm"
 	tool        = "./cmd/goverbs"
 	toolParts   = "./cmd/goverbs/internal/..."
-	doctor      = "./cmd/goverbs/internal/doctor/..."
+	doctor      = "./cmd/goverbs/internal/doctor"
 	examples    = "./examples/..."
 	rping       = "./examples/rping"
 	conformance = "./test/conformance"
@@ -32,7 +32,6 @@ const (
 // tests whose outcome their difference cannot change.
 var (
 	shortSafety  = except(safety, "Million", "CreateCloseCycles", "FaultAtEvery", "SpinningWait")
-	briefSafety  = except(safety, append([]string{"RandomWalk"}, shortSafety.except...)...)
 	shortInterop = except(interop, "Differential/sweep/RC", "Differential/sweep/UC")
 	shortTool    = except(tool, "Perf", "SelftestCatches", "PingPongPeerLeaves", "Cat")
 	shortNetlink = except(netlink, "TenThousand")
@@ -41,6 +40,10 @@ var (
 	// What crosses the wire or the kernel's interface, for another byte order or word size.
 	cmLayouts     = only(cm, "KernelSees", "PrivateData", "ReadDepths", "Retries", "Timers", "TOS", "MTUOptions", "Addresses", "Lookup", "DialUD", "Multicast")
 	streamLayouts = only(rdmanet, "BothDirections", "HalfClose", "NoAllocations", "GreetingLayout")
+
+	// What rests on how a kernel pins memory, checks credentials and removes devices.
+	kernelSafety = only(safety, "Scavenger", "Madvise", "ReadOnlyMappings", "MappingPast", "MemoryThatTheCPU", "OffHeapWithout", "IOVA",
+		"LockedMemory", "PrivilegeDrop", "CloseLetsSoftRoCE")
 
 	modelProfile = only(model, "Profile", "PingPong")
 )
@@ -76,14 +79,16 @@ var matrix = []row{
 
 	// The ends of the range of kernels.
 	{kernel: guest.Backports, device: "rxe", suites: []suite{
-		all(machine), all(conformance), except(cm, "OneRegion", "Fault"), shortNetlink, shortStreams, briefSafety, all(container), all(doctor),
+		all(machine), all(conformance), except(cm, "OneRegion", "Fault", "Stalled", "NothingWaits", "LookupsThatWait"), shortNetlink,
+		streamLayouts, kernelSafety, all(container), all(doctor),
 	}},
 	{kernel: guest.Backports, device: "mlx5", suites: []suite{
-		all(conformance), cmLayouts, shortNetlink, streamLayouts, briefSafety, all(container), modelProfile,
+		all(conformance), cmLayouts, shortNetlink, streamLayouts, kernelSafety, modelProfile,
 	}},
 	{kernel: "5.10", device: "mlx5", suites: []suite{
-		all(conformance), cmLayouts, shortNetlink, streamLayouts, briefSafety, all(container), all(doctor), modelProfile,
+		all(conformance), cmLayouts, shortNetlink, streamLayouts, kernelSafety, all(container), all(doctor), modelProfile,
 	}},
+	{kernel: "5.10", device: "rxe", suites: []suite{only(doctor, "OldSoftRoCE")}},
 
 	// The model's own tests want an adapter that other packages have not altered.
 	{kernel: "6.12", device: "mlx5-ib", suites: []suite{except(model, "Perftest")}},
@@ -92,8 +97,8 @@ var matrix = []row{
 	// With one processor for goroutines, the test of spinning has no race to show.
 	{kernel: "6.12", device: "rxe", cpus: 2, race: true, suites: []suite{
 		except(safety, "SpinningWait"), only(conformance, "RemoteIO"),
-		only(cm, "Close", "Closing", "Disconnect", "Interrupted", "NextSurvives", "SharedDevice", "OneRegion", "LookupsThatWait", "RxeAdded"),
-		only(rdmanet, "HalfClose", "Closing", "BothEnds", "ReadDeadline", "WritesDoNot", "Listener", "Stalled", "SilentPeer", "CIsKilled", "DeviceRemoval"),
+		only(cm, "Close", "Closing", "Disconnect", "Interrupted", "NextSurvives", "SharedDevice", "OneRegion", "LookupsThatWait", "RxeAdded", "RemoteAccess"),
+		only(rdmanet, "MidStream", "HalfClose", "Closing", "BothEnds", "ReadDeadline", "WritesDoNot", "Listener", "Stalled", "SilentPeer", "CIsKilled", "DeviceRemoval"),
 	}},
 	{kernel: "6.12", device: "mlx5", cpus: 2, race: true, suites: []suite{except(safety, "SpinningWait")}},
 
@@ -112,7 +117,7 @@ var matrix = []row{
 	}},
 
 	// Other adapters, and none.
-	{kernel: "6.1", device: "mlx5-2port", suites: []suite{conforms(paths, ports), only(model, "Profile", "PingPong", "Libmlx5", "Rebind")}},
+	{kernel: "6.1", device: "mlx5-2port", suites: []suite{conforms(paths, ports), only(container, "OpenChoosesThePort"), only(model, "Profile", "PingPong", "Libmlx5", "Rebind")}},
 	{kernel: "6.12", device: "mlx5-grh", suites: []suite{conforms(paths), modelProfile}},
 	{kernel: "6.12", device: "mlx5-nowc", suites: []suite{conforms(doorbells), modelProfile}},
 	{kernel: "6.12", device: "mlx5-fewuars", suites: []suite{conforms(doorbells), modelProfile}},
