@@ -33,7 +33,7 @@ type difference struct {
 // intended lists every difference. Each must show, so that none outlives its reason.
 var intended = []difference{
 	{
-		reason: "Scatter-to-CQE is off: it saves the adapter a write, but costs Poll a copy and a look at the request.",
+		reason: "Scatter-to-CQE is off by default: the CPU makes the copy, and cannot write all that can be registered.",
 		undo: func(ours, theirs *record.Record) bool {
 			off := func(ours, _ uint64) bool { return ours == 0 }
 			receive, send := adopt(ours, theirs, "cs_res", off), adopt(ours, theirs, "cs_req", off)
