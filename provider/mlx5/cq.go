@@ -113,15 +113,16 @@ func (c *cq) Poll(wcs []driver.Completion) int {
 		if t.is(kindSend, owner) {
 			*wc = driver.Completion{}
 			wc.ID, wc.Op = e.ticket(t), driver.OpSend
-		} else if t.is(kindRecv, owner) && !e.isDatagram() {
-			*wc = driver.Completion{}
-			wc.ID, wc.Op, wc.Len = e.ticket(t), driver.OpRecv, int(binary.BigEndian.Uint32(e.length[:]))
-		} else {
-			if n == 0 && t.isAbsent(owner) {
-				return 0
-			}
+			continue
+		}
+		if n == 0 && t.isAbsent(owner) {
+			return 0
+		}
+		if !t.is(kindRecv, owner) || e.isDatagram() {
 			break
 		}
+		*wc = driver.Completion{}
+		wc.ID, wc.Op, wc.Len = e.ticket(t), driver.OpRecv, int(binary.BigEndian.Uint32(e.length[:]))
 	}
 	if c.stampMask != 0 {
 		for i := range n {
