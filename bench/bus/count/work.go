@@ -71,7 +71,8 @@ func (e end) receive(i int) {
 func (e end) await(n int) {
 	var wc [1]uverbs.Completion
 	for n > 0 {
-		if must(e.cq.Poll(wc[:])) == 1 {
+		got := must(e.cq.Poll(wc[:]))
+		if got == 1 {
 			check(wc[0].Err())
 			n--
 		}
@@ -103,7 +104,8 @@ func work(dev *uverbs.Device, j job) {
 	defer func() { check(pd.Close()) }()
 	a, b := newEnd(pd, j), newEnd(pd, j)
 	var to uverbs.Destination
-	if peer := must(b.qp.Endpoint()); j.queues == "UD" {
+	peer := must(b.qp.Endpoint())
+	if j.queues == "UD" {
 		check(a.qp.Activate())
 		check(b.qp.Activate())
 		to = uverbs.Destination{AH: must(pd.NewAH(peer.Path())), QP: peer.QP, QKey: qkey}
