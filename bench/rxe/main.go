@@ -84,7 +84,9 @@ func comparisons(o options) []comparison {
 func pair(program string, trips uint) string {
 	const port, listening = 18515, "0A"
 	return fmt.Sprintf(`set -e
-		%[1]s >/dev/null &
+		log=$(mktemp)
+		trap '[ $? = 0 ] || cat $log >&2' EXIT
+		%[1]s >$log 2>&1 &
 		until grep -qs ':%04[2]X 0*:0000 %[3]s' /proc/net/tcp /proc/net/tcp6; do kill -0 $!; sleep 0.01; done
 		report=$(%[1]s %[4]s)
 		wait $!
@@ -93,8 +95,9 @@ func pair(program string, trips uint) string {
 }
 
 // setPollingTime is a script that tells rsockets how many microseconds to spin
-// before they sleep. With one CPU, what they wait for cannot happen meanwhile.
-const setPollingTime = "mkdir -p /etc/rdma/rsocket && echo %d >/etc/rdma/rsocket/polling_time"
+// before they sleep. With one CPU, what they wait for cannot happen meanwhile. Each
+// release looks under its own prefix, and what a guest writes there stays in the guest.
+const setPollingTime = "mkdir -p %[1]s/etc/rdma/rsocket && echo %[2]d >%[1]s/etc/rdma/rsocket/polling_time"
 
 // noRepMovsb keeps glibc's memcpy to vector instructions, which Go's uses. The
 // emulator counts each byte of a "rep movsb" as an instruction.
@@ -144,8 +147,10 @@ func run(o options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, g.Close()) }()
-	if _, err := shell(ctx, g, dir, fmt.Sprintf(setPollingTime, o.pollingTime)); err != nil {
-		return err
+	for _, r := range releases {
+		if _, err := shell(ctx, g, dir, fmt.Sprintf(setPollingTime, quote(r.prefix), o.pollingTime)); err != nil {
+			return err
+		}
 	}
 
 	fmt.Print("case\tGo instructions\tC instructions\tratio\ttarget")

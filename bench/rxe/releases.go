@@ -13,7 +13,8 @@ import (
 
 // A release is an installed rdma-core.
 type release struct {
-	number string
+	// prefix is empty for the system's.
+	number, prefix string
 	// exports starts a script whose programs and libraries are the release's.
 	exports string
 }
@@ -37,7 +38,7 @@ func findReleases(ctx context.Context, program, prefix string) ([]release, error
 	if !filepath.IsAbs(prefix) || !strings.HasPrefix(library, prefix+"/") {
 		return nil, fmt.Errorf("-rdma-core must be an absolute prefix that has lib/libibverbs.so.1, but %s is loaded", library)
 	}
-	return []release{system, {number, exports}}, nil
+	return []release{system, {number, prefix, exports}}, nil
 }
 
 var (
