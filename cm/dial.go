@@ -41,17 +41,13 @@ func Dial(ctx context.Context, address string, privateData []byte, options Optio
 			route.turn = turn
 			conn, err := route.Connect(ctx, privateData)
 			refusal, refused := errors.AsType[*RejectError](err)
-			if !refused || refusal.Reason != RejectStale || tries == maxStaleTries {
+			if !refused || refusal.Reason != RejectStale || tries == cmid.StaleTries {
 				return conn, markFinal(err)
 			}
 		}
 	})
 	return conn, fail("resolve address", address, err)
 }
-
-// maxStaleTries is how many QPs Dial tries. After a reboot their numbers start
-// again, and a peer refuses one that it still has a connection to.
-const maxStaleTries = 8
 
 // markFinal keeps a name's other addresses from being tried after a refusal that
 // cannot be the peer's kernel's.

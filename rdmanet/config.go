@@ -22,7 +22,8 @@ type Config struct {
 	// how many can be on their way to it. Each is from 4 KiB to 256 MiB, and 128 KiB
 	// by default. Each is locked in memory only while it is busy, and while such
 	// buffers have less than half of the locked-memory limit. Otherwise the stream
-	// passes, more slowly, through 24 KiB that a connection always locks.
+	// passes, more slowly, through 24 KiB that a connection always locks, and the
+	// peer gets more than 16 KiB ahead only while this process runs.
 	ReadBuffer, WriteBuffer int
 	// QueueDepth is the size of the send queue and of the receive queue, where each
 	// small Write takes an entry. It is from 16 to 32768, within the device's
@@ -32,8 +33,9 @@ type Config struct {
 	// KeepAlive is the time between probes, which the peer's adapter answers without
 	// its program. If one goes unanswered for three times as long, the connection fails
 	// with [syscall.ETIMEDOUT], so within four times KeepAlive of the peer's death. A
-	// peer that has only run out of receives is alive. The default is 5 s. Negative
-	// means no probes.
+	// peer that has only run out of receives is alive; Soft-RoCE cannot tell which
+	// peer that is, so there one such C peer hides the death of others. The default is
+	// 5 s. Negative means no probes.
 	KeepAlive time.Duration
 	// Linger is how long Close may wait for the peer's adapter to acknowledge what
 	// was written. The default is 10 s. A peer that has closed already gets at most

@@ -9,6 +9,7 @@ import (
 
 	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/addresses"
+	"github.com/goverbs/goverbs/internal/cmid"
 )
 
 // Dial is [Config.Dial] with the defaults.
@@ -39,19 +40,28 @@ func literal(address string) net.Addr {
 	return net.TCPAddrFromAddrPort(parsed)
 }
 
-// dial asks again if the listener drops the handshake, as it may when this process is
-// slow to confirm, or was suspended.
-func (c Config) dial(ctx context.Context, address netip.AddrPort) (conn *Conn, err error) {
-	const tries = 3
-	dialsUnderWay.Add(1)
-	defer dialsUnderWay.Add(-1)
-	for range tries {
-		conn, err = c.dialOnce(ctx, address)
-		if !errors.Is(err, syscall.ECONNABORTED) {
-			break
+func (c Config) dial(ctx context.Context, address netip.AddrPort) (*Conn, error) {
+	ownDials.add(address, 1)
+	defer ownDials.add(address, -1)
+	for tries := 1; ; tries++ {
+		conn, err := c.dialOnce(ctx, address)
+		if tries >= maxTries(err) {
+			return conn, err
 		}
 	}
-	return conn, err
+}
+
+// maxTries returns how often a dial that ends with err is worth trying.
+func maxTries(err error) int {
+	refusal, refused := errors.AsType[*cm.RejectError](err)
+	switch {
+	case refused && refusal.Reason == cm.RejectStale:
+		return cmid.StaleTries
+	case errors.Is(err, syscall.ECONNABORTED):
+		// The listener drops a handshake when this process is slow to confirm, or was suspended.
+		return 3
+	}
+	return 1
 }
 
 func (c Config) dialOnce(ctx context.Context, address netip.AddrPort) (*Conn, error) {

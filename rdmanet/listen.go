@@ -171,7 +171,7 @@ func (l *listener) answer(conn *Conn, request *cm.Request) error {
 	if err := l.open(ctx, conn, request); err != nil {
 		return err
 	}
-	end := l.unconfirmed.add(ctx, request.RemoteAddr().Addr(), cancel)
+	end := l.unconfirmed.add(ctx, request.RemoteAddr().Addr(), request.LocalAddr(), cancel)
 	link, err := request.Accept(ctx, conn.greet())
 	if err != nil {
 		// Others wait for this memory only as long as the handshake is listed.

@@ -14,9 +14,12 @@ func TestWhichHandshakeHasStalled(t *testing.T) {
 		var u unconfirmed
 		var ends []func(bool)
 		var dropped []int
+		local, elsewhere := netip.MustParseAddrPort("192.0.2.9:7471"), netip.MustParseAddrPort("192.0.2.8:7471")
+		ownDials.add(elsewhere, 1000)
+		defer ownDials.add(elsewhere, -1000)
 		add := func(host string) {
 			index := len(ends)
-			ends = append(ends, u.add(t.Context(), netip.MustParseAddr(host), func() { dropped = append(dropped, index) }))
+			ends = append(ends, u.add(t.Context(), netip.MustParseAddr(host), local, func() { dropped = append(dropped, index) }))
 		}
 		wantDropAfter := func(wait time.Duration, index int) {
 			t.Helper()
@@ -41,8 +44,8 @@ func TestWhichHandshakeHasStalled(t *testing.T) {
 		wantDropAfter(250*time.Millisecond, 2)
 		add("192.0.2.2")
 		wantDropAfter(2*time.Second, 3)
-		dialsUnderWay.Add(100)
-		defer dialsUnderWay.Add(-100)
+		ownDials.add(local, 100)
+		defer ownDials.add(local, -100)
 		add("192.0.2.3")
 		wantDropAfter(7*time.Second, 4)
 	})

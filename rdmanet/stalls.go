@@ -5,7 +5,6 @@ import (
 	"context"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/throttle"
@@ -17,12 +16,31 @@ const (
 	// littlePatience is for more handshakes of a host that has just stalled one, so that
 	// a long queue of its requests is soon worked off.
 	littlePatience = 250 * time.Millisecond
-	// patiencePerDial is added for each dial that this process has under way. One thread
-	// makes all calls to the connection manager, so a crowd of dials delays our handshakes.
+	// patiencePerDial is added for each dial that this process has under way to the same
+	// address. One thread makes the calls of both ends, so such a crowd delays itself.
 	patiencePerDial = 50 * time.Millisecond
 )
 
-var dialsUnderWay atomic.Int64
+// ownDials counts this process's dials that are under way, by destination.
+var ownDials = dialCounts{to: map[netip.AddrPort]int{}}
+
+type dialCounts struct {
+	mu sync.Mutex
+	to map[netip.AddrPort]int
+}
+
+// add changes an address's count by delta, and returns it.
+func (d *dialCounts) add(address netip.AddrPort, delta int) int {
+	address = netip.AddrPortFrom(address.Addr().Unmap().WithZone(""), address.Port())
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.to[address] += delta
+	count := d.to[address]
+	if count == 0 {
+		delete(d.to, address)
+	}
+	return count
+}
 
 // unconfirmed are the handshakes that a listener has answered, and that wait for their
 // dialers. It is safe for concurrent use.
@@ -37,15 +55,16 @@ type unconfirmed struct {
 }
 
 type handshake struct {
-	host netip.Addr
+	host  netip.Addr
+	local netip.AddrPort
 	// since is when the dialer's time began to run, or zero if it has yet to.
 	since time.Time
 	drop  func()
 }
 
 // add enters a handshake, which drop would abort by ending ctx. Its end must be reported.
-func (u *unconfirmed) add(ctx context.Context, host netip.Addr, drop func()) (end func(confirmed bool)) {
-	h := &handshake{host: host, drop: drop}
+func (u *unconfirmed) add(ctx context.Context, host netip.Addr, local netip.AddrPort, drop func()) (end func(confirmed bool)) {
+	h := &handshake{host: host, local: local, drop: drop}
 	go u.startClock(ctx, h)
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -92,7 +111,7 @@ func (u *unconfirmed) dropStalled() {
 	if oldest.host == u.stalled {
 		limit = littlePatience
 	}
-	limit += time.Duration(dialsUnderWay.Load()) * patiencePerDial
+	limit += time.Duration(ownDials.add(oldest.local, 0)) * patiencePerDial
 	if !oldest.since.IsZero() && time.Since(oldest.since) >= limit && time.Since(u.confirmed) >= limit {
 		u.stalled = oldest.host
 		oldest.drop()

@@ -11,14 +11,24 @@ import (
 
 	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/cmid"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/rdmanet"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // ask asks for a connection and never confirms the answer, like a dialer that is
 // suspended. Package cm cannot.
 func ask(t *testing.T, l net.Listener) (await func(...cmid.EventType) cmid.EventType) {
+	t.Helper()
+	// The QP is never used, so a number that no other connection has will do.
+	lastQP++
+	return askAs(t, l, lastQP)
+}
+
+func askAs(t *testing.T, l net.Listener, qp uint32) (await func(...cmid.EventType) cmid.EventType) {
 	t.Helper()
 	id := must(ucma.New(cmid.Connected))(t)
 	t.Cleanup(func() { check(t, id.Close()) })
@@ -34,10 +44,8 @@ func ask(t *testing.T, l net.Listener) (await func(...cmid.EventType) cmid.Event
 	await(cmid.AddrResolved)
 	check(t, id.ResolveRoute(time.Minute))
 	await(cmid.RouteResolved)
-	// The QP is never used, so a number that no other connection has will do.
-	lastQP++
 	greeting := connData{Version: 1, Credits: mockCredits, SGL: sge{Len: 2}, Buffer: sge{Len: mockBuffer}}
-	check(t, id.Connect(cmid.Params{QP: lastQP, PrivateData: encode(binary.BigEndian, greeting)}))
+	check(t, id.Connect(cmid.Params{QP: qp, PrivateData: encode(binary.BigEndian, greeting)}))
 	return await
 }
 
@@ -81,6 +89,19 @@ func TestStalledHandshake(t *testing.T) {
 		stall(t, l)(cmid.Rejected)
 		stall(t, l)
 	})
+}
+
+func TestDialAfterAReboot(t *testing.T) {
+	l := listen(t, rdmanet.Config{HandshakeTimeout: time.Hour})
+	if testenv.Guest(t) != "rxe" {
+		need.SoftRoCE.Skip(t, "only its QP numbers can be foreseen")
+	}
+	route := must(cm.Resolve(rdmatest.Context(t), l.Addr().String(), cm.Options{}))(t)
+	defer route.Close()
+	// The listener takes the next number for its end of the stale connection.
+	next := uint32(must(route.NewQP(nil, uverbs.QPConfig{}))(t).Number()) + 2
+	askAs(t, l, next)(cmid.ConnectResponse)
+	wantServed(t, l)
 }
 
 func TestDialTimesOutOnAListenerThatStalls(t *testing.T) {
