@@ -142,8 +142,10 @@ func TestOptionsAboveTheDevicesLimits(t *testing.T) {
 	l, limits := h.listen(t, cm.Options{}), rdmatest.Open(t).Attr()
 	_, err := cm.Dial(ctx, l.Addr().String(), nil, cm.Options{ReadDepth: limits.MaxReadDepth + 1})
 	wantError(t, err, "connect", syscall.EINVAL, "ReadDepth", fmt.Sprint("limit of ", limits.MaxReadDepth))
+	own := must(rdmatest.Open(t).NewCQ(uverbs.CQConfig{}))(t)
 	for _, address := range []string{at(h.addr, 0), ":0"} {
 		for field, options := range map[string]cm.Options{
+			"RecvSGEs":  {QP: uverbs.QPConfig{RecvSGEs: 1000, SendCQ: own}},
 			"ReadDepth": {ReadDepth: 255}, "ResponderDepth": {ResponderDepth: 255},
 			"SendSGEs": {QP: uverbs.QPConfig{SendSGEs: 1000}}, "Type": {QP: uverbs.QPConfig{Type: uverbs.UC}},
 			"Depth": {QP: uverbs.QPConfig{RecvDepth: 1 << 24}},

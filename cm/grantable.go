@@ -45,13 +45,23 @@ func checkGrantable(bound cmid.Binding, options Options) error {
 // rehearse makes what accepting a request would. Closing dev releases it.
 func rehearse(dev *uverbs.Device, p place, options Options) error {
 	_, _, err := options.depths(dev)
-	// The caller's own queues are on another Device, and may be in use.
-	if c := options.QP; err != nil || c.SendCQ != nil || c.RecvCQ != nil || c.SRQ != nil {
+	if err != nil {
 		return err
 	}
 	pd, err := dev.NewPD()
 	if err != nil {
 		return err
 	}
-	return newBinding(p).createQP(pd, options.QP)
+	// The caller's own queues are on another Device, and may be in use, so others stand in.
+	c := options.QP
+	if c.SRQ != nil {
+		c.SRQ, c.RecvDepth, c.RecvSGEs = nil, 1, 0
+	}
+	if c.SendCQ != nil || c.RecvCQ != nil {
+		if c.SendCQ, err = dev.NewCQ(uverbs.CQConfig{SingleOwner: c.SingleOwner}); err != nil {
+			return err
+		}
+		c.RecvCQ = nil
+	}
+	return newBinding(p).createQP(pd, c)
 }
