@@ -16,7 +16,8 @@ import (
 // program's data: through the port's management QP, which is the kernel's.
 func (p *portExam) connect(ctx context.Context) verdict {
 	const consequence = "nothing can connect through rdma_cm"
-	if p.managementFailed(ctx) {
+	failed, known := p.managementFailed(ctx)
+	if failed {
 		return problemf("the port's management QP (GSI) is in the error state, so %s", consequence).fixedBy(p.restartManagement()...)
 	}
 	// On InfiniBand, an address would be that of another interface, if there is one.
@@ -33,25 +34,27 @@ func (p *portExam) connect(ctx context.Context) verdict {
 	switch {
 	case err == nil:
 		return okf("connected to %v through rdma_cm", p.source.GID.Addr())
-	case ctx.Err() != nil:
+	case !errors.Is(err, context.DeadlineExceeded):
+		// The cause may be this program's confinement, or that it was interrupted.
+		return warningf("could not connect through rdma_cm: %v", err).fixedBy(readLog)
+	case !known:
 		// Without netlink, this is the only sign.
 		return problemf("%s: no answer from %v within %v; the port's management QP (GSI) may have failed", consequence, p.source.GID.Addr(), p.timeout).
 			fixedBy(p.restartManagement()...)
 	}
-	return warningf("%v", err)
+	return problemf("%s: no answer from %v within %v", consequence, p.source.GID.Addr(), p.timeout).fixedBy(readLog)
 }
 
-// managementFailed is false if that cannot be told.
-func (p *portExam) managementFailed(ctx context.Context) bool {
+func (p *portExam) managementFailed(ctx context.Context) (failed, known bool) {
 	if p.conn == nil {
-		return false
+		return false, false
 	}
 	for qp, err := range p.conn.QPs(ctx, p.dev.Info().Index) {
 		if err == nil && qp.Type == netlink.QPGSI && qp.Port.Value == p.port.Number {
-			return qp.State == netlink.QPError
+			return qp.State == netlink.QPError, true
 		}
 	}
-	return false
+	return false, false
 }
 
 // restartManagement returns the cure for a failed management QP. Some kernels'

@@ -57,7 +57,10 @@ func (e *exam) portNetdev(ctx context.Context, info uverbs.DeviceInfo, number in
 
 func (p *portExam) state(ctx context.Context) verdict {
 	v := portState(p.subject, p.port, p.own)
-	if v.isProblem() && p.own != nil && p.own.Flags&net.FlagUp == 0 && p.managementFailed(ctx) {
+	if !v.isProblem() || p.own == nil || p.own.Flags&net.FlagUp != 0 {
+		return v
+	}
+	if failed, _ := p.managementFailed(ctx); failed {
 		v.Fix = append(v.Fix, p.restartManagement()...)
 	}
 	return v
