@@ -42,9 +42,11 @@ func (m *Mutex) Unlock() {
 	}
 }
 
-// spin outlasts a post or a poll on another CPU.
-func (m *Mutex) spin(heedLine bool) bool {
-	const tries = 200
+// A short spin outlasts a post or a poll on another CPU, and a long one also the
+// cache misses that its stores may be queued behind.
+const shortSpin, longSpin = 200, 8000
+
+func (m *Mutex) spin(tries int, heedLine bool) bool {
 	for range tries {
 		if heedLine && m.wanted.Load() != 0 {
 			return false
@@ -57,19 +59,19 @@ func (m *Mutex) spin(heedLine bool) bool {
 }
 
 func (m *Mutex) wait() {
-	if m.spin(true) {
+	if m.spin(shortSpin, true) {
 		return
 	}
 	m.line.Lock()
 	defer m.line.Unlock()
 	// Unlock has no fence, so it may miss wanted while we miss its store. That store
-	// is on its way, though, and the spin all but always sees it. The timer is for the rest.
+	// is on its way, though, and the long spin all but always sees it. The timer is for the rest.
 	const lookAgain = time.Millisecond
 	if m.sleep == nil {
 		m.sleep = &sleep{make(chan struct{}, 1), time.NewTimer(lookAgain)}
 	}
 	m.wanted.Store(1)
-	for delay := lookAgain; !m.spin(false); delay = min(2*delay, time.Second) {
+	for delay, tries := lookAgain, longSpin; !m.spin(tries, false); delay, tries = min(2*delay, time.Second), shortSpin {
 		m.sleep.timer.Reset(delay)
 		select {
 		case <-m.sleep.woken:
