@@ -58,11 +58,18 @@ func encodeWrite(command uint32, request, response []byte) []byte {
 	return buffer[:length]
 }
 
-// Run makes the call, without allocating. The kernel checks the thread's credentials
-// before it reads the command, so one that it refuses has had no effect.
-func (h *Hint) Run() error {
+// Run makes a call that is soon over, without allocating.
+func (h *Hint) Run() error { return h.run(sys.QuickCommand) }
+
+// RunLong is Run for a call that may keep the kernel busy, which the garbage
+// collector must not have to wait for.
+func (h *Hint) RunLong() error { return h.run(sys.Command) }
+
+// The kernel checks the thread's credentials before it reads the command, so one
+// that it refuses has had no effect.
+func (h *Hint) run(write func(sys.FD, []byte) error) error {
 	if h.written != nil && !h.context.writeRefused.Load() {
-		err := sys.QuickCommand(sys.FD(h.file), h.written)
+		err := write(sys.FD(h.file), h.written)
 		if err != syscall.EACCES { //nolint:errorlint // It is a bare errno.
 			return err
 		}

@@ -70,7 +70,7 @@ func (q *qp) Modify(change driver.Change, modify driver.Command) (uint32, error)
 		if err != nil {
 			return 0, err
 		}
-		return 0, doorbell.Run()
+		return 0, doorbell.RunLong()
 	case change.To == driver.StateReset && q.posted != 0:
 		// The kernel leaves the rings' indexes alone. It rewinds its sender before it
 		// drops the outstanding entries, and would send their zeroed slots on the next

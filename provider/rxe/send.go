@@ -43,6 +43,7 @@ var encoded = func() driver.Operations {
 
 func (q *qp) PostSend(wrs []driver.SendWR, signalLast bool) error {
 	var wqe *abi.RxeSendWQE
+	var packets uint64
 	for i := range wrs {
 		wr := &wrs[i]
 		var payload []byte
@@ -53,6 +54,7 @@ func (q *qp) PostSend(wrs []driver.SendWR, signalLast bool) error {
 		} else {
 			wqe.DMA = encodeSlices(payload, &wr.Local, wr.SGL)
 		}
+		packets += 1 + uint64(wqe.DMA.Length)/usualMTU
 		encodeOperands(wqe, payload, wr)
 		if q.datagram {
 			ud := wqe.WR.UD()
@@ -62,7 +64,7 @@ func (q *qp) PostSend(wrs []driver.SendWR, signalLast bool) error {
 	if signalLast {
 		wqe.WR.SendFlags |= sendSignaled
 	}
-	return q.ring()
+	return q.ring(packets)
 }
 
 func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
@@ -74,11 +76,17 @@ func (q *qp) PostBind(bind driver.Bind) error {
 	*wqe.WR.MW() = abi.RxeSendWRMW{
 		Addr: bind.Addr, Length: bind.Len, MRLkey: bind.LKey, MWRkey: bind.OldKey, Rkey: bind.NewKey, Access: bind.Access,
 	}
-	return q.ring()
+	return q.ring(0)
 }
 
-func (q *qp) ring() error {
+// Older kernels, such as 6.1, build and send a post's packets inside the doorbell's call.
+const usualMTU, fewPackets = 1024, 128
+
+func (q *qp) ring(packets uint64) error {
 	q.send.produced()
+	if packets > fewPackets {
+		return q.doorbell.RunLong()
+	}
 	return q.doorbell.Run()
 }
 
