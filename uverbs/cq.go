@@ -20,7 +20,8 @@ type CQConfig struct {
 	// Depth is how many completions can wait to be polled. The default is 256.
 	// The sum of the depths of the queues that complete here is always enough.
 	// Less is allowed, but a CQ that overflows fails for good with [ErrOverrun],
-	// and so do its QPs. An error flushes every request, unsignalled ones too.
+	// and so do its QPs. An error flushes every request, unsignalled ones too, and
+	// with [QPConfig.ScatterToCQE] some of those take an entry even if they succeed.
 	Depth int
 	// SingleOwner leaves out all locking from the CQ and from the QPs and SRQs
 	// that use it, which must set it too. One goroutine at a time may then use

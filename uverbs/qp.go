@@ -79,8 +79,9 @@ type QPConfig struct {
 	// which spares it a write on the bus: a message, or the result of a read or an
 	// atomic, of up to 32 bytes, or 64 with [CQConfig.WideEntries]. Polling then copies
 	// it, so it is in place only once it has been polled, even for a later request with
-	// [Fence]. On every device, such a QP refuses with [ErrAccess] to fill memory that the
-	// CPU cannot write, such as a dma-buf, and its SRQ must have the option too.
+	// [Fence]. So short a read or atomic takes an entry of [CQConfig.Depth] even if it is
+	// [Unsignaled]. On every device, such a QP refuses with [ErrAccess] to fill memory that
+	// the CPU cannot write, such as a dma-buf, and its SRQ must have the option too.
 	ScatterToCQE bool
 	// SingleOwner must be as in the CQs and the SRQ. See [CQConfig.SingleOwner].
 	SingleOwner bool

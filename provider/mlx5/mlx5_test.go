@@ -12,6 +12,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/mmio"
 )
 
@@ -121,6 +122,41 @@ func TestScatteredPayloadStaysInItsReceive(t *testing.T) {
 	var wcs [1]driver.Completion
 	if n := c.Poll(wcs[:]); n != 1 || wcs[0].Status != driver.StatusLocalLength || string(memory) != "too "+strings.Repeat("\x00", 12) {
 		t.Errorf("polled %d: %+v, with %q in memory", n, wcs[0], memory)
+	}
+	// The adapter has not failed the QP, so it must hear of that, once.
+	commands := 0
+	for range 2 {
+		_, _ = q.Modify(driver.Change{Move: driver.Move{From: driver.StateError, To: driver.StateError}},
+			func(kernel.DriverData) (driver.Reply, error) { commands++; return driver.Reply{}, nil })
+	}
+	if commands != 1 {
+		t.Errorf("%d commands went to the kernel, want 1", commands)
+	}
+}
+
+// The model declines to do so, as libmlx5 would look in the wrong place.
+func TestResultsScatteredToWideEntries(t *testing.T) {
+	const opOwnAt = 63
+	for _, test := range []struct {
+		op       driver.Opcode
+		length   int
+		where    trailer
+		startsAt int
+	}{
+		{driver.OpRead, 64, scatteredBefore, 0},
+		{driver.OpRead, 32, scatteredWithin, cqeSize},
+		{driver.OpFetchAdd, 8, scatteredWithin, cqeSize},
+	} {
+		q, c := testQP(t, driver.RC), testCQ(1)
+		c.scatterers.addQP(q, driver.QPConfig{})
+		memory, result := abi.Aligned(test.length+1, 8), strings.Repeat("fetched!", test.length/8)
+		_ = q.PostSend([]driver.SendWR{{Op: test.op, Local: driver.Slice{Addr: abi.Address(memory), Len: uint64(test.length), Region: &driver.Region{}}}}, false)
+		copy(c.memory.ring[test.startsAt:], result)
+		c.memory.ring[cqeSize+opOwnAt] = byte(kindSend)<<4 | byte(test.where)
+		var wcs [1]driver.Completion
+		if n := c.Poll(wcs[:]); n != 1 || wcs[0].Status != driver.StatusSuccess || string(memory) != result+"\x00" {
+			t.Errorf("%+v: polled %d: %+v, with %q in memory", test, n, wcs[0], memory)
+		}
 	}
 }
 

@@ -3,6 +3,7 @@ package mlx5
 import (
 	"cmp"
 	"math/bits"
+	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
@@ -21,6 +22,8 @@ type qp struct {
 	index  driver.Index
 	// negotiates says that the QP takes part in enhanced connection establishment.
 	negotiates bool
+	// refused is for the QP's scatterer.
+	refused atomic.Bool
 }
 
 type recvRing struct {
@@ -150,7 +153,8 @@ const (
 
 func (q *qp) Modify(change driver.Change, modify driver.Command) (taken uint32, err error) {
 	// The adapter watches the record of a failed QP, so late receives need no help.
-	if change.Move == (driver.Move{From: driver.StateError, To: driver.StateError}) {
+	refused := q.refused.Swap(false)
+	if change.Move == (driver.Move{From: driver.StateError, To: driver.StateError}) && !refused {
 		return 0, nil
 	}
 	var data kernel.DriverData

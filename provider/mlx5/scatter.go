@@ -31,6 +31,8 @@ type scatterer struct {
 	send, recv []segment
 	// stride is that of a receive's entry, and skip how many segments precede its list.
 	stride, skip uint32
+	// refused says that a receive has failed here, and the adapter is yet to be told.
+	refused *atomic.Bool
 }
 
 // scatterLimit is half a CQE (configure_requester_scat_cqe in hw/mlx5/qp.c).
@@ -51,7 +53,7 @@ func (s *scatterers) addQP(q *qp, config driver.QPConfig) {
 	if config.SRQ != 0 {
 		recv, skip = s.srqs.At(config.SRQ-driver.FirstSRQ), 1
 	}
-	s.qps.Set(config.Index, &scatterer{send: q.send.segments, recv: recv.segments, stride: recv.stride, skip: skip})
+	s.qps.Set(config.Index, &scatterer{send: q.send.segments, recv: recv.segments, stride: recv.stride, skip: skip, refused: &q.refused})
 }
 
 func (s *scatterers) addRegion(key uint32, shift uint64) {
@@ -119,6 +121,7 @@ func (c *cq) deliver(index uint32, t trailer) driver.Status {
 		payload = payload[copy(room, payload):]
 	}
 	if len(payload) != 0 && t.kind() != kindSend {
+		q.refused.Store(true)
 		return driver.StatusLocalLength
 	}
 	return driver.StatusSuccess

@@ -86,13 +86,20 @@ func (r *sendRing) post(wrs []driver.SendWR, signalLast, lone bool) error {
 // fetches has the operations whose result may be scattered to their CQE.
 var fetches = driver.OperationsOf(driver.OpRead, driver.OpCompareSwap, driver.OpFetchAdd)
 
-// flagsOf makes sure that such a result has a CQE to go to, which uverbs hides. It
-// costs nothing, since the CQE takes the place of the result's own write.
+// flagsOf makes sure that such a result has a CQE to go to, which uverbs hides. On
+// the bus, the CQE takes the place of the result's own write.
 func (r *sendRing) flagsOf(wr *driver.SendWR) driver.SendFlags {
-	if r.scatterLimit != 0 && wr.Local.Len <= r.scatterLimit && fetches.Has(wr.Op) {
-		return wr.Flags &^ driver.Unsignaled
+	if r.scatterLimit == 0 || !fetches.Has(wr.Op) {
+		return wr.Flags
 	}
-	return wr.Flags
+	length := wr.Local.Len
+	for i := range wr.SGL {
+		length += wr.SGL[i].Len
+	}
+	if length > r.scatterLimit {
+		return wr.Flags
+	}
+	return wr.Flags &^ driver.Unsignaled
 }
 
 // encodeHeader writes what comes between the control segment and the data. It

@@ -271,6 +271,17 @@ func TestScatterUnsignaledReads(t *testing.T) {
 			l.reading(t, l.b.MR, s, every).check(t)
 		}
 	}
+	t.Run("long ones take no entry", func(t *testing.T) {
+		l := scatterLink(t, rdmatest.Open(t), uverbs.RC, uverbs.CQConfig{Depth: 7})
+		room, remote := l.b.MR.Slice(0, 33), l.a.MR.Remote()
+		for _, wr := range []uverbs.SendWR{{Local: room}, {SGL: []uverbs.Slice{room.Slice(0, 8), room.Slice(8, 33)}}} {
+			wr.Op, wr.Flags, wr.Remote = uverbs.OpRead, uverbs.Unsignaled, remote
+			wrs := slices.Repeat([]uverbs.SendWR{wr}, 24)
+			wrs[len(wrs)-1].Flags = 0
+			l.b.Send(t, wrs...)
+			expect(t, l.b, done(0, uverbs.OpRead, 33))
+		}
+	})
 	t.Run("drained", func(t *testing.T) {
 		const size, reads = 32, 100
 		want, _ := l.fill()
