@@ -182,7 +182,20 @@ func (t target) open(devices []found, options OpenOptions) (*Device, error) {
 		}
 		discard(d)
 	}
+	// As in openBest, a missing node is the last reason to give.
+	slices.SortStableFunc(unsearched, func(a, b error) int {
+		return merit(errors.Is(a, errNotPassedIn)) - merit(errors.Is(b, errNotPassedIn))
+	})
+	if len(unsearched) == len(devices) && t.isPlausible() {
+		return nil, unsearched[0]
+	}
 	return nil, &Error{Op: "open", Device: t.text, Err: t.notFound(devices, unsearched)}
+}
+
+// isPlausible reports whether some device could have the target. Only InfiniBand
+// has GIDs without an interface.
+func (t target) isPlausible() bool {
+	return t.ifi.Flags&net.FlagLoopback == 0 && (t.ifi.Index != 0 || !t.gid.Addr().Is4())
 }
 
 func (t target) notFound(devices []found, unsearched []error) error {
@@ -198,9 +211,9 @@ func (t target) notFound(devices []found, unsearched []error) error {
 	default:
 		why = "has this address as a GID on interface " + printable(t.ifi.Name)
 	}
-	why += "; there is " + deviceNames(devices)
+	err := fmt.Errorf("%w %s; there is %s", ErrNoDevice, why, deviceNames(devices))
 	if len(unsearched) > 0 {
-		why += fmt.Sprintf(", of which %d could not be searched (%v)", len(unsearched), unsearched[0])
+		err = fmt.Errorf("%w, of which %d could not be searched (%w)", err, len(unsearched), unsearched[0])
 	}
-	return fmt.Errorf("%w %s%s", ErrNoDevice, why, exclusiveHint())
+	return fmt.Errorf("%w%s", err, exclusiveHint())
 }

@@ -1,8 +1,11 @@
 package container
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 	"net"
+	"os"
 	"slices"
 	"syscall"
 	"testing"
@@ -145,6 +148,27 @@ func TestOpenByAddressOrInterface(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestOpenAboveADeviceThatDoesNotOpen(t *testing.T) {
+	testenv.Guest(t)
+	if inside() {
+		nodes := rdmatest.Must(os.ReadDir(nodeDir))(t)
+		for _, name := range []string{"spare.7", podAddress} {
+			err := errorOf(uverbs.Open(name))
+			refused(t, err, fs.ErrPermission, "read and write access")
+			if errors.Is(err, uverbs.ErrNoDevice) != (len(nodes) > 1) {
+				t.Errorf("with the nodes %v, %s gave %v", nodes, name, err)
+			}
+		}
+		refused(t, errorOf(uverbs.Open("lo")), uverbs.ErrNoDevice, "loopback")
+		return
+	}
+	other, forbidden := node{host: rdmatest.Open(t).Info().Node}, node{host: addSpare(t).Node, mode: 0o600}
+	shell(t, "modprobe 8021q; ip link add link spare name spare.7 up type vlan id 7; ip address add "+podAddress+"/24 dev spare.7")
+	withNodes(other, forbidden).rerun(t)
+	withNodes(forbidden).rerun(t)
+	withNodes(forbidden).run(t, "goverbs", "doctor", "-d", "spare.7").fails(t, "chmod a+rw "+forbidden.host)
 }
 
 // addBare adds a Soft-RoCE device on an interface that is up and has no address.
