@@ -47,9 +47,10 @@ func (d *Device) GIDs(port int) (table []GIDEntry, err error) {
 
 // SourceGID returns the entry that a port would use to reach peer, or to present
 // to peers if that is zero. It prefers an address of a running interface, then RoCE
-// v2, then an address of the peer's scope or a routable one, then the one closest
-// to the peer's, then IPv4. On RoCE it considers only addresses in the calling
-// thread's network namespace, and keeps to the address or interface given to [Open].
+// v2, then an address of the peer's scope or a routable one, then one that is not
+// deprecated, then the one closest to the peer's, then IPv4. On RoCE it considers
+// only addresses in the calling thread's network namespace, and keeps to the
+// address or interface given to [Open].
 func (d *Device) SourceGID(port int, peer GID) (entry GIDEntry, err error) {
 	err = d.control("choose GID", func() (err error) {
 		entry, err = d.findGID(port, GIDEntry{}, peer)
@@ -135,6 +136,10 @@ func chooseGID(table []GIDEntry, want GIDEntry, peer GID, judge judge) (GIDEntry
 	}
 	highest := foreign
 	for _, e := range candidates {
+		// The right scope counts for more than deprecation (RFC 6724, section 5).
+		if highest == deprecated && (e.Type != best.Type || e.hasScopeOf(peer) != best.hasScopeOf(peer)) {
+			break
+		}
 		s, err := judge(e)
 		if err != nil || s == live {
 			return e, err
@@ -169,13 +174,11 @@ func (e GIDEntry) merits(peer GID) []int {
 	for i := 0; !peer.IsZero() && i < len(peer) && shared == 8*i; i++ {
 		shared += bits.LeadingZeros8(e.GID[i] ^ peer[i])
 	}
-	addr := e.GID.Addr()
-	return []int{
-		merit(e.Type == GIDTypeRoCEv2),
-		merit(addr.IsLinkLocalUnicast() == peer.Addr().IsLinkLocalUnicast()),
-		shared,
-		merit(addr.Is4()),
-	}
+	return []int{merit(e.Type == GIDTypeRoCEv2), merit(e.hasScopeOf(peer)), shared, merit(e.GID.Addr().Is4())}
+}
+
+func (e GIDEntry) hasScopeOf(peer GID) bool {
+	return e.GID.Addr().IsLinkLocalUnicast() == peer.Addr().IsLinkLocalUnicast()
 }
 
 func merit(has bool) int {

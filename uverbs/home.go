@@ -85,6 +85,8 @@ const (
 	noSource
 	onlyMAC
 	onLink
+	// expiring is routable, but from a deprecated address.
+	expiring
 	routable
 )
 
@@ -102,6 +104,8 @@ func (d *Device) reach(port Port) reach {
 		return onlyMAC
 	case s == dormant, source.Type != GIDTypeIB && source.GID.Addr().IsLinkLocalUnicast():
 		return onLink
+	case s == deprecated:
+		return expiring
 	}
 	return routable
 }

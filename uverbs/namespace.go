@@ -19,8 +19,10 @@ const (
 	// fromMAC is an interface's default GID where that is not also one of its IP
 	// addresses, so that no peer can look it up.
 	fromMAC
-	// dormant is an address that is deprecated, or whose interface is down or has no carrier.
+	// dormant is an address whose interface is down or has no carrier.
 	dormant
+	// deprecated is an address that works, but whose preferred lifetime is over.
+	deprecated
 	// live is any other address.
 	live
 )
@@ -41,10 +43,12 @@ func (e GIDEntry) standing() (standing, error) {
 	}
 	i := slices.IndexFunc(addrs, func(a netif.Address) bool { return a.Interface == ifi.Index })
 	switch {
-	case i >= 0 && ifi.Flags&net.FlagRunning != 0 && !addrs[i].Deprecated:
-		return live, nil
-	case i >= 0:
+	case i >= 0 && ifi.Flags&net.FlagRunning == 0:
 		return dormant, nil
+	case i >= 0 && addrs[i].Deprecated:
+		return deprecated, nil
+	case i >= 0:
+		return live, nil
 	case e.isDefaultOf(ifi):
 		return fromMAC, nil
 	}

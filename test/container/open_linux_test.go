@@ -194,15 +194,17 @@ func TestOpenPrefersAnAddress(t *testing.T) {
 	defer shell(t, "mv /dev/hidden "+own.Node)
 	addBare(t, "one", "first")
 	addBare(t, "two", "second")
-	for _, step := range []struct{ address, ifi, device string }{
+	for _, step := range []struct{ address, where, device string }{
 		{"", "", "first"},
 		{"fe80::2", "two", "second"},
 		{"169.254.0.1", "one", "first"},
+		{"fd00:7::3", "two preferred_lft 0", "second"},
+		{"fd00:7::1", "one preferred_lft 0", "first"},
 		{"fd00:7::2", "two", "second"},
 		{"198.51.100.1", "one", "first"},
 	} {
 		if step.address != "" {
-			shell(t, "ip address add "+step.address+" dev "+step.ifi)
+			shell(t, "ip address add "+step.address+" dev "+step.where)
 			awaitGID(t, openAs(t, step.device), step.address)
 		}
 		if got := openAs(t, "").Name(); got != step.device {
@@ -211,8 +213,8 @@ func TestOpenPrefersAnAddress(t *testing.T) {
 	}
 }
 
-// The source is never a GID that nothing answers for, a deprecated address, or one
-// whose interface is down, while there is another.
+// The source is never a GID that nothing answers for, or an address whose interface
+// is down, while there is another. A deprecated one yields only to its own scope.
 func TestSourceIsOneThatPeersCanReach(t *testing.T) {
 	needSoftRoCE(t)
 	addBare(t, "one", "first")
@@ -220,7 +222,7 @@ func TestSourceIsOneThatPeersCanReach(t *testing.T) {
 	for _, step := range []struct{ script, added, want string }{
 		// The GID that comes from the MAC address is before it, and nothing answers for that.
 		{"ip address add fe80::1/64 dev one", "fe80::1", "fe80::1"},
-		{"ip address add fd00:7::1/64 dev one preferred_lft 0", "fd00:7::1", "fe80::1"},
+		{"ip address add fd00:7::1/64 dev one preferred_lft 0", "fd00:7::1", "fd00:7::1"},
 		{"ip address add fd00:7::2/64 dev one", "fd00:7::2", "fd00:7::2"},
 		{"ip link add link one name mac type macvlan; ip address add 198.51.100.1/24 dev mac", "198.51.100.1", "fd00:7::2"},
 	} {

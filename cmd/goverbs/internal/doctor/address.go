@@ -65,11 +65,14 @@ func (p *portExam) linkLocalSource(holder *netdev) verdict {
 		}
 	}
 	ips, err := holder.addresses()
-	switch {
+	named, _ := uverbs.ParseGID(p.only) // Anything but an address gives zero.
+	switch hasRoutable := slices.ContainsFunc(ips, netip.Addr.IsGlobalUnicast); {
 	case err == nil && !slices.Contains(ips, p.source.GID.Addr()):
 		return noAddress(holder)
-	case slices.ContainsFunc(ips, netip.Addr.IsGlobalUnicast):
-		return okf("index %v", p.source) // It is the one that -d asked for.
+	case hasRoutable && named == p.source.GID:
+		return okf("index %v", p.source)
+	case hasRoutable:
+		return warningf("the source is link-local, because the port has no usable GID for the routable address of interface %s; its table may be full", holder.Name)
 	}
 	return warningf("the only addresses are link-local, so peers that use IPv4 or a router are out of reach").fixedBy(addAddress(holder))
 }

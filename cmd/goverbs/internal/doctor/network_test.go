@@ -87,6 +87,14 @@ func TestInterfacesAboveThePort(t *testing.T) {
 	wantFix(t, await(t, "mac", checkGID, statusProblem, "hears peers only there"), "rdma link delete spare\nrdma link add spare type rxe netdev mac")
 }
 
+func TestDeprecatedAddress(t *testing.T) {
+	build(t, `link add wire group 7 up type dummy
+		address add fe80::1/64 dev wire
+		address add fd00:7::1/64 dev wire preferred_lft 0`)
+	await(t, "spare", checkGID, statusOK, "fd00:7::1")
+	await(t, "fe80::1%wire", checkGID, statusOK, "fe80::1")
+}
+
 func eventuallyOpens(t *testing.T, name string) {
 	t.Helper()
 	for ctx := rdmatest.Context(t); ; time.Sleep(10 * time.Millisecond) {
