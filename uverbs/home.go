@@ -1,6 +1,13 @@
 package uverbs
 
-import "slices"
+import (
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/netif"
+)
 
 // home is the port and the source address that a Device uses unless told
 // otherwise. Open sets it from what it was asked for. Zero has no preference.
@@ -84,6 +91,9 @@ const (
 	portDown reach = iota
 	noSource
 	onlyMAC
+	// These are onLink and routable for a source on which the device hears only itself.
+	deafOnLink
+	deafRoutable
 	onLink
 	// expiring is routable, but from a deprecated address.
 	expiring
@@ -99,15 +109,49 @@ func (d *Device) reach(port Port) reach {
 		return noSource
 	}
 	s, err := d.localGIDs.recall(source)
-	switch {
-	case err != nil, s == fromMAC:
+	if err != nil || s == fromMAC {
 		return onlyMAC
-	case s == dormant, source.Type != GIDTypeIB && source.GID.Addr().IsLinkLocalUnicast():
+	}
+	near := s == dormant || source.Type != GIDTypeIB && source.GID.Addr().IsLinkLocalUnicast()
+	switch deaf := d.isDeafOn(source); {
+	case deaf && near:
+		return deafOnLink
+	case deaf:
+		return deafRoutable
+	case near:
 		return onLink
 	case s == deprecated:
 		return expiring
 	}
 	return routable
+}
+
+// isDeafOn reports whether the device drops what peers send to a source. Soft-RoCE has
+// the GIDs of every interface above its own, but receives only on its own and on
+// VLANs of that (sw/rxe/rxe_net.c). Without this namespace's sysfs, the answer is no.
+func (d *Device) isDeafOn(source GIDEntry) bool {
+	if d.info.Driver != abi.RDMA_DRIVER_RXE {
+		return false
+	}
+	own := systemSysfs.attribute(deviceClass, d.currentName(), "parent")
+	ifi, err := netif.ByIndex(source.Interface)
+	return own != "" && err == nil && systemSysfs.attribute(interfaceClass, ifi.Name, "ifindex") == strconv.Itoa(ifi.Index) &&
+		systemSysfs.underVLANs(ifi.Name) != own
+}
+
+const interfaceClass = "class/net"
+
+// underVLANs returns the name of the interface that carries a VLAN, or else netdev.
+func (s sysfs) underVLANs(netdev string) string {
+	if !slices.Contains(strings.Fields(s.attribute(interfaceClass, netdev, "uevent")), "DEVTYPE=vlan") {
+		return netdev
+	}
+	for _, entry := range s.list(interfaceClass, netdev) {
+		if lower, isLower := strings.CutPrefix(entry, "lower_"); isLower {
+			return s.underVLANs(lower)
+		}
+	}
+	return netdev
 }
 
 // settleOnBestPort makes a port the home if it reaches further than the first

@@ -271,6 +271,33 @@ func TestOpenOnABond(t *testing.T) {
 	}
 }
 
+// The device on a bond's member has the same GIDs, but would never receive.
+func TestOpenPrefersSoftRoCEOnTheBond(t *testing.T) {
+	needSoftRoCE(t)
+	own := rdmatest.Open(t).Info()
+	shell(t, "mv "+own.Node+" /dev/hidden")
+	defer shell(t, "mv /dev/hidden "+own.Node)
+	addBare(t, "one", "lower")
+	shell(t, `modprobe bonding max_bonds=0; modprobe 8021q; ip -batch - <<-END
+			link add bond up type bond mode active-backup
+			link set one down
+			link set one master bond
+			link add link bond name bond.7 up type vlan id 7
+		END
+		rdma link add upper type rxe netdev bond`)
+	t.Cleanup(func() { shell(t, "rdma link delete upper; ip link delete bond") })
+	for _, c := range []struct{ ifi, address string }{{"bond.7", "fd00:7::1"}, {"bond", "198.51.100.1"}} {
+		shell(t, "ip address add "+c.address+" dev "+c.ifi)
+		awaitGID(t, openAs(t, "lower"), c.address)
+		awaitGID(t, openAs(t, "upper"), c.address)
+		for _, name := range []string{"", c.ifi, c.address} {
+			if got := openAs(t, name).Name(); got != "upper" {
+				t.Errorf("with an address on %s, %q gave %s", c.ifi, name, got)
+			}
+		}
+	}
+}
+
 func TestOpenChoosesThePort(t *testing.T) {
 	testenv.Guest(t)
 	named := rdmatest.Open(t)

@@ -13,7 +13,7 @@ import (
 )
 
 // sourceGID finds and judges the GID that programs get by default.
-func (p *portExam) sourceGID(context.Context) verdict {
+func (p *portExam) sourceGID(ctx context.Context) verdict {
 	var err error
 	p.source, err = p.dev.SourceGID(p.port.Number, uverbs.GID{})
 	switch ethernet := p.port.LinkLayer == uverbs.Ethernet; {
@@ -30,9 +30,7 @@ func (p *portExam) sourceGID(context.Context) verdict {
 	case holder == nil:
 		return noAddress(p.netdevs.top(p.own))
 	case p.cannotReceiveOn(holder):
-		base := p.softRoCEBase(holder)
-		return problemf("the address is on interface %s, but Soft-RoCE on %s hears peers only there and on its VLANs", holder.Name, p.own.Name).
-			fixedBy(remake(p.dev.Name(), base)...)
+		return p.deafOn(ctx, holder)
 	case holder.Flags&net.FlagRunning == 0:
 		return notRunning(holder)
 	case p.source.GID.Addr().IsLinkLocalUnicast():
@@ -44,6 +42,15 @@ func (p *portExam) sourceGID(context.Context) verdict {
 func (p *portExam) cannotReceiveOn(holder *netdev) bool {
 	// Without sysfs, a VLAN cannot be told from the rest.
 	return isSoftRoCE(p.dev.Info()) && p.own != nil && holder.dir() != "" && p.netdevs.underVLANs(holder) != p.own
+}
+
+func (p *portExam) deafOn(ctx context.Context, holder *netdev) verdict {
+	why := fmt.Sprintf("the address is on interface %s, but Soft-RoCE on %s hears peers only there and on its VLANs", holder.Name, p.own.Name)
+	base := p.softRoCEBase(holder)
+	if other := p.softRoCEOn(ctx, base); other != "" && other != p.dev.Name() {
+		return problemf("%s; use %s, which is Soft-RoCE on interface %s", why, other, base.Name)
+	}
+	return problemf("%s", why).fixedBy(remake(p.dev.Name(), base)...)
 }
 
 func noAddress(n *netdev) verdict {

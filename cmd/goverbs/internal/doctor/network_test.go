@@ -41,7 +41,9 @@ func TestBond(t *testing.T) {
 	// Soft-RoCE drops what arrives on a bond above its interface.
 	fix := await(t, "wire", checkGID, statusProblem, "hears peers only there")
 	wantFix(t, fix, "rdma link delete spare\nrdma link add spare type rxe netdev bond")
-	shell(t, fix)
+	shell(t, "rdma link add upper type rxe netdev bond")
+	wantFix(t, await(t, "spare", checkGID, statusProblem, "use upper, which is Soft-RoCE on interface bond"), "")
+	shell(t, "rdma link delete upper\n"+fix)
 	fix = await(t, "spare", checkGID, statusProblem, "interface bond has no IP address")
 	cure(t, "bond", strings.Replace(fix, "ADDRESS/PREFIX", "198.51.100.1/24", 1))
 }

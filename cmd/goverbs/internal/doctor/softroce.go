@@ -38,6 +38,17 @@ func remake(device string, n *netdev) []string {
 	return []string{"rdma link delete " + quote(device), addLink(device, n.Name)}
 }
 
+// softRoCEOn returns the name of the Soft-RoCE device that is made on n, or "".
+// The kernel allows only one.
+func (e *exam) softRoCEOn(ctx context.Context, n *netdev) string {
+	for _, info := range e.devices {
+		if isSoftRoCE(info) && e.portNetdev(ctx, info, 1) == n {
+			return info.Name
+		}
+	}
+	return ""
+}
+
 // standIn is the verdict on a device that has no provider.
 func (e *exam) standIn(ctx context.Context, info uverbs.DeviceInfo) verdict {
 	lack := fmt.Sprintf("goverbs has no provider for %v", info.Driver)
@@ -46,10 +57,8 @@ func (e *exam) standIn(ctx context.Context, info uverbs.DeviceInfo) verdict {
 		return problemf("%s; Soft-RoCE can stand in on Ethernet", lack).fixedBy(e.addSoftRoCE(e.netdevs.likely())...)
 	}
 	base := e.softRoCEBase(own)
-	for _, other := range e.devices {
-		if other != info && isSoftRoCE(other) && e.portNetdev(ctx, other, 1) == base {
-			return problemf("%s; use %s, which is Soft-RoCE on interface %s", lack, other.Name, base.Name)
-		}
+	if other := e.softRoCEOn(ctx, base); other != "" && other != info.Name {
+		return problemf("%s; use %s, which is Soft-RoCE on interface %s", lack, other, base.Name)
 	}
 	return problemf("%s; Soft-RoCE can stand in on interface %s", lack, base.Name).fixedBy(e.addSoftRoCE(own)...)
 }
