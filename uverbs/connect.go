@@ -69,7 +69,7 @@ func (qp *QP) Endpoint() (endpoint Endpoint, err error) {
 			return err
 		}
 		endpoint = Endpoint{
-			QP: qp.number, PSN: qp.psn, Type: c.Type, MTU: port.mtuFrom(qp.presented), LID: port.LID,
+			QP: qp.number, PSN: qp.psn, Type: c.Type, MTU: d.mtuFrom(port, qp.presented), LID: port.LID,
 			GID: qp.presented.GID, GIDType: qp.presented.Type, GRHRequired: port.GRHRequired,
 		}
 		if qp.transport.Takes(kernel.AttrResponderDepth) {
@@ -159,7 +159,7 @@ func (qp *QP) planConnection(peer Endpoint, o ConnectOptions) (rtr, rts QPChange
 	ours := port.MTU
 	// If there is no source, the move will say why.
 	if source, err := d.findGIDCheaply(port.Number, path.Source, path.GID); err == nil {
-		ours = port.mtuFrom(source)
+		ours = d.mtuFrom(port, source)
 	}
 	mtu := min(ours, cmp.Or(peer.MTU, ours))
 	if o.MTU > mtu {

@@ -119,16 +119,20 @@ func (p Port) active() bool { return p.State == PortActive }
 
 // mtuFrom returns the MTU for packets from an address. That may belong to a VLAN or
 // a macvlan which carries less than the port, and the kernel does not check.
-func (p Port) mtuFrom(source GIDEntry) MTU {
+func (d *Device) mtuFrom(p Port, source GIDEntry) MTU {
 	// The longest: IPv6, UDP, a write with immediate, and the checksum.
 	const headers = 40 + 8 + 32 + 4
 	if source.Interface == 0 {
 		return p.MTU
 	}
-	// An interface of another namespace is unknown here.
-	ifi, err := netif.ByIndex(source.Interface)
+	// Here, the index of another namespace's interface may be an unrelated one's.
+	s, err := d.localGIDs.recall(source)
+	if err == nil && s == foreign {
+		return p.MTU
+	}
+	limit, err := netif.MTU(source.Interface)
 	mtu := p.MTU
-	for err == nil && mtu > minMTU && int(mtu)+headers > ifi.MTU {
+	for err == nil && mtu > minMTU && int(mtu)+headers > limit {
 		mtu /= 2
 	}
 	return mtu

@@ -54,6 +54,23 @@ func listWithoutNetlink() (interfaces []net.Interface, err error) {
 	return interfaces, err
 }
 
+// MTU returns that of the interface with the given index, without listing the others.
+func MTU(index int) (mtu int, err error) {
+	err = withSocket(func(s socket) error {
+		var request unix.Ifreq
+		request.SetUint32(uint32(index))
+		// The first answer, the name, is the second's question.
+		for _, command := range []uint{unix.SIOCGIFNAME, unix.SIOCGIFMTU} {
+			if err := unix.IoctlIfreq(int(s), command, &request); err != nil {
+				return os.NewSyscallError("ioctl", err)
+			}
+		}
+		mtu = int(request.Uint32())
+		return nil
+	})
+	return mtu, err
+}
+
 var flags = map[uint16]net.Flags{
 	unix.IFF_UP: net.FlagUp, unix.IFF_BROADCAST: net.FlagBroadcast, unix.IFF_LOOPBACK: net.FlagLoopback,
 	unix.IFF_POINTOPOINT: net.FlagPointToPoint, unix.IFF_MULTICAST: net.FlagMulticast, unix.IFF_RUNNING: net.FlagRunning,

@@ -84,7 +84,7 @@ func TestNetworkWithoutTheInterface(t *testing.T) {
 		c.network = newNetwork(t, "bridged")
 		shell(t, fmt.Sprintf(`modprobe dummy numdummies=0
 			ip -n bridged -batch - <<-END
-				link add eth0 index %d up type dummy
+				link add eth0 index %d up mtu 600 type dummy
 				address add %s/24 dev eth0
 				route add %v dev eth0
 			END`, hostGID(t, rdmatest.Open(t)).Interface, bridgedAddress, testenv.Addr(t)))
@@ -106,6 +106,11 @@ func TestNetworkWithoutTheInterface(t *testing.T) {
 		for _, source := range []uverbs.GIDEntry{host, {GID: host.GID}} {
 			a, b := rdmatest.NewPair(t, dev, uverbs.QPConfig{Type: uverbs.RC, Source: source})
 			write(t, a, b)
+			// The narrow interface here shares only its index with the host's.
+			want := rdmatest.Must(dev.Port(1))(t).MTU
+			if offered, used := rdmatest.Must(a.QP.Endpoint())(t).MTU, rdmatest.Must(a.QP.Query())(t).MTU; offered != want || used != want {
+				t.Errorf("offered an MTU of %d and used %d, want %d", offered, used, want)
+			}
 		}
 	})
 }

@@ -100,6 +100,9 @@ func TestInterfacesWithoutNetlink(t *testing.T) {
 		t.Error(diff)
 	}
 	spare, rest := indexOf(t, "spare"), indexOf(t, "rest")
+	if mtu := rdmatest.Must(filtered(syscall.EAFNOSUPPORT, func() (int, error) { return netif.MTU(rest) }))(t); mtu != 1400 {
+		t.Errorf("the MTU is %d, want 1400", mtu)
+	}
 	for address, holders := range map[string][]int{
 		"198.51.100.1": {rest}, "198.51.100.2": {spare}, "198.51.100.3": nil, "198.51.100.120": {spare},
 		"fd00:7::1": {spare}, "fe80::1": {spare, rest},
