@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/ucma"
@@ -28,8 +29,12 @@ func newID(space cmid.PortSpace) (cmid.ID, error) {
 	return id, err
 }
 
-// loadModule asks for the node's number, which makes the kernel load rdma_ucm.
+// loadModule asks for the node's number, which makes the kernel load rdma_ucm. That
+// takes netlink, which may be forbidden, so it first looks whether there is any need.
 func loadModule() error {
+	if _, err := os.Stat("/sys/class/misc/rdma_cm"); err == nil {
+		return nil
+	}
 	conn, err := netlink.Dial()
 	if err != nil {
 		return err

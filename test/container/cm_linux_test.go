@@ -98,7 +98,10 @@ func TestConnectionsWithoutTheirNode(t *testing.T) {
 	testenv.Guest(t)
 	addr := testenv.Addr(t)
 	if !inside() {
-		withNodes(node{host: rdmatest.Open(t).Info().Node}).rerun(t)
+		for _, c := range []container{{}, asService(t)} {
+			c.nodes = []node{{host: rdmatest.Open(t).Info().Node}}
+			c.rerun(t)
+		}
 		return
 	}
 	for _, err := range append(dials(t, addr), listens(addr)...) {
