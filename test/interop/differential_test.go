@@ -48,9 +48,21 @@ var intended = []difference{
 		},
 	},
 	{
-		reason: "An SRQ is half the size: libmlx5 adds a wait queue, for entries that met a page fault.",
+		reason: "An SRQ can be half the size: libmlx5 adds a wait queue, for entries that met a page fault.",
 		undo: func(ours, theirs *record.Record) bool {
 			return adopt(ours, theirs, "log_wq_sz", func(ours, theirs uint64) bool { return ours+1 == theirs })
+		},
+	},
+	{
+		reason: "An SRQ goes round all its slots in ascending order, which adapters prefetch; libmlx5 reuses them as they complete.",
+		only:   func(s scenario) bool { return strings.HasPrefix(s.name, "mix with SRQ") },
+		undo: func(ours, theirs *record.Record) bool {
+			const nextAt, slots = 3, 16 // the low byte of next_wqe_index, in mlx5_wqe_srq_next_seg
+			if ours.Kind != record.Receive || uint64(ours.Bytes[nextAt]) != (ours.Value("slot")+1)%slots {
+				return false
+			}
+			ours.Bytes[nextAt] = theirs.Bytes[nextAt]
+			return adopt(ours, theirs, "slot", func(_, _ uint64) bool { return true })
 		},
 	},
 	{
@@ -124,7 +136,7 @@ func scenarios() (all []scenario) {
 		for _, size := range []struct {
 			depth, sges, inline int
 			srq, other          bool
-		}{{1, 1, 1, false, false}, {128, 2, 64, false, true}, {100, 5, 400, true, false}, {15, 1, 28, true, true}} {
+		}{{1, 1, 1, false, false}, {128, 2, 64, false, true}, {80, 5, 400, true, false}, {15, 1, 28, true, true}} {
 			c, via := plain(transport), route{}
 			c.qp.SendDepth, c.qp.RecvDepth, c.cq.Depth = 2*size.depth+2, size.depth, 3*size.depth
 			c.qp.SendSGEs, c.qp.RecvSGEs, c.qp.MaxInline, c.srq = size.sges, size.sges, size.inline, size.srq
