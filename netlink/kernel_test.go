@@ -236,8 +236,8 @@ func crowd(t testing.TB, n int) (numbers []netlink.QPN) {
 }
 
 func TestTenThousandQPs(t *testing.T) {
-	ctx, conn, device := dial(t)
 	want := crowd(t, 10_000)
+	ctx, conn, device := dial(t)
 	var got []netlink.QPN
 	for qp, err := range conn.QPs(ctx, device.Index) {
 		rdmatest.Check(t, err)
