@@ -98,7 +98,7 @@ var matrix = []row{
 	{kernel: "6.12", device: "rxe", cpus: 2, race: true, suites: []suite{
 		except(safety, "SpinningWait"), only(conformance, "RemoteIO"),
 		only(cm, "Close", "Closing", "Disconnect", "Interrupted", "NextSurvives", "SharedDevice", "OneRegion", "LookupsThatWait", "RxeAdded", "RemoteAccess"),
-		only(rdmanet, "MidStream", "HalfClose", "Closing", "BothEnds", "ReadDeadline", "WritesDoNot", "Listener", "Stalled", "SilentPeer", "CIsKilled", "DeviceRemoval"),
+		only(rdmanet, "BuffersAreUnlocked", "HalfClose", "Closing", "BothEnds", "ReadDeadline", "WritesDoNot", "Listener", "Stalled", "SilentPeer", "CIsKilled", "DeviceRemoval"),
 	}},
 	{kernel: "6.12", device: "mlx5", cpus: 2, race: true, suites: []suite{except(safety, "SpinningWait")}},
 
