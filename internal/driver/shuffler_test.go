@@ -154,6 +154,13 @@ func (n shufflerNode) Ioctl(message []byte) error {
 		ioctl.Output(c, abi.UVERBS_ATTR_CORE_OUT, abi.CreateAHResp{AHHandle: s.last})
 	case is(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_CREATE):
 		ioctl.Output(c, abi.UVERBS_ATTR_CREATE_QP_RESP_QP_NUM, s.last)
+	case is(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_DESTROY), is(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_DESTROY):
+		// Requests end here, before the provider closes the queue. A test posts to only one of each kind.
+		shared := c.Method().Object == abi.UVERBS_OBJECT_SRQ
+		s.held = slices.DeleteFunc(s.held, func(r request) bool {
+			index, _ := driver.SplitTicket(r.ID)
+			return (index >= driver.FirstSRQ) == shared
+		})
 	case is(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_MR_DESTROY), is(abi.UVERBS_OBJECT_AH, abi.UVERBS_METHOD_AH_DESTROY):
 		object := uint32(c.Object(abi.UVERBS_ATTR_DESTROY_MR_HANDLE))
 		if slices.ContainsFunc(s.held, func(r request) bool { return slices.Contains(r.objects, object) }) {
