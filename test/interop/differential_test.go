@@ -24,8 +24,6 @@ type difference struct {
 	reason string
 	// only picks the scenarios that may show it, if not all may.
 	only func(scenario) bool
-	// extra reports whether our record is one that libmlx5 leaves out before its own.
-	extra func(ours, theirs *record.Record) bool
 	// undo makes our record like libmlx5's in this one respect, and reports whether it had to.
 	undo func(ours, theirs *record.Record) bool
 }
@@ -64,11 +62,6 @@ var intended = []difference{
 			ours.Bytes[nextAt] = theirs.Bytes[nextAt]
 			return adopt(ours, theirs, "slot", func(_, _ uint64) bool { return true })
 		},
-	},
-	{
-		reason: "A QP on an SRQ always passes through the error state to reset, which gives back a receive that it has taken.",
-		only:   func(s scenario) bool { return s.config.srq },
-		extra:  func(ours, theirs *record.Record) bool { return ours.Name == "2ERR_QP" && theirs.Name == "2RST_QP" },
 	},
 	{
 		reason: "An unsignalled run longer than half the queue gets a hidden completion, so that the queue cannot jam.",
@@ -226,11 +219,6 @@ func (s scenario) compare(t *testing.T, ours, theirs transcript, seen map[string
 	allowed := slices.DeleteFunc(slices.Clone(intended), func(d difference) bool { return d.only != nil && !d.only(s) })
 	for i := range theirs.records {
 		their := &theirs.records[i]
-		for _, d := range allowed {
-			if d.extra != nil && i < len(ours.records) && d.extra(&ours.records[i], their) {
-				ours.records, seen[d.reason] = slices.Delete(ours.records, i, i+1), true
-			}
-		}
 		if i == len(ours.records) {
 			break
 		}
@@ -239,7 +227,7 @@ func (s scenario) compare(t *testing.T, ours, theirs transcript, seen map[string
 			t.Fatalf("record %d:\n   ours: %v\nlibmlx5: %v", i, our, their)
 		}
 		for _, d := range allowed {
-			if d.undo != nil && d.undo(our, their) {
+			if d.undo(our, their) {
 				seen[d.reason] = true
 			}
 		}
