@@ -214,6 +214,9 @@ func TestCatCannotDeliver(t *testing.T) {
 	server.expect(t, cli.ExitFailure, "goverbs cat: write rdma .*broken pipe\n$")
 }
 
+// The kernel may take a dying process's regions before its QP, and a write then names that.
+const peerDied = "reset by peer(: .*remote access error.*)?\n$"
+
 func TestCatPeerIsKilled(t *testing.T) {
 	input, feed := pipe(t)
 	rdmatest.Must(feed.WriteString("part"))(t)
@@ -221,7 +224,7 @@ func TestCatPeerIsKilled(t *testing.T) {
 	client := catRun{in: input}.start(t, address)
 	server.until(t, server.stdout.written.Load)
 	rdmatest.Check(t, client.cmd.Process.Kill())
-	match(t, server.expect(t, cli.ExitFailure, "goverbs cat: read rdma .*reset by peer\n$"), "^part$")
+	match(t, server.expect(t, cli.ExitFailure, "goverbs cat: read rdma .*"+peerDied), "^part$")
 }
 
 func TestCatInputFails(t *testing.T) {
@@ -247,7 +250,7 @@ func TestCatOutputIsClosed(t *testing.T) {
 	rdmatest.Check(t, from.Close())
 	server, address := catRun{in: silence(t), out: to}.listen(t)
 	client := catRun{in: bytes.NewReader(noise(overfull, 6))}.start(t, address)
-	client.expect(t, cli.ExitFailure, "reset by peer\n$")
+	client.expect(t, cli.ExitFailure, peerDied)
 	<-server.ended
 	match(t, server.cmd.ProcessState.String(), "^signal: broken pipe$")
 }
