@@ -11,15 +11,7 @@ var connectxDriver = &Driver{
 	Prefix: "mlx5_",
 	// Profile 0 spares the thousands of memory keys that the default makes in advance.
 	Modules: []control.Module{{Name: "mlx5_core", Options: "prof_sel=0"}, {Name: "mlx5_ib"}},
-	// QEMU's PCI proxy hangs if two of its threads enter it.
-	SingleThread: true,
-	Attach: func(m *Machine, adapters []control.Adapter) error {
-		var profiles []string
-		for _, a := range adapters {
-			profiles = append(profiles, a.Profile)
-		}
-		return connectx.Attach(m, profiles...)
-	},
+	Attach:  connectx.Attach,
 }
 
 // connectxDevices are the profiles backed by the ConnectX model.

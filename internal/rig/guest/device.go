@@ -11,6 +11,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/rig/guest/control"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/sim/pci"
 )
 
 // A Device is a profile: one kind of RDMA device that a guest can be given.
@@ -26,12 +27,10 @@ type Driver struct {
 	Prefix string
 	// Modules are loaded in order, each after those it depends on.
 	Modules []control.Module
-	// SingleThread makes one QEMU thread run all of the guest's CPUs.
-	SingleThread bool
 	// Attach, if set, adds the adapters to a machine that is about to start. It
 	// is called once, with all the guest's adapters of this driver. The kernel
 	// numbers them in the order in which they are added.
-	Attach func(m *Machine, adapters []control.Adapter) error
+	Attach func(bus *pci.Bus, profiles ...string) error
 }
 
 var rxeDriver = &Driver{
@@ -111,27 +110,30 @@ func (hw hardware) modules() []control.Module {
 	return modules
 }
 
-func (hw hardware) singleThread() bool {
-	return slices.ContainsFunc(hw.drivers, func(d *Driver) bool { return d.SingleThread })
-}
-
 func (hw hardware) attaches() bool {
 	return slices.ContainsFunc(hw.drivers, func(d *Driver) bool { return d.Attach != nil })
 }
 
 func (hw hardware) attach(m *Machine) error {
+	if !hw.attaches() {
+		return nil
+	}
+	bus, err := pci.NewBus(m)
+	if err != nil {
+		return err
+	}
 	for i, d := range hw.drivers {
 		if d.Attach == nil || slices.Index(hw.drivers, d) != i {
 			continue
 		}
-		var adapters []control.Adapter
+		var profiles []string
 		for j, a := range hw.adapters {
 			if hw.drivers[j] == d {
-				adapters = append(adapters, a)
+				profiles = append(profiles, a.Profile)
 			}
 		}
-		if err := d.Attach(m, adapters); err != nil {
-			return fmt.Errorf("attach %s: %w", adapters[0].Profile, err)
+		if err := d.Attach(bus, profiles...); err != nil {
+			return fmt.Errorf("attach %s: %w", profiles[0], err)
 		}
 	}
 	return nil

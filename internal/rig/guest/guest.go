@@ -161,7 +161,7 @@ func (g *Guest) start(ctx context.Context, cfg Config, cables *cableEnds) error 
 	if err != nil {
 		return err
 	}
-	if cfg.KVM && cfg.CPUs > 1 && hw.singleThread() {
+	if cfg.KVM && cfg.CPUs > 1 && hw.attaches() {
 		return errors.New("under KVM, this device allows only one CPU")
 	}
 	if p.foreign() && (cables != nil || hw.attaches()) {
@@ -170,7 +170,8 @@ func (g *Guest) start(ctx context.Context, cfg Config, cables *cableEnds) error 
 	if m.cmd.Err != nil {
 		return fmt.Errorf("%w (install the package %s)", m.cmd.Err, p.qemuPackage)
 	}
-	if err := m.configure(cfg, hw.singleThread()); err != nil {
+	// QEMU's PCI proxy hangs if two of its threads enter it.
+	if err := m.configure(cfg, hw.attaches()); err != nil {
 		return err
 	}
 	g.env = append(baseEnviron(cfg), hw.environ()...)

@@ -4,46 +4,35 @@ package guest
 
 import (
 	"errors"
-	"fmt"
-	"io"
 	"slices"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rig/guest/control"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/sim/pci"
 )
 
 func TestDriverFailsTheRun(t *testing.T) {
 	testenv.Host(t)
-	errRunning, errExit := errors.New("fault while running"), errors.New("fault at exit")
+	errRunning := errors.New("fault while running")
 	var attached []string
-	driver := &Driver{Prefix: "faulty", Attach: func(m *Machine, adapters []control.Adapter) error {
-		for _, a := range adapters {
-			attached = append(attached, a.Name)
-		}
-		conn, fd, err := m.Socket()
-		if err != nil {
-			return err
-		}
-		// QEMU's monitor greets whoever holds its socket.
-		m.AddArgs("-chardev", fmt.Sprint("socket,id=monitor,fd=", fd), "-mon", "monitor")
-		go func() {
-			if _, err := io.ReadFull(conn, make([]byte, 1)); err == nil {
-				m.Fail(errRunning)
-			}
-		}()
-		m.OnExit(func() error { return errExit })
-		return nil
+	var closed bool
+	driver := &Driver{Prefix: "faulty", Attach: func(bus *pci.Bus, profiles ...string) error {
+		attached = append(attached, profiles...)
+		return bus.Plug("faulty model", pci.Config{Vectors: 1}, func(_ *pci.Function, fail func(error)) pci.Device {
+			// QEMU resets every function as it starts.
+			return pci.Device{Reset: func() { fail(errRunning) }, Close: func() { closed = true }}
+		})
 	}}
 	saved := connectxDevices
 	defer func() { connectxDevices = saved }()
 	connectxDevices = []Device{{Name: "faulty", Driver: driver, Link: control.InfiniBand}}
 
 	_, err := Boot(t.Context(), Config{Devices: []string{"faulty", "rxe", "faulty"}})
-	if !errors.Is(err, errRunning) || !errors.Is(err, errExit) {
-		t.Errorf("got %v, want both faults", err)
+	if !errors.Is(err, errRunning) || !closed {
+		t.Errorf("got %v, want the fault; the device was closed: %t", err, closed)
 	}
-	if want := []string{"faulty0", "faulty1"}; !slices.Equal(attached, want) {
+	if want := []string{"faulty", "faulty"}; !slices.Equal(attached, want) {
 		t.Errorf("attached %q, want %q", attached, want)
 	}
 }

@@ -1,8 +1,8 @@
 // Package connectx is a software ConnectX adapter that Linux's unmodified
 // mlx5_core and mlx5_ib drive in a QEMU guest. See docs/connectx-model.md.
 //
-// This package joins the parts: engine runs the queues, firmware answers the
-// driver, and pci talks to QEMU.
+// This package joins the parts: engine runs the queues, and firmware answers the
+// driver.
 package connectx
 
 import "github.com/goverbs/goverbs/internal/sim/connectx/firmware"

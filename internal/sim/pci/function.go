@@ -1,5 +1,5 @@
-// Package pci presents a Go value to a QEMU guest as a PCI function with one
-// memory BAR and MSI-X.
+// Package pci presents a Go value to a QEMU guest as a PCI function with
+// memory BARs and MSI-X.
 package pci
 
 import (
@@ -7,28 +7,36 @@ import (
 	"sync"
 )
 
-// BAR handles the guest's accesses to a function's memory. Its methods are
-// called from one goroutine.
+// BARs is how many ranges of memory a function can have.
+const BARs = 6
+
+// BAR handles the guest's accesses to one range of a function's memory.
 type BAR interface {
 	Read(offset int, data []byte)
 	Write(offset int, data []byte)
-	Reset()
+}
+
+// Device is what stands behind a function. All but Close is called from one goroutine.
+type Device struct {
+	BARs  [BARs]BAR
+	Reset func()
+	// Close is called once the guest has gone. The device touches no RAM afterwards.
+	Close func()
 }
 
 // Config describes a function.
 type Config struct {
 	Vendor, Device uint16
 	Class          uint32
-	BARSize        int // a power of two
+	BARSizes       [BARs]int // powers of two, or zero where there is no BAR
 	Vectors        int
-	TableOffset    int // of the MSI-X table in the BAR; the pending bits follow it
-	// Signal delivers a message-signalled interrupt.
-	Signal func(address uint64, data uint32)
+	TableOffset    int // of the MSI-X table in BAR 0; the pending bits follow it
 }
 
 // Configuration space: include/uapi/linux/pci_regs.h.
 const (
 	configSize = 256
+	barWidth   = 4
 
 	regVendor          = 0x00
 	regDevice          = 0x02
@@ -63,6 +71,8 @@ var le = binary.LittleEndian
 // may be called from any goroutine.
 type Function struct {
 	config Config
+	// signal delivers a message-signalled interrupt.
+	signal func(address uint64, data uint32)
 
 	mu              sync.Mutex
 	space, writable [configSize]byte
@@ -70,9 +80,8 @@ type Function struct {
 	pending         []bool
 }
 
-// NewFunction returns a function as it is at power-on.
-func NewFunction(config Config) *Function {
-	f := &Function{config: config}
+func newFunction(config Config, signal func(address uint64, data uint32)) *Function {
+	f := &Function{config: config, signal: signal}
 	f.reset()
 	return f
 }
@@ -99,7 +108,9 @@ func (f *Function) reset() {
 	le.PutUint32(f.space[regMSIXPending:], uint32(c.TableOffset+len(f.table)))
 
 	le.PutUint16(f.writable[regCommand:], commandWritable)
-	le.PutUint32(f.writable[regBAR:], ^uint32(c.BARSize-1))
+	for i, size := range c.BARSizes {
+		le.PutUint32(f.writable[regBAR+i*barWidth:], uint32(-size))
+	}
 	le.PutUint16(f.writable[regMSIXControl:], msixEnable|msixMaskAll)
 	f.writable[regCacheLine], f.writable[regInterruptLine] = 0xff, 0xff
 }
@@ -123,7 +134,19 @@ func (f *Function) writeConfig(offset int, data []byte) {
 	f.deliver()
 }
 
-// accessTable reads or writes the MSI-X table, if that is what a BAR offset is in.
+// decode returns the BAR that an address is in, and its offset there.
+func (f *Function) decode(address uint64) (bar, offset int, ok bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for i, size := range f.config.BARSizes {
+		if at := address - uint64(le.Uint32(f.space[regBAR+i*barWidth:])); at < uint64(size) {
+			return i, int(at), true
+		}
+	}
+	return 0, 0, false
+}
+
+// accessTable reads or writes the MSI-X table, if that is what an offset of BAR 0 is in.
 func (f *Function) accessTable(offset int, data []byte, write bool) bool {
 	offset -= f.config.TableOffset
 	if offset < 0 || offset >= f.config.Vectors*entrySize {
@@ -155,7 +178,7 @@ func (f *Function) deliver() {
 	for vector, pending := range f.pending {
 		if entry := f.table[vector*entrySize:]; pending && entry[entryControl]&entryMasked == 0 {
 			f.pending[vector] = false
-			f.config.Signal(le.Uint64(entry), le.Uint32(entry[entryData:]))
+			f.signal(le.Uint64(entry), le.Uint32(entry[entryData:]))
 		}
 	}
 }

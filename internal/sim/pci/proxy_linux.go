@@ -54,20 +54,20 @@ type reply struct {
 	Value  uint64
 }
 
-// ProxyArgs returns the QEMU arguments that add a function served on a descriptor.
-func ProxyArgs(fd int) []string {
+// proxyArgs returns the QEMU arguments that add a function served on a descriptor.
+func proxyArgs(fd int) []string {
 	return []string{"-device", fmt.Sprintf("x-pci-proxy-dev,id=proxy%d,fd=%[1]d", fd)}
 }
 
-// Serve answers QEMU on the socket that it was given as in [ProxyArgs], and
+// serve answers QEMU on the socket that it was given as in [proxyArgs], and
 // keeps ram current. It returns nil when QEMU has gone.
-func (f *Function) Serve(conn *net.UnixConn, bar BAR, ram *RAM) error {
-	p := &proxy{Function: f, bar: bar, ram: ram, conn: conn, control: make([]byte, unix.CmsgSpace(4*maxFiles))}
+func (f *Function) serve(conn *net.UnixConn, device Device, ram *RAM) error {
+	p := &proxy{Function: f, device: device, ram: ram, conn: conn, control: make([]byte, unix.CmsgSpace(4*maxFiles))}
 	p.in = bufio.NewReader(p)
 	defer func() { closeAll(p.files) }()
 	for {
 		err := p.exchange()
-		if Disconnected(err) {
+		if disconnected(err) {
 			return nil
 		}
 		if err != nil {
@@ -76,14 +76,14 @@ func (f *Function) Serve(conn *net.UnixConn, bar BAR, ram *RAM) error {
 	}
 }
 
-// Disconnected reports whether err only says that QEMU has gone.
-func Disconnected(err error) bool {
+// disconnected reports whether err only says that QEMU has gone.
+func disconnected(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)
 }
 
 type proxy struct {
 	*Function
-	bar     BAR
+	device  Device
 	ram     *RAM
 	conn    *net.UnixConn
 	in      *bufio.Reader
@@ -148,7 +148,7 @@ func (p *proxy) exchange() error {
 		value, err = p.accessBAR(h)
 	case cmdReset:
 		p.reset()
-		p.bar.Reset()
+		p.device.Reset()
 	default:
 		err = fmt.Errorf("unknown command %d", h.Command)
 	}
@@ -205,15 +205,18 @@ func (p *proxy) accessBAR(h header) (uint64, error) {
 	if err != nil {
 		return 0, err
 	}
-	// The address is absolute, and a BAR is aligned to its size.
-	write, offset := h.Command == cmdBARWrite, int(a.Address%uint64(p.config.BARSize))
+	bar, offset, ok := p.decode(a.Address)
+	if !ok {
+		return 0, fmt.Errorf("an access at %#x, which is in no BAR", a.Address)
+	}
+	write := h.Command == cmdBARWrite
 	return access(a.Value, a.Size, write, func(data []byte) {
 		switch {
-		case p.accessTable(offset, data, write):
+		case bar == 0 && p.accessTable(offset, data, write):
 		case write:
-			p.bar.Write(offset, data)
+			p.device.BARs[bar].Write(offset, data)
 		default:
-			p.bar.Read(offset, data)
+			p.device.BARs[bar].Read(offset, data)
 		}
 	})
 }
