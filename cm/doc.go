@@ -15,8 +15,8 @@
 //
 // By default, all connections on a device share one [uverbs.Device]. It stays open
 // while a connection or anything made from it is open, and then closes itself. Do
-// not close it: that would end every connection on it. The package imports every
-// provider.
+// not close it: that would end every connection on it. [NewPD] reaches it before there
+// is a peer. The package imports every provider.
 //
 // # Limits
 //

@@ -150,6 +150,24 @@ func TestSharedDevice(t *testing.T) {
 	exchange(t, c, d)
 }
 
+func TestNewPD(t *testing.T) {
+	h := setUp(t)
+	for _, device := range []string{h.Name, h.addr.String()} {
+		pd := must(cm.NewPD(device))(t)
+		for range 2 {
+			client, server := h.pair(t)
+			if client.QP().PD().Device() != pd.Device() || server.QP().PD().Device() != pd.Device() {
+				t.Errorf("the PD of %q is not on the connections' device", device)
+			}
+			check(t, errors.Join(client.Close(), server.Close()))
+		}
+		equal(t, "the contexts while the PD is open", h.census(t).Contexts, 1)
+		check(t, pd.Close())
+		equal(t, "the contexts after it", h.census(t).Contexts, 0)
+	}
+	wantError(t, errorOf(cm.NewPD("absent0")), "open device", uverbs.ErrNoDevice, "absent0")
+}
+
 func TestOneRegionAndOneCQServeAHundred(t *testing.T) {
 	const count, slot = 100, 8
 	h, ctx := setUp(t), patient(t)

@@ -95,7 +95,7 @@ func (r *pending) conclude(op string, shake func() (outcome, error)) (*Conn, err
 // removal and the moment that it has destroyed the ID.
 func (r *pending) blameRemoval(err error) error {
 	if errors.Is(err, syscall.EINVAL) || errors.Is(err, errAbandoned) {
-		if _, missing := r.deviceName(); errors.Is(missing, uverbs.ErrNoDevice) {
+		if _, missing := r.findDevice(); errors.Is(missing, uverbs.ErrNoDevice) {
 			return uverbs.ErrDeviceRemoved
 		}
 	}
