@@ -32,6 +32,8 @@ func connect(t *testing.T, addr netip.Addr) {
 	t.Run("cm", func(t *testing.T) {
 		listener := rdmatest.Must(cm.Listen(anyPort(addr), cm.Options{}))(t)
 		defer listener.Close()
+		early := rdmatest.Must(cm.NewPD(addr.String()))(t)
+		defer early.Close()
 		var server *cm.Conn
 		accepted := make(chan error, 1)
 		go func() {
@@ -45,6 +47,9 @@ func connect(t *testing.T, addr netip.Addr) {
 		defer client.Close()
 		rdmatest.Check(t, <-accepted)
 		defer server.Close()
+		if client.QP().PD().Device() != early.Device() {
+			t.Error("NewPD has opened another device than the connections use")
+		}
 		a, b := sideOf(t, client), sideOf(t, server)
 		defer a.MR.Close()
 		defer b.MR.Close()
