@@ -32,19 +32,16 @@ func Dial(ctx context.Context, address string, privateData []byte, options Optio
 	// Attempts overlap, but the CQs in the options may allow only one user at a time.
 	turn := make(chan struct{}, 1)
 	conn, err := addresses.Try(ctx, address, func(ctx context.Context, addr netip.AddrPort) (*Conn, error) {
-		for tries := 1; ; tries++ {
+		conn, err := cmid.SkipStale(func() (*Conn, error) {
 			p, err := resolveOne(ctx, cmid.Connected, addr, options)
 			if err != nil {
 				return nil, err
 			}
 			route := newRoute(p, options)
 			route.turn = turn
-			conn, err := route.Connect(ctx, privateData)
-			refusal, refused := errors.AsType[*RejectError](err)
-			if !refused || refusal.Reason != RejectStale || tries == cmid.StaleTries {
-				return conn, markFinal(err)
-			}
-		}
+			return route.Connect(ctx, privateData)
+		})
+		return conn, markFinal(err)
 	})
 	return conn, fail("resolve address", address, err)
 }

@@ -82,7 +82,13 @@ type RejectError struct {
 }
 
 func (e *RejectError) Error() string { return fmt.Sprintf("connection refused: %v", e.Reason) }
-func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
+
+func (e *RejectError) Unwrap() error {
+	if e.Reason == RejectStale {
+		return cmid.ErrStale
+	}
+	return syscall.ECONNREFUSED
+}
 
 // fail wraps err, if there is one and it does not name its step yet.
 func fail(op, addr string, err error) error {

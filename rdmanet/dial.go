@@ -43,25 +43,14 @@ func literal(address string) net.Addr {
 func (c Config) dial(ctx context.Context, address netip.AddrPort) (*Conn, error) {
 	ownDials.add(address, 1)
 	defer ownDials.add(address, -1)
+	// The listener drops a handshake when this process is slow to confirm, or was suspended.
+	const maxTries = 3
 	for tries := 1; ; tries++ {
-		conn, err := c.dialOnce(ctx, address)
-		if tries >= maxTries(err) {
+		conn, err := cmid.SkipStale(func() (*Conn, error) { return c.dialOnce(ctx, address) })
+		if !errors.Is(err, syscall.ECONNABORTED) || tries == maxTries {
 			return conn, err
 		}
 	}
-}
-
-// maxTries returns how often a dial that ends with err is worth trying.
-func maxTries(err error) int {
-	refusal, refused := errors.AsType[*cm.RejectError](err)
-	switch {
-	case refused && refusal.Reason == cm.RejectStale:
-		return cmid.StaleTries
-	case errors.Is(err, syscall.ECONNABORTED):
-		// The listener drops a handshake when this process is slow to confirm, or was suspended.
-		return 3
-	}
-	return 1
 }
 
 func (c Config) dialOnce(ctx context.Context, address netip.AddrPort) (*Conn, error) {

@@ -29,17 +29,25 @@ type dialCounts struct {
 	to map[netip.AddrPort]int
 }
 
-// add changes an address's count by delta, and returns it.
-func (d *dialCounts) add(address netip.AddrPort, delta int) int {
-	address = netip.AddrPortFrom(address.Addr().Unmap().WithZone(""), address.Port())
+// bare gives the spellings of an address one key.
+func bare(address netip.AddrPort) netip.AddrPort {
+	return netip.AddrPortFrom(address.Addr().Unmap().WithZone(""), address.Port())
+}
+
+func (d *dialCounts) add(address netip.AddrPort, delta int) {
+	address = bare(address)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.to[address] += delta
-	count := d.to[address]
-	if count == 0 {
+	if d.to[address] == 0 {
 		delete(d.to, address)
 	}
-	return count
+}
+
+func (d *dialCounts) count(address netip.AddrPort) int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.to[bare(address)]
 }
 
 // unconfirmed are the handshakes that a listener has answered, and that wait for their
@@ -111,7 +119,7 @@ func (u *unconfirmed) dropStalled() {
 	if oldest.host == u.stalled {
 		limit = littlePatience
 	}
-	limit += time.Duration(ownDials.add(oldest.local, 0)) * patiencePerDial
+	limit += time.Duration(ownDials.count(oldest.local)) * patiencePerDial
 	if !oldest.since.IsZero() && time.Since(oldest.since) >= limit && time.Since(u.confirmed) >= limit {
 		u.stalled = oldest.host
 		oldest.drop()

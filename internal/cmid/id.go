@@ -119,7 +119,3 @@ const (
 	RTR
 	RTS
 )
-
-// StaleTries is how many QPs a dialer tries. After a reboot their numbers start
-// again, and a peer refuses one that it still has a connection to.
-const StaleTries = 8
