@@ -39,7 +39,7 @@ func bindOne(space cmid.PortSpace, addr netip.AddrPort, options Options) (cmid.I
 	if err != nil {
 		return nil, err
 	}
-	id, err := newID(space)
+	id, err := newID(space, local.Addr(), netip.Addr{})
 	if err != nil {
 		return nil, err
 	}

@@ -164,7 +164,7 @@ func (b *binding) close() error {
 // renew replaces the ID with a new one, and keeps the objects.
 func (b *binding) renew(ctx context.Context) error {
 	return b.control(ctx, func() error {
-		id, err := newID(b.space)
+		id, err := newID(b.space, b.local.Addr(), b.remote.Addr())
 		if err != nil {
 			return err
 		}

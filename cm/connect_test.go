@@ -1,5 +1,3 @@
-//go:build linux
-
 package cm_test
 
 import (
@@ -7,7 +5,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"path/filepath"
 	"slices"
 	"syscall"
 	"testing"
@@ -25,7 +22,7 @@ import (
 const requestRoom, replyRoom, refusalRoom, lookupRoom, answerRoom = 56, 196, 148, 180, 136
 
 func TestKernelSeesTheConnection(t *testing.T) {
-	h := setUp(t)
+	h := setUpKernel(t)
 	client, server := h.pair(t)
 	exchange(t, client, server)
 	ids, qps := collect(t, h.kernel.CMIDs(t.Context(), h.Index)), collect(t, h.kernel.QPs(t.Context(), h.Index))
@@ -143,14 +140,14 @@ func TestOptionsAboveTheDevicesLimits(t *testing.T) {
 	_, err := cm.Dial(ctx, l.Addr().String(), nil, cm.Options{ReadDepth: limits.MaxReadDepth + 1})
 	wantError(t, err, "connect", syscall.EINVAL, "ReadDepth", fmt.Sprint("limit of ", limits.MaxReadDepth))
 	own := must(rdmatest.Open(t).NewCQ(uverbs.CQConfig{}))(t)
-	for _, address := range []string{at(h.addr, 0), ":0"} {
+	for _, addr := range append(h.wildcards(netip.IPv6Unspecified()), h.addr) {
 		for field, options := range map[string]cm.Options{
 			"RecvSGEs":  {QP: uverbs.QPConfig{RecvSGEs: 1000, SendCQ: own}},
 			"ReadDepth": {ReadDepth: 255}, "ResponderDepth": {ResponderDepth: 255},
 			"SendSGEs": {QP: uverbs.QPConfig{SendSGEs: 1000}}, "Type": {QP: uverbs.QPConfig{Type: uverbs.UC}},
 			"Depth": {QP: uverbs.QPConfig{RecvDepth: 1 << 24}},
 		} {
-			wantError(t, errorOf(cm.Listen(address, options)), "listen", syscall.EINVAL, field)
+			wantError(t, errorOf(cm.Listen(at(addr, 0), options)), "listen", syscall.EINVAL, field)
 		}
 	}
 }
@@ -190,32 +187,19 @@ func TestTimers(t *testing.T) {
 	}
 }
 
-// setDefaultTOS does what an administrator's cma_roce_tos does.
-func (h *host) setDefaultTOS(t *testing.T, tos uint8) {
-	configfs := t.TempDir()
-	check(t, syscall.Mount("configfs", configfs, "configfs", 0, ""))
-	device := filepath.Join(configfs, "rdma_cm", h.Name)
-	check(t, os.Mkdir(device, 0o755))
-	set := func(tos uint8) { check(t, os.WriteFile(device+"/ports/1/default_roce_tos", fmt.Append(nil, tos), 0)) }
-	set(tos)
-	t.Cleanup(func() {
-		set(0)
-		check(t, os.Remove(device))
-		check(t, syscall.Unmount(configfs, 0))
-	})
+// wantTOS has a client ask for a type of service, and checks what both ends get.
+func (h *host) wantTOS(t *testing.T, asked *uint8, want uint8) {
+	l := h.listen(t, cm.Options{TOS: new(uint8(32))})
+	client, server := connect(t, l, l.Addr().String(), cm.Options{TOS: asked})
+	equal(t, "the client's TOS", must(client.QP().Query())(t).Path.TrafficClass, h.carried(t, want))
+	equal(t, "the server's TOS", must(server.QP().Query())(t).Path.TrafficClass, h.carried(t, want))
+	exchange(t, client, server)
 }
 
 func TestTOS(t *testing.T) {
-	const administrators = 96
 	h := setUp(t)
-	h.setDefaultTOS(t, administrators)
-	l := h.listen(t, cm.Options{TOS: new(uint8(32))})
-	for want, tos := range map[uint8]*uint8{administrators: nil, 0: new(uint8(0)), 106: new(uint8(106))} {
-		client, server := connect(t, l, l.Addr().String(), cm.Options{TOS: tos})
-		equal(t, "the client's TOS", must(client.QP().Query())(t).Path.TrafficClass, want)
-		equal(t, "the server's TOS", must(server.QP().Query())(t).Path.TrafficClass, want)
-		exchange(t, client, server)
-	}
+	h.wantTOS(t, nil, 0)
+	h.wantTOS(t, new(uint8(106)), 106)
 }
 
 // ipv6 returns the interface's routable address, and its link-local one with the zone.
@@ -234,7 +218,7 @@ func (h *host) ipv6(t *testing.T) (routable, linkLocal netip.Addr) {
 }
 
 func TestAddresses(t *testing.T) {
-	h := setUp(t)
+	h := setUpKernel(t)
 	routable, linkLocal := h.ipv6(t)
 	// The interface's own link-local address may still be on trial, or never leave it.
 	linkLocal = netip.MustParseAddr("fe80::4791").WithZone(linkLocal.Zone())
@@ -305,7 +289,7 @@ func awaitGID(t *testing.T, device string, addr netip.Addr) {
 
 func TestWildcardIgnoresBindV6Only(t *testing.T) {
 	const setting = "/proc/sys/net/ipv6/bindv6only"
-	h := setUp(t)
+	h := setUpKernel(t)
 	check(t, os.WriteFile(setting, []byte("1"), 0))
 	t.Cleanup(func() { check(t, os.WriteFile(setting, []byte("0"), 0)) })
 	l := keep(cm.Listen(":0", cm.Options{}))(t)
@@ -313,23 +297,22 @@ func TestWildcardIgnoresBindV6Only(t *testing.T) {
 	exchange(t, client, server)
 }
 
+// wantSource dials from a source, and checks the address that results.
+func (h *host) wantSource(t *testing.T, l *cm.Listener, source, want netip.AddrPort) {
+	client, server := connect(t, l, l.Addr().String(), cm.Options{Source: source})
+	equal(t, "the server's peer", server.RemoteAddr(), want)
+	if h.isRoCE(t) {
+		equal(t, "the QP's source", must(client.QP().Query())(t).Path.Source.GID, uverbs.GIDFromAddr(want.Addr()))
+	}
+	exchange(t, client, server)
+}
+
 func TestSource(t *testing.T) {
 	h := setUp(t)
-	other := netip.MustParseAddr("192.0.2.77")
-	run(t, "ip address add 192.0.2.77/24 dev "+h.netdev(t))
-	defer run(t, "ip address delete 192.0.2.77/24 dev "+h.netdev(t))
-	awaitGID(t, h.Name, other)
 	l := h.listen(t, cm.Options{})
-	for source, want := range map[netip.AddrPort]netip.AddrPort{
-		netip.AddrPortFrom(other, 7001):                   netip.AddrPortFrom(other, 7001),
-		netip.AddrPortFrom(netip.IPv4Unspecified(), 7002): netip.AddrPortFrom(h.addr, 7002),
-		netip.AddrPortFrom(netip.IPv6Unspecified(), 7004): netip.AddrPortFrom(h.addr, 7004),
-		netip.AddrPortFrom(netip.Addr{}, 7003):            netip.AddrPortFrom(h.addr, 7003),
-	} {
-		client, server := connect(t, l, l.Addr().String(), cm.Options{Source: source})
-		equal(t, "the server's peer", server.RemoteAddr(), want)
-		equal(t, "the QP's source", must(client.QP().Query())(t).Path.Source.GID, uverbs.GIDFromAddr(want.Addr()))
-		exchange(t, client, server)
+	for i, source := range []netip.Addr{h.addr, netip.IPv4Unspecified(), netip.IPv6Unspecified(), {}} {
+		port := uint16(7001 + i)
+		h.wantSource(t, l, netip.AddrPortFrom(source, port), netip.AddrPortFrom(h.addr, port))
 	}
 	resolveFrom := func(source string) error {
 		return errorOf(cm.Resolve(patient(t), l.Addr().String(), cm.Options{Source: netip.MustParseAddrPort(source)}))
@@ -339,8 +322,16 @@ func TestSource(t *testing.T) {
 	wantError(t, resolveFrom("[fd00:4791::1]:0"), "resolve address", syscall.EINVAL, "another IP family")
 }
 
+func TestSecondSource(t *testing.T) {
+	h, other := setUpKernel(t), netip.MustParseAddrPort("192.0.2.77:7001")
+	run(t, "ip address add 192.0.2.77/24 dev "+h.netdev(t))
+	defer run(t, "ip address delete 192.0.2.77/24 dev "+h.netdev(t))
+	awaitGID(t, h.Name, other.Addr())
+	h.wantSource(t, h.listen(t, cm.Options{}), other, other)
+}
+
 func TestTwoDevices(t *testing.T) {
-	h := setUp(t)
+	h := setUpKernel(t)
 	second := h.second(t)
 	l, ctx := keep(cm.Listen(":0", cm.Options{}))(t), patient(t)
 	for _, on := range []*host{h, second, h} {

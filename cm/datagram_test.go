@@ -1,5 +1,3 @@
-//go:build linux
-
 package cm_test
 
 import (
@@ -46,12 +44,14 @@ func (s station) say(t *testing.T, to uverbs.Destination, text string) {
 	check(t, s.QP.Drain(patient(t)))
 }
 
-// hear checks the next datagram, and returns its header.
-func (s station) hear(t *testing.T, want string) uverbs.GRH {
+// hear checks the next datagram, and returns its header if it has one.
+func (s station) hear(t *testing.T, want string) (header uverbs.GRH) {
 	t.Helper()
 	wc := s.Succeed(t)
 	equal(t, "the datagram", string(s.MR.Bytes()[uverbs.GRHLen:wc.Len]), want)
-	header := must(uverbs.ParseGRH(s.MR.Bytes()))(t)
+	if wc.Flags&uverbs.HasGRH != 0 {
+		header = must(uverbs.ParseGRH(s.MR.Bytes()))(t)
+	}
 	s.Recv(t, uverbs.RecvWR{Local: s.MR.All()})
 	return header
 }
@@ -115,19 +115,30 @@ func TestLookup(t *testing.T) {
 
 func TestDialUD(t *testing.T) {
 	h := setUp(t)
-	routable, _ := h.ipv6(t)
-	for _, addr := range []netip.Addr{h.addr, routable} {
+	addrs := []netip.Addr{h.addr}
+	if h.kernel != nil {
+		routable, _ := h.ipv6(t)
+		addrs = append(addrs, routable)
+	}
+	for _, addr := range addrs {
 		server := newStation(cm.ListenUD(at(addr, 0), cm.Options{}))(t)
 		options := cm.Options{TOS: new(uint8(104)), Source: netip.AddrPortFrom(netip.Addr{}, 7001)}
 		client := newStation(cm.DialUD(patient(t), server.LocalAddr().String(), options))(t)
 		equal(t, "the client's address", client.LocalAddr(), netip.AddrPortFrom(addr, 7001))
 		client.say(t, client.find(t, server), "marked")
 		header := server.hear(t, "marked")
-		equal(t, "the source", header.Source, uverbs.GIDFromAddr(addr))
-		equal(t, "the TOS", header.TrafficClass, 104)
+		if h.isRoCE(t) {
+			equal(t, "the source", header.Source, uverbs.GIDFromAddr(addr))
+			equal(t, "the TOS", header.TrafficClass, 104)
+		}
 		check(t, client.Close())
 	}
+	fromHere := cm.Options{Source: netip.AddrPortFrom(h.addr, 0)}
+	equal(t, "the address for a group", keep(cm.DialUD(patient(t), at(groupAddr, 0), fromHere))(t).LocalAddr().Addr(), h.addr)
+}
 
+func TestDialUDByTheRouteToAGroup(t *testing.T) {
+	h := setUpKernel(t)
 	route := "224.0.0.0/4 dev " + h.netdev(t)
 	run(t, "ip route add "+route)
 	defer run(t, "ip route delete "+route)
@@ -136,14 +147,20 @@ func TestDialUD(t *testing.T) {
 
 func TestUDConnMistakes(t *testing.T) {
 	h, ctx := setUp(t), patient(t)
-	wantError(t, errorOf(cm.ListenUD(":0", cm.Options{})), "listen", syscall.EINVAL, "wildcard")
+	for _, wildcard := range h.wildcards(netip.IPv6Unspecified()) {
+		wantError(t, errorOf(cm.ListenUD(at(wildcard, 0), cm.Options{})), "listen", syscall.EINVAL, "wildcard")
+	}
 	c := keep(cm.ListenUD(at(h.addr, 0), cm.Options{}))(t)
 	_, _, err := c.Lookup(ctx, c.LocalAddr().String(), nil)
 	wantError(t, err, "look up", syscall.EINVAL, "NewQP")
 	wantError(t, errorOf(c.Join(ctx, groupAddr, cm.JoinOptions{})), "join", syscall.EINVAL, "NewQP")
 	must(c.NewQP(nil, uverbs.QPConfig{}))(t)
 	wantError(t, errorOf(c.Join(ctx, h.addr, cm.JoinOptions{})), "join", syscall.EINVAL, "multicast")
-	wantError(t, errorOf(c.Join(ctx, netip.MustParseAddr("ff12::4791"), cm.JoinOptions{})), "join", errors.ErrUnsupported, "IPv4")
+	if err := errorOf(c.Join(ctx, netip.MustParseAddr("ff12::4791"), cm.JoinOptions{})); h.isRoCE(t) {
+		wantError(t, err, "join", errors.ErrUnsupported, "IPv4")
+	} else {
+		check(t, err)
+	}
 	must(c.Join(ctx, groupAddr, cm.JoinOptions{}))(t)
 	wantError(t, errorOf(c.Join(ctx, groupAddr, cm.JoinOptions{})), "join", syscall.EADDRINUSE)
 }
@@ -191,7 +208,11 @@ func TestMulticast(t *testing.T) {
 	staying, leaving := must(member.Join(ctx, groupAddr, cm.JoinOptions{}))(t), must(leaver.Join(ctx, groupAddr, cm.JoinOptions{}))(t)
 
 	sender.say(t, group, "to both")
-	equal(t, "the destination", member.hear(t, "to both").Destination, uverbs.GIDFromAddr(groupAddr))
+	gid := groupAddr
+	if !h.isRoCE(t) {
+		gid = netip.MustParseAddr("ff12:4001:ffff::9fc:1") // cma_set_mgid
+	}
+	equal(t, "the destination", member.hear(t, "to both").Destination, uverbs.GIDFromAddr(gid))
 	leaver.hear(t, "to both")
 
 	check(t, errors.Join(leaving.Close(), leaving.Close(), staying.Err()))

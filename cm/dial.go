@@ -96,7 +96,7 @@ func resolveOne(ctx context.Context, space cmid.PortSpace, destination netip.Add
 		defer probe.Close()
 		options.Source = netip.AddrPortFrom(probe.local.Addr(), source.Port())
 	}
-	id, err := newID(space)
+	id, err := newID(space, options.Source.Addr(), destination.Addr())
 	if err != nil {
 		return place{}, fail("resolve address", destination.String(), err)
 	}

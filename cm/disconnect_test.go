@@ -1,5 +1,3 @@
-//go:build linux
-
 package cm_test
 
 import (
@@ -15,7 +13,6 @@ import (
 	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
-	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -79,7 +76,7 @@ func TestCompletionsOutlastADisconnection(t *testing.T) {
 // The listener's refusal may come at any point after its reply.
 func TestListenerGivesUpAfterAccepting(t *testing.T) {
 	h := setUp(t)
-	l := keep(ucma.New(cmid.Connected))(t)
+	l := rdmatest.NewID(t, cmid.Connected)
 	check(t, errors.Join(l.Bind(cmid.Addr{AddrPort: netip.AddrPortFrom(h.addr, 7471)}), l.Listen(1)))
 	dialled := dial(patient(t), at(h.addr, 7471), nil, cm.Options{})
 	request := wantEvent(t, l, cmid.ConnectRequest).Request

@@ -1,5 +1,3 @@
-//go:build linux
-
 package cm_test
 
 import (
@@ -57,7 +55,7 @@ var (
 )
 
 func TestECEAsClient(t *testing.T) {
-	h := setUp(t)
+	h := setUpKernel(t)
 	for i, offer := range offers(t) {
 		theirs := h.recording(t, func() (uverbs.QPN, negotiation) {
 			server, address := h.startServer(t, "accept", offer)
@@ -80,7 +78,7 @@ func TestECEAsClient(t *testing.T) {
 }
 
 func TestECEAsServer(t *testing.T) {
-	h := setUp(t)
+	h := setUpKernel(t)
 	for i, offer := range append(offers(t), "vendor=0x8086 options=0x10000003") {
 		// A probe shows the answer as it came, and never confirms it.
 		theirs := h.recording(t, func() (uverbs.QPN, negotiation) {
@@ -104,7 +102,7 @@ func TestECEAsServer(t *testing.T) {
 
 // Any device must answer with the peer's vendor, or librdmacm gives up.
 func TestECEOfAnotherVendor(t *testing.T) {
-	l, ctx := setUp(t).listen(t, cm.Options{}), patient(t)
+	l, ctx := setUpKernel(t).listen(t, cm.Options{}), patient(t)
 	accepted := start(func() (*cm.Conn, error) { return accept(ctx, l) })
 	reply := startPeer(t, "connect", l.Addr(), "probe=1 vendor=0x8086 options=3").expect(t, "CONNECT_RESPONSE")
 	equal(t, "the answer", reply.ECE, uverbs.ECE{Vendor: 0x8086})

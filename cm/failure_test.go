@@ -1,5 +1,3 @@
-//go:build linux
-
 package cm_test
 
 import (
@@ -7,14 +5,13 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"os"
+	"runtime/pprof"
 	"syscall"
 	"testing"
 
 	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/rig/need"
-	"github.com/goverbs/goverbs/internal/ucma"
 )
 
 func TestNoListener(t *testing.T) {
@@ -27,7 +24,7 @@ func TestNoListener(t *testing.T) {
 }
 
 func TestAddressesWithoutADevice(t *testing.T) {
-	setUp(t)
+	setUpKernel(t)
 	for _, address := range []string{"127.0.0.1:7471", "[::1]:7471"} {
 		wantError(t, errorOf(cm.Dial(patient(t), address, nil, cm.Options{})), "resolve address", syscall.ENODEV, address, "own address")
 		wantError(t, errorOf(cm.Listen(address, cm.Options{})), "bind", syscall.ENODEV, "own address")
@@ -38,9 +35,10 @@ func TestAddressesWithoutADevice(t *testing.T) {
 
 func TestPortInUse(t *testing.T) {
 	h := setUp(t)
-	for _, first := range []netip.Addr{h.addr, netip.IPv4Unspecified(), netip.IPv6Unspecified()} {
+	addrs := append(h.wildcards(netip.IPv4Unspecified(), netip.IPv6Unspecified()), h.addr)
+	for _, first := range addrs {
 		l := must(cm.Listen(at(first, 0), cm.Options{}))(t)
-		for _, second := range []netip.Addr{h.addr, netip.IPv4Unspecified(), netip.IPv6Unspecified()} {
+		for _, second := range addrs {
 			wantError(t, errorOf(cm.Listen(at(second, l.Addr().Port()), cm.Options{})), "bind", syscall.EADDRINUSE)
 		}
 		check(t, l.Close())
@@ -54,11 +52,12 @@ const unused = "192.0.2.200"
 // These wait for the kernel's timers, so they do it together.
 func TestSilence(t *testing.T) {
 	h := setUp(t)
+	fromHere := cm.Options{Source: netip.AddrPortFrom(h.addr, 0)}
 	t.Run("unused address", func(t *testing.T) {
 		ctx, cancel := context.WithCancel(patient(t))
 		defer cancel()
 		if h.isRxe() { // Its interface does without ARP, so only the request goes unanswered.
-			route := must(cm.Resolve(ctx, unused+":7471", cm.Options{}))(t)
+			route := must(cm.Resolve(ctx, unused+":7471", fromHere))(t)
 			connected := start(func() (*cm.Conn, error) { return route.Connect(ctx, nil) })
 			awaitSleepers(t, 1, "(*Route).Connect")
 			cancel()
@@ -66,7 +65,7 @@ func TestSilence(t *testing.T) {
 			return
 		}
 		t.Parallel()
-		wantError(t, errorOf(cm.Dial(ctx, unused+":7471", nil, cm.Options{})), "resolve address", syscall.ETIMEDOUT, unused, "ping")
+		wantError(t, errorOf(cm.Dial(ctx, unused+":7471", nil, fromHere)), "resolve address", syscall.ETIMEDOUT, unused, "ping")
 	})
 	t.Run("cancelled while resolving", func(t *testing.T) {
 		if h.isRxe() {
@@ -74,7 +73,7 @@ func TestSilence(t *testing.T) {
 		}
 		ctx, cancel := context.WithCancel(patient(t))
 		defer cancel()
-		resolved := start(func() (*cm.Route, error) { return cm.Resolve(ctx, unused+":7471", cm.Options{}) })
+		resolved := start(func() (*cm.Route, error) { return cm.Resolve(ctx, unused+":7471", fromHere) })
 		awaitSleepers(t, 1, "cm.resolveAddress")
 		cancel()
 		wantError(t, errorOf(resolved()), "resolve address", context.Canceled)
@@ -122,7 +121,7 @@ func interruptions(t *testing.T, test func(ctx context.Context, t *testing.T, in
 	})
 }
 
-func threads(t *testing.T) int { return len(must(os.ReadDir("/proc/self/task"))(t)) }
+func threads() int { return pprof.Lookup("threadcreate").Count() }
 
 func TestInterruptedNext(t *testing.T) {
 	const listeners, callers = 40, 2
@@ -130,7 +129,7 @@ func TestInterruptedNext(t *testing.T) {
 	interruptions(t, func(ctx context.Context, t *testing.T, interrupt func(func() error), cause error) {
 		var waits []func() (*cm.Request, error)
 		var all []*cm.Listener
-		before := threads(t)
+		before := threads()
 		for range listeners {
 			l := h.listen(t, cm.Options{})
 			all = append(all, l)
@@ -138,8 +137,8 @@ func TestInterruptedNext(t *testing.T) {
 				waits = append(waits, start(func() (*cm.Request, error) { return l.Next(ctx) }))
 			}
 		}
-		awaitSleepers(t, listeners, "waitReadable")
-		if more := threads(t) - before; more > listeners/4 {
+		awaitSleepers(t, listeners*callers, "(*Listener).Next")
+		if more := threads() - before; more > listeners/4 {
 			t.Errorf("the waits hold %d threads", more)
 		}
 		for _, l := range all {
@@ -171,12 +170,7 @@ func TestPeerGivesUpBeforeAccept(t *testing.T) {
 func halfConnect(t *testing.T, l *cm.Listener) cmid.ID { return halfConnectQP(t, l, 0x4791) }
 
 func halfConnectQP(t *testing.T, l *cm.Listener, qp uint32) cmid.ID {
-	const patienceOfKernel = 1 << 36
-	id := keep(ucma.New(cmid.Connected))(t)
-	check(t, id.ResolveAddr(cmid.Addr{}, cmid.Addr{AddrPort: l.Addr()}, patienceOfKernel))
-	wantEvent(t, id, cmid.AddrResolved)
-	check(t, id.ResolveRoute(patienceOfKernel))
-	wantEvent(t, id, cmid.RouteResolved)
+	id := routeBare(t, l.Addr())
 	check(t, id.Connect(cmid.Params{QP: qp}))
 	return id
 }

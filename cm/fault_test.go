@@ -1,5 +1,3 @@
-//go:build linux
-
 package cm_test
 
 import (
@@ -32,19 +30,16 @@ func failNth(n int, fault error, call func()) (failed bool) {
 }
 
 // everyFault fails each call of a scenario in turn. A scenario returns what it has
-// made, to be closed without faults, and the errors that it has met.
-func everyFault(t *testing.T, scenario func(ctx context.Context, h *host) ([]io.Closer, []error)) {
+// made, to be closed without faults, and the errors that it has met. Only the steps that
+// use verbs can fail on a simulated device.
+func everyFault(t *testing.T, useVerbs []string, scenario func(ctx context.Context, h *host) ([]io.Closer, []error)) {
 	const fault = syscall.ENOBUFS
 	h := setUp(t)
 	// This spares each round the opening of the device, whose faults are tested with it.
 	ud := keep(cm.ListenUD(at(h.addr, 0), cm.Options{}))(t)
 	must(ud.NewQP(nil, tiny))(t)
 	before, steps := h.census(t), map[string]bool{}
-	objects := func() string {
-		s := must(h.kernel.Summary(t.Context(), h.Index))(t)
-		return fmt.Sprint(s.PDs, s.CQs, s.QPs)
-	}
-	idle := objects()
+	idle := h.objects(t)
 	for n, failed := 1, true; failed; n++ {
 		var made []io.Closer
 		var errs []error
@@ -63,10 +58,10 @@ func everyFault(t *testing.T, scenario func(ctx context.Context, h *host) ([]io.
 			}
 		}
 		h.wantCensus(t, before)
-		equal(t, fmt.Sprint("the kernel's objects after fault ", n), objects(), idle)
+		equal(t, fmt.Sprint("the device's objects after fault ", n), h.objects(t), idle)
 	}
-	if t.Log(steps); len(steps) < 5 {
-		t.Error("too few steps were made to fail")
+	if slices.ContainsFunc(useVerbs, func(step string) bool { return !steps[step] }) || h.kernel != nil && len(steps) < 5 {
+		t.Errorf("too few steps were made to fail: %v", steps)
 	}
 }
 
@@ -90,7 +85,7 @@ func both(ctx context.Context, a, b func(context.Context) error) []error {
 }
 
 func TestFaultsWhileConnecting(t *testing.T) {
-	everyFault(t, func(ctx context.Context, h *host) (made []io.Closer, errs []error) {
+	everyFault(t, []string{"create QP for", "connect", "accept"}, func(ctx context.Context, h *host) (made []io.Closer, errs []error) {
 		options := cm.Options{TOS: new(uint8(8)), QP: tiny}
 		l, err := cm.Listen(at(h.addr, 0), options)
 		if err != nil {
@@ -114,7 +109,7 @@ func TestFaultsWhileConnecting(t *testing.T) {
 }
 
 func TestFaultsWithDatagrams(t *testing.T) {
-	everyFault(t, func(ctx context.Context, h *host) (made []io.Closer, errs []error) {
+	everyFault(t, []string{"create QP for", "join"}, func(ctx context.Context, h *host) (made []io.Closer, errs []error) {
 		c, err := cm.ListenUD(at(h.addr, 0), cm.Options{})
 		if err != nil {
 			return nil, []error{err}
@@ -141,7 +136,7 @@ func TestFaultsWithDatagrams(t *testing.T) {
 }
 
 func TestNextWithoutADescriptor(t *testing.T) {
-	h, ctx := setUp(t), patient(t)
+	h, ctx := setUpKernel(t), patient(t)
 	l := h.listen(t, cm.Options{})
 	dialled := dial(ctx, l.Addr().String(), nil, cm.Options{})
 	h.awaitRequests(t, l, 1)

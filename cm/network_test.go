@@ -1,5 +1,3 @@
-//go:build linux
-
 package cm_test
 
 import (
@@ -45,7 +43,7 @@ func transfer(t *testing.T, from, to *cm.Conn) {
 
 func TestMTUOptions(t *testing.T) {
 	h := setUp(t)
-	for _, test := range []struct{ client, server, want uverbs.MTU }{{512, 0, 512}, {0, 512, 512}, {512, 256, 256}, {4096, 4096, 1024}} {
+	for _, test := range []struct{ client, server, want uverbs.MTU }{{512, 0, 512}, {0, 512, 512}, {512, 256, 256}, {4096, 4096, h.port(t).MTU}} {
 		l := h.listen(t, cm.Options{MTU: test.server})
 		route := keep(cm.Resolve(patient(t), l.Addr().String(), cm.Options{MTU: test.client, TOS: new(uint8(106))}))(t)
 		// What was posted outlasts a second request.
@@ -54,7 +52,7 @@ func TestMTUOptions(t *testing.T) {
 		for _, end := range []*cm.Conn{client, server} {
 			attr := must(end.QP().Query())(t)
 			equal(t, fmt.Sprintf("the MTU of %+v", test), attr.MTU, test.want)
-			equal(t, "the TOS", attr.Path.TrafficClass, 106)
+			equal(t, "the TOS", attr.Path.TrafficClass, h.carried(t, 106))
 		}
 		equal(t, "the client's address", []netip.AddrPort{client.LocalAddr(), server.RemoteAddr()}, []netip.AddrPort{route.LocalAddr(), route.LocalAddr()})
 		transfer(t, client, server)
@@ -66,7 +64,7 @@ func TestMTUOptions(t *testing.T) {
 
 // Within one host both ends have the same interface, so it shrinks between two steps.
 func TestMTUsThatDiffer(t *testing.T) {
-	h, ctx := setUp(t), patient(t)
+	h, ctx := setUpKernel(t), patient(t)
 	port := h.addLink(t, "port", "198.51.100.1/24")
 	run(t, "ip link add link port name vlan up type vlan id 7")
 	run(t, "ip address add 203.0.113.1/24 dev vlan")
@@ -101,7 +99,7 @@ func TestMTUsThatDiffer(t *testing.T) {
 }
 
 func TestMTUWithC(t *testing.T) {
-	h := setUp(t)
+	h := setUpKernel(t)
 	p, address := h.startServer(t, "accept", "")
 	c := keep(cm.Dial(patient(t), address.String(), nil, cm.Options{MTU: 512}))(t)
 	p.expect(t, "CONNECT_REQUEST")
@@ -121,7 +119,7 @@ func TestMTUWithC(t *testing.T) {
 }
 
 func TestZonesOfTwinAddresses(t *testing.T) {
-	h := setUp(t)
+	h := setUpKernel(t)
 	l := keep(cm.Listen(":0", cm.Options{}))(t)
 	names := []string{"left", "right"}
 	for i, name := range names {
@@ -142,7 +140,7 @@ func TestZonesOfTwinAddresses(t *testing.T) {
 }
 
 func TestNeighbourChanges(t *testing.T) {
-	h := setUp(t)
+	h := setUpKernel(t)
 	if !h.isRxe() {
 		need.SoftRoCE.Skip(t)
 	}
@@ -182,8 +180,8 @@ func TestStalledHandshakesStarveNobody(t *testing.T) {
 
 func TestDialAfterAReboot(t *testing.T) {
 	h, ctx := setUp(t), patient(t)
-	if !h.isRxe() {
-		need.SoftRoCE.Skip(t, "only its QP numbers can be foreseen")
+	if !h.isRxe() && h.kernel != nil {
+		need.SoftRoCE.Skip(t, "only its QP numbers can be foreseen, and the simulator's")
 	}
 	l := h.listen(t, cm.Options{})
 	last := must(keep(cm.Resolve(ctx, l.Addr().String(), cm.Options{}))(t).NewQP(nil, tiny))(t).Number()
@@ -195,7 +193,7 @@ func TestDialAfterAReboot(t *testing.T) {
 }
 
 func TestRenamedInterface(t *testing.T) {
-	h, ctx := setUp(t), patient(t)
+	h, ctx := setUpKernel(t), patient(t)
 	if !testenv.KernelAtLeast(6, 2) {
 		need.NewKernel.Skip(t, "to rename an interface that is up")
 	}

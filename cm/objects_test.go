@@ -1,5 +1,3 @@
-//go:build linux
-
 package cm_test
 
 import (
@@ -46,11 +44,10 @@ func TestNothingIsOpenedUntilItIsNeeded(t *testing.T) {
 	equal(t, "the contexts", h.census(t).Contexts, 0)
 
 	mine := must(route.NewQP(must(rdmatest.Open(t).NewPD())(t), uverbs.QPConfig{}))(t)
-	before := must(h.kernel.Summary(ctx, h.Index))(t)
+	before := h.objects(t)
 	join(t, l, route, func(request *cm.Request) {
 		equal(t, "the request's peer", request.RemoteAddr(), route.LocalAddr())
-		now := must(h.kernel.Summary(ctx, h.Index))(t)
-		equal(t, "the contexts and QPs", []int{now.Contexts.Value, now.QPs.Value}, []int{1, before.QPs.Value})
+		equal(t, "the contexts and objects", []int{h.census(t).Contexts, h.objects(t)}, []int{1, before})
 		if must(request.Device())(t) == mine.PD().Device() {
 			t.Error("the caller's device has become the shared one")
 		}
@@ -201,7 +198,7 @@ func TestOneRegionAndOneCQServeAHundred(t *testing.T) {
 	}
 	equal(t, "the contexts", h.census(t).Contexts, 1)
 	// Each of the 200 ends is waiting for an event.
-	if n := threads(t); n > count/2 {
+	if n := threads(); n > count/2 {
 		t.Errorf("the process has %d threads", n)
 	}
 	for round, closing := range slices.Collect(slices.Chunk(sequence(count), count/4)) {

@@ -1,5 +1,3 @@
-//go:build linux
-
 package cm_test
 
 import (
@@ -92,7 +90,7 @@ func wantAlike(t *testing.T, ours uverbs.QPAttr, theirs report) {
 }
 
 func TestDialC(t *testing.T) {
-	p, address := setUp(t).startServer(t, "accept", "reads=2 serves=4 rnr=5 data="+string(pattern(replyRoom)))
+	p, address := setUpKernel(t).startServer(t, "accept", "reads=2 serves=4 rnr=5 data="+string(pattern(replyRoom)))
 	route := keep(cm.Resolve(patient(t), address.String(), cm.Options{ReadDepth: 8, Retries: 3, TOS: new(uint8(106))}))(t)
 	qp := must(route.NewQP(nil, uverbs.QPConfig{}))(t)
 	c := keep(route.Connect(patient(t), pattern(requestRoom)))(t)
@@ -112,7 +110,7 @@ func TestDialC(t *testing.T) {
 }
 
 func TestAcceptC(t *testing.T) {
-	l := setUp(t).listen(t, cm.Options{ResponderDepth: 2})
+	l := setUpKernel(t).listen(t, cm.Options{ResponderDepth: 2})
 	p := startPeer(t, "connect", l.Addr(), "reads=8 serves=4 retries=2 rnr=4 hangup=1 data=hello")
 	request := must(l.Next(patient(t)))(t)
 	equal(t, "the request", request.PrivateData(), padded([]byte("hello"), requestRoom))
@@ -129,7 +127,7 @@ func TestAcceptC(t *testing.T) {
 }
 
 func TestPeerIsKilled(t *testing.T) {
-	p, address := setUp(t).startServer(t, "accept", "")
+	p, address := setUpKernel(t).startServer(t, "accept", "")
 	c := keep(cm.Dial(patient(t), address.String(), nil, cm.Options{}))(t)
 	p.expect(t, "CONNECT_REQUEST")
 	theirs := p.expect(t, "QP")
@@ -140,7 +138,7 @@ func TestPeerIsKilled(t *testing.T) {
 }
 
 func TestRefusalsWithC(t *testing.T) {
-	h := setUp(t)
+	h := setUpKernel(t)
 	p, address := h.startServer(t, "reject", "data="+string(pattern(refusalRoom)))
 	route := keep(cm.Resolve(patient(t), address.String(), cm.Options{}))(t)
 	pd := keep(must(route.Device())(t).NewPD())(t)
@@ -159,7 +157,7 @@ func TestRefusalsWithC(t *testing.T) {
 }
 
 func TestLookupsWithC(t *testing.T) {
-	h := setUp(t)
+	h := setUpKernel(t)
 	s := h.station(t, cm.Options{})
 	p, address := h.startServer(t, "answer", "data="+string(pattern(answerRoom)))
 	got := must(s.ask(patient(t), address.String(), pattern(lookupRoom))())(t)
@@ -181,7 +179,7 @@ func TestLookupsWithC(t *testing.T) {
 }
 
 func TestMulticastFromC(t *testing.T) {
-	h := setUp(t)
+	h := setUpKernel(t)
 	s := h.station(t, cm.Options{})
 	group := must(s.Join(patient(t), groupAddr, cm.JoinOptions{}))(t).Destination()
 	joined := startPeer(t, "join", netip.AddrPortFrom(h.addr, 0), "group="+groupAddr.String()).expect(t, "MULTICAST_JOIN")

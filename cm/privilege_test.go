@@ -5,6 +5,7 @@ package cm_test
 import (
 	"bytes"
 	"errors"
+	"flag"
 	"os"
 	"os/exec"
 	"runtime"
@@ -13,9 +14,12 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
 )
+
+var isChild = flag.Bool("child", false, "run as the child process of the same test")
 
 const nobody = 65534
 
@@ -23,6 +27,7 @@ const nobody = 65534
 // If not, it runs the test in one.
 func inChild(t *testing.T) bool {
 	t.Helper()
+	testenv.Guest(t)
 	if *isChild {
 		return true
 	}
@@ -50,7 +55,7 @@ func onThreads(n int, call func(i int) error) error {
 
 func TestPrivilegeDrop(t *testing.T) {
 	const many = 4
-	h, ctx := setUp(t), patient(t)
+	h, ctx := setUpKernel(t), patient(t)
 	if !inChild(t) {
 		return
 	}
@@ -133,7 +138,7 @@ func TestPrivilegeDrop(t *testing.T) {
 // Each change makes every file stale, wherever a call has got to.
 func TestCredentialsChangeDuringCalls(t *testing.T) {
 	const rounds, many = 3, 3
-	h, ctx := setUp(t), patient(t)
+	h, ctx := setUpKernel(t), patient(t)
 	if !inChild(t) {
 		return
 	}

@@ -1,5 +1,3 @@
-//go:build linux
-
 package cm_test
 
 import (
@@ -72,7 +70,7 @@ func testRemoval(t *testing.T, h, doomed *host, wildcard *cm.Listener, holds boo
 }
 
 func TestRxeAddedAndRemoved(t *testing.T) {
-	h, ctx := setUp(t), patient(t)
+	h, ctx := setUpKernel(t), patient(t)
 	wildcard := keep(cm.Listen(":0", cm.Options{}))(t)
 	spare := h.addLink(t, "spare", "198.51.100.1/24")
 	testRemoval(t, h, spare, wildcard, true, func() error { return h.kernel.DeleteLink(ctx, spare.Index) })
@@ -80,7 +78,7 @@ func TestRxeAddedAndRemoved(t *testing.T) {
 
 func TestMlx5Removed(t *testing.T) {
 	const driver = "/sys/bus/pci/drivers/mlx5_core/"
-	h := setUp(t)
+	h := setUpKernel(t)
 	doomed := h.second(t)
 	if !strings.HasPrefix(doomed.Name, "mlx5") {
 		need.TwoDevices.Skip(t, "the second is to be mlx5")

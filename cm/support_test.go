@@ -1,12 +1,9 @@
-//go:build linux
-
 package cm_test
 
 import (
 	"bytes"
 	"context"
 	"errors"
-	"flag"
 	"fmt"
 	"iter"
 	"net"
@@ -30,14 +27,12 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-var isChild = flag.Bool("child", false, "run as the child process of the same test")
-
 // No name in these tests may reach a name server.
 func TestMain(m *testing.M) {
 	net.DefaultResolver = &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
 		return nil, errors.New("these tests have no name server")
 	}}
-	m.Run()
+	rdmatest.Main(m, rdmatest.RoCE, rdmatest.InfiniBand)
 }
 
 var (
@@ -128,13 +123,14 @@ func awaitSleepers(t testing.TB, n int, function string) {
 
 func run(t testing.TB, command string) {
 	t.Helper()
+	testenv.Guest(t)
 	args := strings.Fields(command)
 	if out, err := exec.Command(testenv.Program(t, args[0]), args[1:]...).CombinedOutput(); err != nil {
 		t.Fatalf("%s: %v\n%s", command, err, out)
 	}
 }
 
-// host is the guest's device, as the kernel describes it.
+// host is the device under test. A simulated one has only a name and an index, and no kernel.
 type host struct {
 	netlink.Device
 	addr   netip.Addr
@@ -145,10 +141,18 @@ type host struct {
 // it leaves anything behind.
 func setUp(t *testing.T) *host {
 	t.Helper()
-	testenv.Guest(t) // Nothing else may be using the device.
-	h := &host{addr: testenv.Addr(t), kernel: must(netlink.Dial())(t)}
-	t.Cleanup(func() { check(t, h.kernel.Close()) })
-	h.Device = must(h.kernel.DeviceByName(patient(t), testenv.Device(t)))(t)
+	if rdmatest.Simulated() == nil {
+		testenv.Guest(t) // Nothing else may be using the device.
+	}
+	h := &host{addr: testenv.Addr(t)}
+	if rdmatest.Simulated() == nil {
+		h.kernel = keep(netlink.Dial())(t)
+		h.Device = must(h.kernel.DeviceByName(patient(t), testenv.Device(t)))(t)
+	} else {
+		dev := must(uverbs.Open(testenv.Device(t)))(t)
+		h.Name, h.Index = dev.Name(), dev.Info().Index
+		check(t, dev.Close())
+	}
 	before := h.census(t)
 	t.Cleanup(func() {
 		if !t.Failed() {
@@ -158,13 +162,61 @@ func setUp(t *testing.T) *host {
 	return h
 }
 
+// setUpKernel is setUp for a test that asks or alters the kernel, or runs another program.
+func setUpKernel(t *testing.T) *host {
+	t.Helper()
+	testenv.Guest(t)
+	return setUp(t)
+}
+
+// wildcards returns those of the addresses that reach the device. None reaches a simulated one.
+func (h *host) wildcards(addrs ...netip.Addr) []netip.Addr {
+	if h.kernel == nil {
+		return nil
+	}
+	return addrs
+}
+
+// port describes the device's first port, and leaves the device closed.
+func (h *host) port(t testing.TB) uverbs.Port {
+	t.Helper()
+	dev := must(uverbs.Open(h.Name))(t)
+	defer dev.Close()
+	return must(dev.Port(1))(t)
+}
+
+func (h *host) isRoCE(t testing.TB) bool { return h.port(t).LinkLayer == uverbs.Ethernet }
+
+// carried returns the traffic class that a type of service leads to. InfiniBand's
+// subnet administrator decides that, and ours have no policy.
+func (h *host) carried(t testing.TB, tos uint8) uint8 {
+	if h.isRoCE(t) {
+		return tos
+	}
+	return 0
+}
+
 // census is what is held. No verbs object outlives its context.
 type census struct{ Descriptors, Goroutines, Contexts, IDs int }
 
 func (h *host) census(t testing.TB) census {
 	t.Helper()
+	if h.kernel == nil {
+		held := rdmatest.Simulated().Census()
+		return census{Goroutines: runtime.NumGoroutine(), Contexts: held.Contexts, IDs: held.IDs}
+	}
 	summary := must(h.kernel.Summary(context.Background(), h.Index))(t)
 	return census{len(must(os.ReadDir("/proc/self/fd"))(t)), runtime.NumGoroutine(), summary.Contexts.Value, summary.CMIDs.Value}
+}
+
+// objects counts at least the device's PDs, CQs and QPs.
+func (h *host) objects(t testing.TB) (n int) {
+	t.Helper()
+	if h.kernel == nil {
+		return rdmatest.Simulated().Census().Objects
+	}
+	s := must(h.kernel.Summary(t.Context(), h.Index))(t)
+	return s.PDs.Value + s.CQs.Value + s.QPs.Value
 }
 
 func (h *host) wantCensus(t testing.TB, want census) {
@@ -185,10 +237,13 @@ func collect[T any](t testing.TB, list iter.Seq2[T, error]) (all []T) {
 	return all
 }
 
-// awaitRequests waits until the kernel holds n requests or connections for l.
+// awaitRequests waits until the connection manager holds n requests or connections for l.
 func (h *host) awaitRequests(t testing.TB, l *cm.Listener, n int) {
 	t.Helper()
 	eventually(t, func() string {
+		if h.kernel == nil {
+			return cmp.Diff(n, rdmatest.Simulated().Census().Peers[l.Addr().Port()])
+		}
 		return cmp.Diff(n, len(slices.DeleteFunc(collect(t, h.kernel.CMIDs(t.Context(), h.Index)), func(id netlink.CMID) bool {
 			return id.State != netlink.CMConnect || id.Source.Port() != l.Addr().Port()
 		})))

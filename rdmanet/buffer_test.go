@@ -40,6 +40,7 @@ func flicker(t *testing.T, conn *rdmanet.Conn) {
 }
 
 func TestBuffersAreUnlockedInMidStream(t *testing.T) {
+	needsLockedBuffers(t)
 	config := rdmanet.Config{ReadBuffer: 50_001, WriteBuffer: 40_001}
 	t.Run("Go", func(t *testing.T) {
 		a, b := pair(t, config)

@@ -251,6 +251,7 @@ func TestNoAllocations(t *testing.T) {
 	if race.Enabled {
 		need.NoRace.Skip(t, "it makes sync.Pool allocate")
 	}
+	needsLockedBuffers(t)
 	for name, tt := range map[string]struct {
 		config rdmanet.Config
 		size   int

@@ -28,6 +28,7 @@ type cPeer struct {
 // startC gives the program config's sizes, if it has any. rsockets double a buffer's.
 func startC(t *testing.T, role, address string, config rdmanet.Config, steps string) *cPeer {
 	t.Helper()
+	rdmatest.NeedsKernel(t, "the peer is another process")
 	host, port, err := net.SplitHostPort(address)
 	check(t, err)
 	args := []string{role, host, port, strconv.Itoa(config.ReadBuffer / 2), strconv.Itoa(config.QueueDepth)}

@@ -20,11 +20,14 @@ import (
 )
 
 func TestAddresses(t *testing.T) {
-	hosts := map[string]netip.Addr{"": testenv.Addr(t), testenv.Addr(t).String(): testenv.Addr(t)}
-	if testenv.Addr(t) == netip.MustParseAddr("192.0.2.1") && testenv.Guest(t) != "" {
-		hosts["fd00:4791::1"] = netip.MustParseAddr("fd00:4791::1")
+	ips := map[string]netip.Addr{}
+	for _, host := range hosts(t) {
+		ips[host] = testenv.Addr(t)
 	}
-	for host, ip := range hosts {
+	if testenv.Addr(t) == netip.MustParseAddr("192.0.2.1") && testenv.Guest(t) != "" {
+		ips["fd00:4791::1"] = netip.MustParseAddr("fd00:4791::1")
+	}
+	for host, ip := range ips {
 		t.Run("host="+host, func(t *testing.T) {
 			l := must(rdmanet.Listen(net.JoinHostPort(host, "0")))(t)
 			defer l.Close()
@@ -101,7 +104,8 @@ func TestCanceledDial(t *testing.T) {
 }
 
 func TestSettingsBeyondTheDevice(t *testing.T) {
-	for _, address := range []string{anyPort(t), ":0"} {
+	for _, host := range hosts(t) {
+		address := net.JoinHostPort(host, "0")
 		wantError(t, errorOf(rdmanet.Config{CM: cm.Options{ReadDepth: 255}}.Listen(address)), syscall.EINVAL, "ReadDepth")
 		wantError(t, errorOf(rdmanet.Config{QueueDepth: 32768}.Listen(address)), syscall.EINVAL, "QueueDepth")
 	}

@@ -14,7 +14,6 @@ import (
 	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
-	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/rdmanet"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -30,8 +29,7 @@ func ask(t *testing.T, l net.Listener) (await func(...cmid.EventType) cmid.Event
 
 func askAs(t *testing.T, l net.Listener, qp uint32) (await func(...cmid.EventType) cmid.EventType) {
 	t.Helper()
-	id := must(ucma.New(cmid.Connected))(t)
-	t.Cleanup(func() { check(t, id.Close()) })
+	id := rdmatest.NewID(t, cmid.Connected)
 	await = func(anyOf ...cmid.EventType) cmid.EventType {
 		t.Helper()
 		event := must(id.Next(rdmatest.Context(t)))(t)
@@ -93,8 +91,8 @@ func TestStalledHandshake(t *testing.T) {
 
 func TestDialAfterAReboot(t *testing.T) {
 	l := listen(t, rdmanet.Config{HandshakeTimeout: time.Hour})
-	if testenv.Guest(t) != "rxe" {
-		need.SoftRoCE.Skip(t, "only its QP numbers can be foreseen")
+	if rdmatest.Simulated() == nil && testenv.Guest(t) != "rxe" {
+		need.SoftRoCE.Skip(t, "only its QP numbers can be foreseen, and the simulator's")
 	}
 	route := must(cm.Resolve(rdmatest.Context(t), l.Addr().String(), cm.Options{}))(t)
 	defer route.Close()

@@ -12,12 +12,16 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/rdmanet"
 )
 
 var role = flag.String("role", "", "the part that this process plays in a test that started it")
+
+func TestMain(m *testing.M) { rdmatest.Main(m, rdmatest.RoCE) }
 
 var check = rdmatest.Check
 
@@ -31,6 +35,21 @@ var smallest = rdmanet.Config{ReadBuffer: 4096, WriteBuffer: 4096, QueueDepth: 1
 var longAgo = time.Unix(1, 0)
 
 func anyPort(t testing.TB) string { return netip.AddrPortFrom(testenv.Addr(t), 0).String() }
+
+// hosts returns the ways to listen on the device. No wildcard reaches a simulated one.
+func hosts(t testing.TB) []string {
+	if rdmatest.Simulated() != nil {
+		return []string{testenv.Addr(t).String()}
+	}
+	return []string{testenv.Addr(t).String(), ""}
+}
+
+// needsLockedBuffers skips a test that would wait for ever for buffers to be locked.
+func needsLockedBuffers(t testing.TB) {
+	if sys.Pinnable() < 2<<20 {
+		need.Guest.Skip(t, "or a locked-memory limit of 2 MiB")
+	}
+}
 
 func listen(t testing.TB, config rdmanet.Config) net.Listener {
 	t.Helper()

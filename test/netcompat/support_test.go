@@ -19,6 +19,8 @@ import (
 // large is several times a connection's buffers, and no multiple of anything.
 const large = 600_011
 
+func TestMain(m *testing.M) { rdmatest.Main(m, rdmatest.RoCE) }
+
 var check = rdmatest.Check
 
 func must[T any](value T, err error) func(testing.TB) T { return rdmatest.Must(value, err) }

@@ -1,10 +1,12 @@
 // Package uverbstest simulates RDMA adapters inside this process, for testing
-// programs that use package uverbs. It needs no hardware, privileges or locked
-// memory, and nothing from the operating system.
+// programs that use packages uverbs, cm and rdmanet. It needs no hardware, privileges
+// or locked memory, and nothing from the operating system.
 //
 //	fabric := uverbstest.NewFabric(uverbstest.Config{})
 //	defer fabric.Close()
-//	dev, err := uverbs.Open(fabric.NewAdapter().Name())
+//	adapter := fabric.NewAdapter()
+//	dev, err := uverbs.Open(adapter.Name())
+//	listener, err := rdmanet.Listen(adapter.Addr().String() + ":7471")
 //
 // The device is driven by the mlx5 provider, which this package imports, and a
 // model of a ConnectX runs its requests. They run after the post has returned, on
@@ -14,14 +16,16 @@
 // fabric uses no CPU.
 //
 // A fabric works in a [testing/synctest] bubble, where retries take fake time, if it
-// and its devices are made, used and closed there.
+// and all that uses it are made, used and closed there.
 //
-// An adapter opens only by its name: [uverbs.Devices] does not list it, and
-// uverbs.Open("") never chooses it. Packages cm, rdmanet and netlink need a kernel,
-// and do not know it. Its timing says nothing about hardware.
+// An adapter is reached only by its name or its address: [uverbs.Devices] and package
+// netlink do not list it, and neither uverbs.Open("") nor a wildcard listener uses it.
+// Its timing says nothing about hardware.
 package uverbstest
 
 import (
+	"fmt"
+	"net/netip"
 	"sync"
 
 	"github.com/goverbs/goverbs/internal/sim/connectx/engine"
@@ -34,7 +38,8 @@ type Config struct {
 	_ [0]func()
 
 	// InfiniBand gives each port a LID, one GID and four P_Keys. The default is RoCE,
-	// with GIDs of both versions for an IPv4, an IPv6 and a link-local address.
+	// with GIDs of both versions for a link-local, an IPv4 and an IPv6 address, which are
+	// alike in every fabric, and for [Adapter.Addr].
 	InfiniBand bool
 }
 
@@ -49,6 +54,9 @@ func NewFabric(config Config) *Fabric { return &Fabric{simkernel.NewFabric(confi
 // 49,152nd, for which there is no address.
 func (f *Fabric) NewAdapter() *Adapter { return &Adapter{f.sim.NewAdapter()} }
 
+// String returns the kind of network.
+func (f *Fabric) String() string { return f.sim.String() }
+
 // Close calls [Adapter.Remove] on every adapter.
 func (f *Fabric) Close() { f.sim.Close() }
 
@@ -62,6 +70,17 @@ type Adapter struct{ sim *simkernel.Adapter }
 // Name returns the name for [uverbs.Open], which is unique in this process.
 func (a *Adapter) Name() string { return a.sim.Name() }
 
+// Addr returns the address at which packages cm and rdmanet listen and dial. It is from
+// the reserved range 254.0.0.0/8, on none of this machine's networks, and never another
+// adapter's in this process.
+//
+// Each adapter has its own ports. A dial leaves from the fabric's oldest other adapter,
+// or from this one if there is none, unless cm.Options.Source has another's address.
+func (a *Adapter) Addr() netip.Addr { return a.sim.Addr() }
+
+// String returns the name and the address.
+func (a *Adapter) String() string { return fmt.Sprintf("%s at %v", a.Name(), a.Addr()) }
+
 // SetLink takes the port's link down or brings it up, with the event that says so.
 // A port that is down passes nothing, even between its own QPs. An RC request
 // survives if the link is back before its retries run out.
@@ -73,7 +92,7 @@ func (a *Adapter) SetLink(up bool) {
 
 // SetReachable cuts the adapter off from all others, or joins it to them again.
 // Its port stays active and nobody is told: to its peers, it is gone as if its host
-// had crashed.
+// had crashed. Connections within the adapter go on working.
 //
 // On RoCE, while either of two adapters is cut off or has no link, the first path
 // between them cannot be made: connecting a QP or creating an AH fails with ETIMEDOUT.
@@ -89,6 +108,19 @@ func (a *Adapter) HoldCompletions() (release func()) {
 	return sync.OnceFunc(func() { a.sim.Alter((*engine.Device).Release) })
 }
 
+// SetRefusing has the adapter refuse all requests for connections and all datagram
+// lookups, as a listener's program would, or stops that. Its listeners see none of them.
+func (a *Adapter) SetRefusing(refusing bool) { a.sim.SetRefusing(refusing) }
+
+// HoldHandshakes delays the connection manager's messages to the adapter until release
+// is called, and any other holds are released. Dials to it stall before the listener
+// knows of them, and dials from it once the listener has accepted. Its connections go on
+// working, but are not told of a peer's disconnection.
+func (a *Adapter) HoldHandshakes() (release func()) {
+	a.sim.HoldMessages()
+	return sync.OnceFunc(a.sim.ReleaseMessages)
+}
+
 // SetReordering has each RDMA write or read of this adapter's memory move its second
 // half a millisecond before its first, or stops that. It exposes a program that takes
 // a write's last bytes as the sign that all are there, or a read for a snapshot.
@@ -100,6 +132,6 @@ func (a *Adapter) SetReordering(on bool) {
 
 // Remove unplugs the adapter for good, and its name no longer opens. Devices that
 // are open on it get [uverbs.EventDeviceFatal] and fail with
-// [uverbs.ErrDeviceRemoved]; they must still be closed. The other methods do
-// nothing afterwards.
+// [uverbs.ErrDeviceRemoved]; they must still be closed. Its listeners and connections
+// end with that error, and their peers are not told. The other faults do nothing afterwards.
 func (a *Adapter) Remove() { a.sim.Remove() }

@@ -1,18 +1,21 @@
-// Package simkernel plays Linux's ib_uverbs and mlx5_ib inside this process, on top
-// of the ConnectX model's engine. It needs nothing from the operating system.
+// Package simkernel plays Linux's ib_uverbs, mlx5_ib and rdma_cm inside this process,
+// on top of the ConnectX model's engine. It needs nothing from the operating system.
 //
 // It answers the commands that package uverbs sends, and leaves to that package
 // the checks that it makes beforehand. The authority for what a command does is
-// drivers/infiniband/hw/mlx5.
+// drivers/infiniband/hw/mlx5. The connection manager stands behind [cmid.ID], and its
+// messages do not pass through the engine.
 package simkernel
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/internal/sim/connectx/engine"
@@ -23,19 +26,29 @@ type Fabric struct {
 	infiniBand bool
 	engine     engine.Fabric
 	bus        bus
+	// avoided are the machine's own networks.
+	avoided []netip.Prefix
 
 	// mu is held while a command runs or doorbells are delivered. It guards the
 	// rest of the fabric, and its adapters and their nodes.
 	mu       sync.Mutex
 	adapters []*Adapter
-	added    int
+	// byAddr also has those that were removed.
+	byAddr map[netip.Addr]*Adapter
 }
 
 // NewFabric returns an empty network: InfiniBand, or else RoCE.
 func NewFabric(infiniBand bool) *Fabric {
-	f := &Fabric{infiniBand: infiniBand}
+	f := &Fabric{infiniBand: infiniBand, avoided: machineNetworks(), byAddr: map[netip.Addr]*Adapter{}}
 	f.bus.start = f.serveBus
 	return f
+}
+
+func (f *Fabric) String() string {
+	if f.infiniBand {
+		return "simulated InfiniBand fabric"
+	}
+	return "simulated RoCE fabric"
 }
 
 // lock also delivers the doorbells rung so far, which nothing may overtake.
@@ -51,6 +64,9 @@ func (f *Fabric) Close() {
 	for _, a := range adapters {
 		a.unplug()
 	}
+	for addr := range f.byAddr {
+		cmid.Claim(addr, closedFabric)
+	}
 	f.mu.Unlock()
 	for _, a := range adapters {
 		a.Remove()
@@ -60,6 +76,9 @@ func (f *Fabric) Close() {
 // Adapter is a device with one port.
 type Adapter struct {
 	name     string
+	index    uint32
+	addr     netip.Addr
+	host     host
 	fabric   *Fabric
 	engine   *engine.Device
 	port     engine.Port
@@ -72,6 +91,7 @@ type Adapter struct {
 	neighbours map[[16]byte][6]byte
 	// lastHandle numbers the objects of all nodes, so a PD's handle is also its number.
 	lastHandle kernel.Handle
+	nodes      map[*node]struct{}
 }
 
 var names atomic.Uint64
@@ -81,12 +101,19 @@ var names atomic.Uint64
 func (f *Fabric) NewAdapter() *Adapter {
 	f.lock()
 	defer f.mu.Unlock()
-	if f.added == maxAdapters {
+	if len(f.byAddr) == maxAdapters {
 		panic(fmt.Sprintf("uverbstest: a fabric has addresses for only %d adapters", maxAdapters))
 	}
-	f.added++
-	a := &Adapter{name: fmt.Sprint("uverbstest", names.Add(1)-1), fabric: f, neighbours: map[[16]byte][6]byte{}}
-	a.guid, a.port = newPort(uint16(f.added), f.infiniBand)
+	addr, ok := addresses.take(f.avoided)
+	if !ok {
+		panic(fmt.Sprintf("uverbstest: every address in %v has been used, or is on a network of this machine", reserved))
+	}
+	a := &Adapter{
+		name: fmt.Sprint("uverbstest", names.Add(1)-1), addr: addr, fabric: f,
+		host: newHost(), neighbours: map[[16]byte][6]byte{}, nodes: map[*node]struct{}{},
+	}
+	f.byAddr[addr] = a
+	a.guid, a.port = newPort(uint16(len(f.byAddr)), addr, f.infiniBand)
 	a.learn(a)
 	a.engine = f.engine.Attach(engine.Config{
 		Memory: processMemory{}, Ports: []engine.Port{a.port}, FirstUAR: 1, UARs: maxUARs,
@@ -96,12 +123,18 @@ func (f *Fabric) NewAdapter() *Adapter {
 	a.unname = driver.AddVirtual(a.name, driver.Virtual{
 		Driver: abi.RDMA_DRIVER_MLX5, ABI: abi.MLX5_IB_UVERBS_ABI_VERSION, Ports: 1, Open: a.open, Provider: openTapped,
 	})
+	virtual, _ := driver.LookupVirtual(a.name)
+	a.index = virtual.Index
+	cmid.Claim(addr, f.NewID)
 	f.adapters = append(f.adapters, a)
 	return a
 }
 
 // Name returns the name by which the adapter opens.
 func (a *Adapter) Name() string { return a.name }
+
+// Addr returns the address by which the connection manager knows the adapter.
+func (a *Adapter) Addr() netip.Addr { return a.addr }
 
 // Alter lends out the engine, once it has seen all that was posted so far. It does
 // nothing if the adapter has been removed.
@@ -139,5 +172,8 @@ func (a *Adapter) unplug() {
 		a.removed = true
 		a.unname()
 		a.engine.Close()
+		for i := range a.host.ids {
+			i.remove()
+		}
 	}
 }

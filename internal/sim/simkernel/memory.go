@@ -89,6 +89,11 @@ const pageShift = 12
 
 func (n *node) registerMR(c ioctl.Call) error {
 	r := ioctl.Input[abi.RegMR](c, coreIn)
+	// As in ib_access_writable, a window may grant more than its region.
+	const writable = abi.IB_UVERBS_ACCESS_LOCAL_WRITE | abi.IB_UVERBS_ACCESS_MW_BIND
+	if err := checkPages(r.Start, r.Length, r.AccessFlags&writable != 0); err != nil {
+		return err
+	}
 	var pages []uint64
 	for page := r.Start >> pageShift << pageShift; page < r.Start+r.Length; page += 1 << pageShift {
 		pages = append(pages, page)

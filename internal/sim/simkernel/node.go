@@ -37,6 +37,9 @@ func (a *Adapter) open() (kernel.Node, error) {
 		records: map[uint64]*record{},
 	}
 	a.routes.listen(n.async)
+	a.fabric.mu.Lock()
+	defer a.fabric.mu.Unlock()
+	a.nodes[n] = struct{}{}
 	return n, nil
 }
 
@@ -59,6 +62,7 @@ func (n *node) Close() (err error) {
 	n.routes.ignore(n.async)
 	err = n.async.Close()
 	n.Alter(func(*engine.Device) {
+		delete(n.nodes, n)
 		for _, handle := range slices.Backward(slices.Sorted(maps.Keys(n.destroyers))) {
 			err = errors.Join(err, n.destroy(handle))
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 
 	"github.com/goverbs/goverbs/internal/cmid"
@@ -12,9 +13,16 @@ import (
 	"github.com/goverbs/goverbs/netlink"
 )
 
-// newID creates an ID of the kernel's connection manager. The rest of the package
-// does not know whose IDs it has.
-func newID(space cmid.PortSpace) (cmid.ID, error) {
+// newID creates an ID for a local address and a peer's, either of which may be zero. It
+// is the kernel's unless one is claimed. The rest of the package does not know whose it is.
+func newID(space cmid.PortSpace, local, remote netip.Addr) (cmid.ID, error) {
+	if manager, ok := cmid.Claimant(local, remote); ok {
+		return manager(space)
+	}
+	return newKernelID(space)
+}
+
+func newKernelID(space cmid.PortSpace) (cmid.ID, error) {
 	id, err := ucma.New(space)
 	if !errors.Is(err, fs.ErrNotExist) {
 		return id, err
