@@ -3,42 +3,27 @@
 package connectx_test
 
 import (
-	"errors"
 	"net/netip"
-	"os/exec"
 	"strconv"
-	"strings"
 	"testing"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/rig/need"
+	"github.com/goverbs/goverbs/internal/rig/outside"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 )
 
 // runCase runs a case of one of the programs internal/rig/peers/model_*.c.
 func (a adapter) runCase(t *testing.T, program, gid, name string) string {
 	t.Helper()
-	const skipped = 77
-	out, err := exec.CommandContext(t.Context(), testenv.Built(t, program), a.device, gid, name).CombinedOutput()
-	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == skipped {
-		_, wanted, _ := strings.Cut(strings.TrimSpace(string(out)), "needs ")
-		need.Need(wanted).Skip(t)
-	}
-	if err != nil {
-		t.Fatalf("%s %s: %v\n%s", program, name, err, out)
-	}
-	return string(out)
+	return outside.RunCase(t, program, a.device, gid, name)
 }
 
 func TestLibmlx5(t *testing.T) {
 	a := model(t)
 	gid := a.gid(t)
 	for _, program := range []string{"model_transport", "model_errors", "model_memory", "model_completions"} {
-		names := strings.Fields(run(t, testenv.Built(t, program)))
-		if len(names) == 0 {
-			t.Errorf("%s has no cases", program)
-		}
-		for _, name := range names {
+		for _, name := range outside.Cases(t, program) {
 			t.Run(name, func(t *testing.T) {
 				if name == "dmabuf" && !testenv.KernelAtLeast(6, 12) {
 					need.NewKernel.Skip(t, "Debian's older kernels have no udmabuf")

@@ -3,22 +3,10 @@
 package connectx_test
 
 import (
-	"bytes"
-	"compress/gzip"
-	"io"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"regexp"
-	"strings"
 	"testing"
-	"time"
-)
 
-// Debian's python3-pyverbs installs rdma-core's suite here, partly compressed.
-const (
-	suiteDir     = "/usr/share/doc/rdma-core/tests"
-	systemPython = "/usr/bin/python3"
+	"github.com/goverbs/goverbs/internal/rig/outside"
 )
 
 // suiteGroups matches the groups that are run. The SRQ cases are in
@@ -51,58 +39,11 @@ func (a adapter) exclusions() map[string]string {
 	return left
 }
 
-func unpackSuite(t *testing.T) (runner string) {
-	t.Helper()
-	files, err := os.ReadDir(suiteDir)
-	must(t, err)
-	dir := filepath.Join(t.TempDir(), "tests")
-	must(t, os.Mkdir(dir, 0o755))
-	for _, file := range files {
-		text, err := os.ReadFile(filepath.Join(suiteDir, file.Name()))
-		must(t, err)
-		name, compressed := strings.CutSuffix(file.Name(), ".gz")
-		if compressed {
-			r, err := gzip.NewReader(bytes.NewReader(text))
-			must(t, err)
-			text, err = io.ReadAll(r)
-			must(t, err)
-		}
-		must(t, os.WriteFile(filepath.Join(dir, name), text, 0o644))
-	}
-	return filepath.Join(dir, "run_tests.py")
-}
-
 func TestPyverbs(t *testing.T) {
 	a := model(t)
-	runner := unpackSuite(t)
-	var selected []string
-	exclusions := a.exclusions()
-tests:
-	for name := range strings.FieldsSeq(run(t, systemPython, runner, "--list-tests")) {
-		if !suiteGroups.MatchString(name) {
-			continue
-		}
-		for pattern, reason := range exclusions {
-			if regexp.MustCompile(pattern).MatchString(name) {
-				t.Logf("left out %s: %s", name, reason)
-				continue tests
-			}
-		}
-		selected = append(selected, name)
-	}
-	if len(selected) == 0 {
-		t.Fatal("the suite has none of the tests")
-	}
-
 	gid := a.gid(t)
 	if a.InfiniBand {
 		gid = "0"
 	}
-	args := append([]string{runner, "-v", "--dev", a.device, "--gid", gid}, selected...)
-	out, err := exec.CommandContext(limit(t, 8*time.Minute), systemPython, args...).CombinedOutput()
-	// With skipped tests, unittest's verdict is "OK (skipped=1)".
-	if err != nil || !regexp.MustCompile(`(?m)^OK$`).Match(out) {
-		t.Fatalf("%v\n%s", err, out)
-	}
-	t.Logf("%d tests passed", len(selected))
+	outside.Pyverbs(t, a.device, gid, suiteGroups, a.exclusions())
 }

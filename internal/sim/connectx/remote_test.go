@@ -12,6 +12,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/goverbs/goverbs/internal/rig/outside"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/connectx/record"
 	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
@@ -154,7 +155,7 @@ func TestLink(t *testing.T) {
 // TestProfile checks that what sets a profile apart shows through libmlx5.
 func TestProfile(t *testing.T) {
 	a := model(t)
-	info := strings.Join(strings.Fields(run(t, testenv.Program(t, "ibv_devinfo"), "-v", "-d", a.device)), " ")
+	info := strings.Join(strings.Fields(outside.Run(t, testenv.Program(t, "ibv_devinfo"), "-v", "-d", a.device)), " ")
 	doorbell := last(t, a.record(t, "model_remote", "one_of_each"), record.Doorbell, "SEND")
 	wallClock := a.record(t, "model_remote", "wall_clock")
 	for _, feature := range []struct {
