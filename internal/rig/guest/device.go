@@ -39,8 +39,19 @@ var rxeDriver = &Driver{
 	Modules: []control.Module{{Name: "dummy", Options: "numdummies=0"}, {Name: "crc32_generic", Optional: true}, {Name: "rdma_rxe"}},
 }
 
+var siwDriver = &Driver{
+	Prefix: "siw",
+	// siw asks the crypto API for crc32c without depending on it.
+	Modules: []control.Module{{Name: "dummy", Options: "numdummies=0"}, {Name: "crc32c_generic", Optional: true}, {Name: "siw"}},
+}
+
+var softDevices = []Device{
+	{Name: "rxe", Driver: rxeDriver, Link: control.SoftDummy},
+	{Name: "siw", Driver: siwDriver, Link: control.SoftIWARP},
+}
+
 func devices() []Device {
-	return append([]Device{{Name: "rxe", Driver: rxeDriver, Link: control.SoftDummy}}, connectxDevices...)
+	return slices.Concat(softDevices, connectxDevices)
 }
 
 // Profiles returns the names that [Config.Devices] may hold.

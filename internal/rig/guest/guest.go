@@ -194,7 +194,7 @@ func (g *Guest) start(ctx context.Context, cfg Config, cables *cableEnds) error 
 			return err
 		}
 	}
-	initrd, err := buildInitramfs(ctx, p, k, modules, setup)
+	initrd, err := buildInitramfs(ctx, p, k, cfg.Kernel, modules, setup)
 	if err != nil {
 		return err
 	}

@@ -214,7 +214,7 @@ func TestBadConfig(t *testing.T) {
 	}
 	for want, cfg := range map[string]guest.Config{
 		`unknown kernel "5.4"`:               {Kernel: "5.4"},
-		`cannot add device "siw"`:            {Devices: []string{"siw"}},
+		`cannot add device "hfi1"`:           {Devices: []string{"hfi1"}},
 		`cannot add device "none"`:           {Devices: []string{"rxe", "none"}},
 		`unknown architecture "vax"`:         {Arch: "vax"},
 		"instructions need an amd64 machine": {Arch: "arm", ICount: true},

@@ -24,7 +24,7 @@ import (
 var bootModules = []string{"virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"}
 
 // buildInitramfs returns a file in memory that holds init, the modules and the setup.
-func buildInitramfs(ctx context.Context, p *platform, k kernel, modules []control.Module, setup control.Setup) (*os.File, error) {
+func buildInitramfs(ctx context.Context, p *platform, k kernel, series string, modules []control.Module, setup control.Setup) (*os.File, error) {
 	var fs archive
 	program, err := buildInit(ctx, p.goarch)
 	if err != nil {
@@ -40,7 +40,7 @@ func buildInitramfs(ctx context.Context, p *platform, k kernel, modules []contro
 		names = append(names, m.Name)
 		options[m.Name] = m.Options
 	}
-	files, err := k.loadOrder(ctx, names)
+	files, err := p.moduleFiles(ctx, k, series, names)
 	if err != nil {
 		return nil, err
 	}

@@ -34,6 +34,18 @@ type kernel string
 func (k kernel) image() string   { return filepath.Join(string(k), "vmlinux") }
 func (k kernel) modules() string { return filepath.Join(string(k), "lib", "modules") }
 
+// release returns what uname -r would print.
+func (k kernel) release() (string, error) {
+	releases, err := os.ReadDir(k.modules())
+	if err != nil {
+		return "", err
+	}
+	if len(releases) != 1 {
+		return "", fmt.Errorf("%s is damaged: remove it", k)
+	}
+	return releases[0].Name(), nil
+}
+
 // fetchKernel returns a kernel of the series from the cache, which it fills
 // with Debian's newest if need be.
 func (p *platform) fetchKernel(ctx context.Context, series string) (kernel, error) {
@@ -148,15 +160,12 @@ func (k kernel) has(ctx context.Context, module string) bool {
 
 // loadOrder returns the files of the named modules and of all they depend on.
 func (k kernel) loadOrder(ctx context.Context, names []string) ([]string, error) {
-	releases, err := os.ReadDir(k.modules())
+	release, err := k.release()
 	if err != nil {
 		return nil, err
 	}
-	if len(releases) != 1 {
-		return nil, fmt.Errorf("%s is damaged: remove it", k)
-	}
 	out, err := output(ctx, "", "/sbin/modprobe", append([]string{
-		"--config=/dev/null", "--dirname=" + string(k), "--set-version=" + releases[0].Name(), "--show-depends", "--all",
+		"--config=/dev/null", "--dirname=" + string(k), "--set-version=" + release, "--show-depends", "--all",
 	}, names...)...)
 	if err != nil {
 		return nil, err

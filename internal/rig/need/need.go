@@ -25,6 +25,7 @@ const (
 	NoDevice   Need = "a machine without RDMA devices"
 	TwoDevices Need = "two devices"
 	SoftRoCE   Need = "Soft-RoCE"
+	SoftIWARP  Need = "Soft-iWARP"
 	ConnectX   Need = "a ConnectX adapter"
 	RoCE       Need = "RoCE"
 	InfiniBand Need = "InfiniBand"

@@ -33,6 +33,7 @@ func (r row) lacks() lacks {
 		need.NoDevice:   !bare,
 		need.TwoDevices: len(devices) < 2,
 		need.SoftRoCE:   r.device != "rxe",
+		need.SoftIWARP:  r.device != "siw",
 		need.ConnectX:   model.Name == "",
 		need.RoCE:       model.InfiniBand,
 		need.InfiniBand: !model.InfiniBand,

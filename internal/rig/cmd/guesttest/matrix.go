@@ -128,6 +128,7 @@ var matrix = []row{
 	{kernel: "6.12", device: "rxe,mlx5", suites: []suite{only(cm, "TwoDevices", "Mlx5Removed")}},
 	{kernel: "6.12", device: "mlx5", env: []string{"GOVERBS_CONSERVATIVE=1"}, suites: []suite{conforms(doorbells, polling)}},
 	{arch: "386", kernel: "6.12", device: "mlx5", suites: []suite{only(mmio, "AdapterIsRefused", "OffsetBeyond32Bits")}},
+	{kernel: "6.12", device: "siw", suites: []suite{only(machine, "SoftIWARP")}},
 	{kernel: "6.12", device: "none", suites: []suite{only(conformance, "NoDevice"), all(doctor)}},
 }
 

@@ -44,6 +44,7 @@ type Link int
 const (
 	SoftDummy  Link = iota // rxe on a dummy interface
 	SoftCable              // rxe on the virtio interface that leads to another guest
+	SoftIWARP              // siw on a dummy interface
 	RoCE                   // an adapter with a network interface of its own
 	InfiniBand             // an adapter without one
 )

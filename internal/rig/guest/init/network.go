@@ -70,7 +70,7 @@ func setUpAdapter(a control.Adapter) (*net.Interface, error) {
 		name, err = awaitInterface(rdmaClass + a.Name + "/device/net/*")
 	case control.SoftCable:
 		name, err = awaitInterface("/sys/bus/virtio/devices/*/net/*")
-	case control.SoftDummy:
+	case control.SoftDummy, control.SoftIWARP:
 		name = "dummy-" + a.Name
 		err = addDummy(name)
 	}
@@ -81,7 +81,7 @@ func setUpAdapter(a control.Adapter) (*net.Interface, error) {
 	if err != nil || a.Link == control.RoCE {
 		return ifi, err
 	}
-	return ifi, addSoftRoCE(a.Name, name)
+	return ifi, addSoftDevice(a, name)
 }
 
 func awaitInterface(pattern string) (string, error) {
@@ -103,6 +103,9 @@ func awaitPort(a control.Adapter) error {
 	})
 	if err != nil {
 		return err
+	}
+	if a.Link == control.SoftIWARP { // its one GID is the interface's MAC address
+		return nil
 	}
 	// The kernel fills a table from its start, with at most two types of GID
 	// for each address and for the default.
@@ -164,9 +167,9 @@ func addNeighbor(ifi *net.Interface, addr netip.Addr, mac net.HardwareAddr) erro
 	return route(unix.RTM_NEWNEIGH, unix.NdMsg{Family: family(addr), Ifindex: int32(ifi.Index), State: unix.NUD_PERMANENT}, attrs)
 }
 
-// addSoftRoCE does without the project's own netlink package, so that a fault
+// addSoftDevice does without the project's own netlink package, so that a fault
 // there fails its tests and not every boot.
-func addSoftRoCE(name, netdev string) error {
+func addSoftDevice(a control.Adapter, netdev string) error {
 	// include/uapi/rdma/rdma_netlink.h
 	const (
 		clientNldev, clientShift = 5, 10
@@ -175,9 +178,13 @@ func addSoftRoCE(name, netdev string) error {
 		attrNetdevName           = 51
 		attrLinkType             = 65
 	)
+	driver := "rxe"
+	if a.Link == control.SoftIWARP {
+		driver = "siw"
+	}
 	attrs := netlink.NewAttributeEncoder()
-	attrs.String(attrDevName, name)
-	attrs.String(attrLinkType, "rxe")
+	attrs.String(attrDevName, a.Name)
+	attrs.String(attrLinkType, driver)
 	attrs.String(attrNetdevName, netdev)
 	return execute(unix.NETLINK_RDMA, clientNldev<<clientShift|cmdNewLink, nil, attrs)
 }
