@@ -19,6 +19,7 @@ import (
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/res"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/selftest"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/stat"
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/system"
 	_ "github.com/goverbs/goverbs/provider/all"
 )
 
@@ -26,6 +27,7 @@ var commands = []cli.Command{
 	devices.Command,
 	doctor.Command,
 	res.Command,
+	system.Command,
 	stat.Command,
 	link.Command,
 	monitor.Command,
@@ -33,6 +35,7 @@ var commands = []cli.Command{
 	perf.Command,
 	cat.Command,
 	selftest.Command,
+	cli.Version,
 }
 
 func main() {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -15,30 +16,43 @@ func run(t *testing.T, args ...string) (status int, stdout, stderr string) {
 
 func TestBadUsage(t *testing.T) {
 	for args, want := range map[string]string{
-		"":                           "Commands:",
-		"pong":                       `no command "pong"`,
-		"pingpong --odp":             "not defined: -odp",
-		"pingpong -s":                "needs an argument",
-		"pingpong -s -1":             "from 0 to 1073741824",
-		"pingpong -n 0":              "from 1 to",
-		"pingpong -p 65536":          "from 0 to 65535",
-		"pingpong -m 1500":           "want 256, 512",
-		"pingpong --type xrc":        "want rc, uc or ud",
-		"pingpong --type UD -m 1024": "does not apply",
-		"pingpong --timeout 0":       "1ms or more",
-		"pingpong ::1 ::1":           "at most one host",
-		"pingpong --bind ::1 ::1":    "for a server",
-		"pingpong localhost:99999":   "port from 1 to 65535",
-		"perf localhost":             `no test "localhost"`,
-		"perf atomic_bw -s 16":       "has 8 bytes",
-		"perf read_bw -A swap":       "want FETCH_AND_ADD",
-		"perf write_lat -s 7":        "at least 8",
-		"perf write_lat -e":          "cannot use -e",
-		"perf read_lat -q 2":         "for bandwidth tests",
-		"perf read_lat -n 1G":        "keeps every sample",
-		"perf send_bw -l 9 -t 8":     "cannot exceed",
-		"selftest --server ::1":      "takes no host",
-		"selftest -\x1b[2J":          `-\\x1b\[2J`,
+		"":                                  "Commands:",
+		"pong":                              `no command "pong"`,
+		"pingpong --odp":                    "--odp is not supported: messages are in",
+		"pingpong -eq":                      "not defined: -eq",
+		"perf -Fg3":                         "-g is not supported: .* is -x",
+		"perf --output=bandwidth":           "use --json",
+		"ib_write_bw":                       "goverbs perf --help",
+		"pingpong -s":                       "needs an argument",
+		"pingpong -s -1":                    "from 0 to 1073741824",
+		"pingpong -n 0":                     "from 1 to",
+		"pingpong -p 65536":                 "from 0 to 65535",
+		"pingpong -m 1500":                  "want 256, 512",
+		"pingpong --type xrc":               "want rc, uc or ud",
+		"pingpong --type UD -m 1024":        "does not apply",
+		"pingpong --timeout 0":              "1ms or more",
+		"pingpong ::1 ::1":                  "at most one host",
+		"pingpong --bind ::1 ::1":           "for a server",
+		"pingpong localhost:99999":          "port from 1 to 65535",
+		"perf localhost":                    `no test "localhost"`,
+		"perf atomic_bw -s 16":              "has 8 bytes",
+		"perf read_bw -A swap":              "want FETCH_AND_ADD",
+		"perf write_lat -s 7":               "at least 8",
+		"perf write_lat -e":                 "cannot use -e",
+		"perf read_lat -q 2":                "for bandwidth tests",
+		"perf read_lat -n 1G":               "keeps every sample",
+		"perf send_bw -l 9 -t 8":            "cannot exceed",
+		"perf send_lat -b":                  "for bandwidth tests",
+		"perf ib_send_lat --run_infinitely": "for bandwidth tests",
+		"perf send_bw -a --run_infinitely":  "one size",
+		"perf send_bw -RS1":                 "use -T",
+		"perf send_bw -c UD":                "want RC",
+		"pingpong -d absent/0":              "port from 1 to 255",
+		"pingpong -d /1":                    "want DEVICE or DEVICE/PORT",
+		"pingpong -d absent/1 -i2":          "-d names port 1, and -i port 2",
+		"-x":                                "flags follow its name",
+		"selftest --server ::1":             "takes no host",
+		"selftest -\x1b[2J":                 `-\\x1b\[2J`,
 	} {
 		// Should a check let one through, there is no such device to run it on.
 		words := strings.Fields(args)
@@ -53,8 +67,28 @@ func TestBadUsage(t *testing.T) {
 	}
 }
 
-// takesDevice is false where an address chooses the device.
-func takesDevice(c cli.Command) bool { return c.Name != "cat" }
+// takesDevice is false where an address chooses the device, or none is meant.
+func takesDevice(c cli.Command) bool {
+	return !slices.Contains([]string{"cat", "system", "version"}, c.Name)
+}
+
+func TestOtherSpellings(t *testing.T) {
+	match(t, answer(t, "version"), `^goverbs \S*, go1\.\S+\n$`)
+	for usual, others := range map[string][]string{
+		"version":        {"--version", "-version", "-V", "perf -V", "res --version"},
+		"--help":         {"help", "-h", "-help"},
+		"res --help":     {"help res", "--help res", "resource help", "r -h", "-j res help"},
+		"stat --help":    {"statistic help", "st help"},
+		"system --help":  {"sys help", "s help"},
+		"devices --help": {"dev help", "d help"},
+	} {
+		for _, other := range others {
+			if got := answer(t, other); got != answer(t, usual) {
+				t.Errorf("%s is not %s:\n%s", other, usual, got)
+			}
+		}
+	}
+}
 
 func TestUnknownDevice(t *testing.T) {
 	for _, c := range commands {

@@ -102,8 +102,20 @@ func TestListingsEqualRdma(t *testing.T) {
 	for _, kind := range kinds {
 		commands["res "+kind] = "res show " + kind
 	}
+	// These go to both programs as they are.
+	thread := rdmaObjects(t, fmt.Sprint("res show qp lqpn ", a.QP.Number()))[0]["pid"]
+	filters := []string{
+		fmt.Sprintf("link %s/1 lqpn %d state RTS pid %.0f", dev.Name(), a.QP.Number(), thread),
+		"link " + dev.Name() + " type ud,UC", fmt.Sprintf("lqpn 1,%d-%d", a.QP.Number(), a.QP.Number()+2), "state INIT",
+	}
+	for _, filter := range filters {
+		commands["res show qp "+filter] = "res show qp " + filter
+	}
+	for _, same := range []string{"link show " + dev.Name() + "/1", "resource show " + dev.Name(), "r s cq dev " + dev.Name() + " users 1-2", "res list mr -dd mrlen 1-99999 -d"} {
+		commands[same] = same
+	}
 	for command, original := range commands {
-		ours, theirs := jsonObjects(t, answer(t, command+" --json")), rdmaObjects(t, original)
+		ours, theirs := jsonObjects(t, answer(t, "-jp -dd "+command)), rdmaObjects(t, original)
 		for i := range min(len(ours), len(theirs)) {
 			mendRdma(theirs[i], ours[i])
 		}
@@ -111,7 +123,21 @@ func TestListingsEqualRdma(t *testing.T) {
 			t.Errorf("%s lists %d (-rdma +goverbs):\n%s", command, len(ours), diff)
 		}
 	}
-	match(t, answer(t, "res qp"), fmt.Sprintf(`(?m)^DEVICE +PORT +LQPN (?s:.*)^%s +1 +%d +\d+ +RC +RTS .* %d +goverbs.test$`, dev.Name(), a.QP.Number(), os.Getpid()))
+	match(t, answer(t, fmt.Sprint("res qp pid ", os.Getpid())), fmt.Sprintf(`(?m)^DEVICE +PORT +LQPN (?s:.*)^%s +1 +%d +\d+ +RC +RTS .* %d +goverbs.test$`, dev.Name(), a.QP.Number(), os.Getpid()))
+}
+
+func TestDeviceAndPort(t *testing.T) {
+	testenv.Guest(t)
+	name := testenv.Device(t)
+	for _, args := range []string{"devices -d ", "dev show ", "doctor -d ", "res qp -d ", "link show ", "stat show link "} {
+		match(t, answer(t, args+name+"/1"), name)
+		complaint(t, args+name+"/9", cli.ExitFailure, "has no port 9")
+	}
+	match(t, answer(t, "stat qp show -j link "+name+"/1 lqpn 1"), `^\[\]\n$`)
+	complaint(t, "pingpong -d"+name+"/9", cli.ExitFailure, "port 9")
+	complaint(t, "link del "+name+"/1", cli.ExitUsage, "whole device")
+	mode := strings.Fields(program{testenv.Program(t, "rdma"), "sys"}.start(t).succeed(t))[1]
+	match(t, answer(t, "-j sys show"), `"netns": "`+mode+`"`)
 }
 
 func TestStat(t *testing.T) {
@@ -228,14 +254,27 @@ func TestFutileDeletionBlamesNoProcess(t *testing.T) {
 
 func TestBadListingUsage(t *testing.T) {
 	for args, want := range map[string]string{
-		"res ah":       "want one of qp",
-		"res qp cq":    "want one of qp",
-		"res cq --all": "goes with qp",
-		"stat mr":      "want qp",
-		"stat -n 2":    "goes with --watch",
-		"link add x":   "want add NAME INTERFACE",
-		"link del":     "del NAME",
-		"monitor now":  "no argument",
+		"res ah":                  "want one of qp",
+		"res qp cq":               "no filter \"cq\"; there are link, dev, port, lqpn",
+		"res cq lqpn 1":           "no filter",
+		"res qp lqpn":             "needs a value",
+		"res qp lqpn 9-1":         "takes numbers and ranges",
+		"res qp pid me":           "takes numbers and ranges",
+		"res -d a qp link b":      "want one device",
+		"stat qp mode":            "only shows counters",
+		"dev -l":                  "take ifname from --json",
+		"-d rxe0 res":             "put it after the command",
+		"ibv_devinfo":             "goverbs devices --help",
+		"stat show link a lqpn 1": "no filter",
+		"link show a b":           "want show",
+		"dev set a name b":        "want show",
+		"sys set netns shared":    "want show",
+		"res cq --all":            "goes with qp",
+		"stat mr":                 "want qp",
+		"stat -n 2":               "goes with --watch",
+		"link add x":              "want add NAME INTERFACE",
+		"link del":                "del NAME",
+		"monitor now":             "no argument",
 	} {
 		complaint(t, args, cli.ExitUsage, want)
 	}

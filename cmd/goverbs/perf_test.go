@@ -3,13 +3,19 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
+	"os/exec"
+	"regexp"
+	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/connectx/record"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -29,10 +35,19 @@ func TestPerf(t *testing.T) {
 		{"write_bw -n 21 -t 4 -a -s 8 -q 2", []int{2, 4, 8}, 42},
 		{"read_bw -e -n 10 -o 2", []int{65536}, 10},
 		{"atomic_bw -n 300 -Q 100", []int{8}, 300},
+		{"send_bw -Fbe -n40 -q2 -t8 -r2 -as4", []int{2, 4}, 80},
+		{"ib_send_lat --reversed -en5 -cRC -u18 -T32", []int{2}, 5},
+		{"send_bw -R -be -n40 -q3 -t8 -r4 -s100", []int{100}, 120},
+		{"read_bw -R -e -n10 -o2 -m512 -u18 -T32", []int{65536}, 10},
+		{"write_bw -z -e -n2 -q40 -t2 -s8", []int{8}, 80},
 	} {
 		t.Run(strings.Fields(test.args)[0], func(t *testing.T) {
 			perf := tool(t, "perf").with("--json")
-			server, client := converse(t, perf.with("--bind "+loopback), perf.with(test.args))
+			serving := "--bind " + loopback
+			if flag := strings.Fields(test.args)[1]; flag == "-R" || flag == "-z" {
+				serving = flag
+			}
+			server, client := converse(t, perf.with(serving), perf.with(test.args))
 			if strings.HasPrefix(test.args, "atomic") && !atomics {
 				client.expect(t, cli.ExitFailure, "has no atomics")
 				return
@@ -71,6 +86,76 @@ func TestPerfDuration(t *testing.T) {
 	match(t, output, fmt.Sprintf(`MsgRate\[Mpps\]\n +100 +%d `, requests))
 }
 
+// The adapter sees which ends make requests.
+func TestPerfDirections(t *testing.T) {
+	m := model(t)
+	perf := tool(t, "perf")
+	rdmatest.Check(t, m.Start())
+	server, client := converse(t, perf, perf.with("write_bw -be -n 7 -s 100"))
+	match(t, client.succeed(t), `Bidirectional\n.*\n +100 +7 `)
+	server.succeed(t)
+	requests := map[uint64]int{}
+	for _, r := range rdmatest.Must(m.Stop())(t) {
+		if r.Kind == record.Send {
+			requests[r.Value("qpn")]++
+		}
+	}
+	if got := slices.Collect(maps.Values(requests)); !slices.Equal(got, []int{7, 7}) {
+		t.Errorf("requests by QP: %v, want 7 on each of two", requests)
+	}
+}
+
+func TestPerfRunsInfinitely(t *testing.T) {
+	for _, test := range []struct {
+		both, client string
+		stopServer   bool
+		signal       os.Signal
+		lines        int64 // of more than two reports
+	}{
+		{"", "write_bw", false, os.Interrupt, 5},
+		{"--json", "read_bw", true, syscall.SIGTERM, 40},
+		{"-R", "send_bw -b -r8", true, os.Interrupt, 5},
+	} {
+		t.Run(test.client, func(t *testing.T) {
+			perf := tool(t, "perf").with(test.both)
+			server, client := converse(t, perf, perf.with(test.client+" --run_infinitely -D 10ms -eq2 -t4 -s100"))
+			client.until(t, func() bool { return min(client.stdout.lines.Load(), server.stdout.lines.Load()) >= test.lines })
+			if test.both == "-R" {
+				// The kernel's connection manager has the pair that talks, and the two that are measured.
+				ids := jsonObjects(t, answer(t, fmt.Sprint("res cm_id -j state CONNECT lqpn 1- pid ", client.cmd.Process.Pid)))
+				if len(ids) != 3 {
+					t.Errorf("the client's connections: %v", ids)
+				}
+			}
+			stopped := client
+			if test.stopServer {
+				stopped = server
+			}
+			rdmatest.Check(t, stopped.cmd.Process.Signal(test.signal))
+			const whole = `(?s)(\n +100 +\d+ [ .\d]+){3}\n$|^(\{\n.*?"bytes": 100.*?\n\}\n){2,}$`
+			match(t, client.expect(t, cli.ExitOK, "^$"), whole)
+			match(t, server.expect(t, cli.ExitOK, "^Waiting.*\n$"), whole)
+		})
+	}
+}
+
+func TestPerftestIsNamed(t *testing.T) {
+	perftest := program{testenv.Program(t, "ib_write_bw"), "-F", "-d", testenv.Device(t)}
+	version, _ := exec.CommandContext(t.Context(), perftest[0], "-V").Output() // Its status is 1.
+	named := "the peer is perftest " + regexp.QuoteMeta(strings.TrimSpace(strings.TrimPrefix(string(version), "Version:"))) + " "
+	for _, test := range []struct{ command, args, both string }{{"perf", "write_bw", ""}, {"perf", "write_bw", "-R"}, {"pingpong", "", ""}} {
+		t.Run(test.command+test.both, func(t *testing.T) {
+			ours, theirs := tool(t, test.command).with(test.args).with(test.both), perftest.with(test.both)
+			server, theirClient := converse(t, ours, theirs)
+			server.expect(t, cli.ExitFailure, named)
+			theirClient.expect(t, 1, "")
+			theirServer, client := converse(t, theirs, ours)
+			client.expect(t, cli.ExitFailure, named)
+			theirServer.expect(t, 1, "")
+		})
+	}
+}
+
 func TestPerfDifferentTests(t *testing.T) {
 	perf := tool(t, "perf")
 	server, client := converse(t, perf.with("read_bw"), perf.with("send_lat"))
@@ -93,6 +178,6 @@ func TestPerfEndsWhileSpinning(t *testing.T) {
 		client.until(t, client.stdout.written.Load)
 		rdmatest.Check(t, client.cmd.Process.Signal(signal))
 		client.expect(t, status, "")
-		server.expect(t, cli.ExitFailure, "the peer (hung up|failed)|retr")
+		server.expect(t, cli.ExitFailure, "the peer (hung up|was interrupted)|retr")
 	}
 }

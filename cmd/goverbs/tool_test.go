@@ -7,12 +7,14 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
@@ -31,10 +33,12 @@ type process struct {
 type output struct {
 	text    bytes.Buffer
 	written atomic.Bool
+	lines   atomic.Int64
 }
 
 func (o *output) Write(b []byte) (int, error) {
 	o.written.Store(true)
+	o.lines.Add(int64(bytes.Count(b, []byte("\n"))))
 	return o.text.Write(b)
 }
 
@@ -86,9 +90,26 @@ func (p program) serve(t *testing.T) (server *process, portFlag string) {
 	return server, portFlag
 }
 
+// serveCM starts a server that listens through the connection manager, and returns
+// the arguments with which to reach it.
+func (p program) serveCM(t *testing.T) (server *process, target string) {
+	t.Helper()
+	addr := testenv.Addr(t)
+	listener := rdmatest.Must(cm.Listen(":0", cm.Options{}))(t)
+	port := strconv.Itoa(int(listener.Addr().Port()))
+	rdmatest.Check(t, listener.Close())
+	server = p.with("-p " + port).start(t)
+	server.until(t, func() bool { return answer(t, "res cm_id state LISTEN src-port "+port) != "" })
+	return server, "-p " + port + " " + addr.String()
+}
+
 // converse starts a server, and then its client.
 func converse(t *testing.T, server, client program) (s, c *process) {
 	t.Helper()
+	if slices.Contains(server, "-R") || slices.Contains(server, "-z") {
+		s, target := server.serveCM(t)
+		return s, client.with(target).start(t)
+	}
 	s, port := server.serve(t)
 	return s, client.with(port + loopback).start(t)
 }

@@ -2,6 +2,7 @@
 package adapter
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"strconv"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/netlink"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -57,6 +59,14 @@ type Adapter struct {
 
 // Open opens the adapter. Closing it closes everything made from it.
 func (o Options) Open() (*Adapter, error) {
+	device, port, err := Split(o.device)
+	if err != nil {
+		return nil, err
+	}
+	if port != 0 && o.port != 0 && port != o.port {
+		return nil, cli.Usagef("-d names port %d, and -i port %d", port, o.port)
+	}
+	o.device, o.port = device, cmp.Or(port, o.port)
 	dev, err := uverbs.Open(o.device)
 	if err != nil {
 		return nil, err
@@ -67,6 +77,41 @@ func (o Options) Open() (*Adapter, error) {
 		return nil, err
 	}
 	return a, nil
+}
+
+// OpenRouted opens the port that the connection manager has chosen, unless the user chose another.
+func (o Options) OpenRouted(index netlink.DeviceIndex, port int) (*Adapter, error) {
+	devices, err := uverbs.Devices()
+	if err != nil {
+		return nil, err
+	}
+	// Without netlink the indices are unknown, and cm refuses a wrong device later.
+	i := slices.IndexFunc(devices, func(d uverbs.DeviceInfo) bool { return d.Index == index })
+	if i < 0 {
+		return o.Open()
+	}
+	name := devices[i].Name
+	if o.device == "" {
+		o.device, o.port = name, cmp.Or(o.port, port)
+	}
+	a, err := o.Open()
+	if err == nil && (a.Name() != name || a.Port.Number != port) {
+		err = fmt.Errorf("the connection goes through %s/%d, not %s/%d: with -R addresses choose the device, so give -d an address and not a name, or dial another", name, port, a.Name(), a.Port.Number)
+		return nil, errors.Join(err, a.Close())
+	}
+	return a, err
+}
+
+// ChosenAddr returns the IP address that the user asked for, if any.
+func (a *Adapter) ChosenAddr() netip.Addr {
+	if a.Chosen.GID.IsZero() || a.Port.LinkLayer != uverbs.Ethernet {
+		return netip.Addr{}
+	}
+	addr := a.Chosen.GID.Addr()
+	if addr.Is6() && addr.IsLinkLocalUnicast() {
+		return addr.WithZone(strconv.Itoa(a.Chosen.Interface))
+	}
+	return addr
 }
 
 func (a *Adapter) prepare(o Options) (err error) {
@@ -138,17 +183,18 @@ func (a *Adapter) Source(local netip.Addr, peer uverbs.GID) (uverbs.GIDEntry, er
 func Await(ctx context.Context, cq *uverbs.CQ, wcs []uverbs.Completion, events bool) ([]uverbs.Completion, error) {
 	var n int
 	for n == 0 {
+		// Looking only before a poll loses no completion.
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
 		var err error
 		if events {
 			n, err = cq.Wait(ctx, wcs)
 		} else {
 			n, err = cq.Poll(wcs)
 		}
-		if ctx.Err() != nil {
-			return nil, context.Cause(ctx)
-		}
 		if err != nil {
-			return nil, err
+			return nil, cmp.Or(context.Cause(ctx), err)
 		}
 	}
 	for i := range wcs[:n] {

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -21,7 +22,10 @@ func TestNumbers(t *testing.T) {
 }
 
 func TestFlagSpellings(t *testing.T) {
-	for _, args := range []string{"-s 7 -e -D 90 host", "--size=7 host --events --duration 1m30s", "host -size 7 -e -D=1.5m"} {
+	for _, args := range []string{
+		"-s 7 -e -D 90 host", "--size=7 host --events --duration 1m30s", "host -size 7 -e -D=1.5m",
+		"-es7 -D90 host", "-es 7 -duration=90 -- host", "-ees=7 host -eD 90", "-events=true -s=7 -D1m30s host --",
+	} {
 		var size int
 		var events bool
 		var duration time.Duration
@@ -32,6 +36,34 @@ func TestFlagSpellings(t *testing.T) {
 		rest, err := flags.Parse(strings.Fields(args))
 		if err != nil || size != 7 || !events || duration != 90*time.Second || !slices.Equal(rest, []string{"host"}) {
 			t.Errorf("%s: %d %t %v %q, %v", args, size, events, duration, rest, err)
+		}
+	}
+}
+
+func TestBundles(t *testing.T) {
+	for args, want := range map[string]string{
+		"-ec": "e c", "-ce": "c e", "-ecsl": "e c s=l", "-sl 3": "sl=3", "-esl": "e s=l", "-s -e": "s=-e", "-sa=b": "s=a=b",
+		"-ex": "not defined: -ex", "--ec": "not defined: --ec", "-e\xff": "not defined", "-es": "-es needs an argument",
+		"-eh": "help requested", "-eV": "version requested", "-=": "not defined", "-e=maybe": "invalid value",
+	} {
+		var seen []string
+		flags := NewFlags()
+		for _, name := range []string{"e", "c"} {
+			flags.set.BoolFunc(name, "", func(text string) error {
+				seen = append(seen, name)
+				_, err := strconv.ParseBool(text)
+				return err
+			})
+		}
+		for _, name := range []string{"s", "sl"} {
+			flags.Func(name, "", func(text string) error {
+				seen = append(seen, name+"="+text)
+				return nil
+			})
+		}
+		_, err := flags.Parse(strings.Fields(args))
+		if err == nil && strings.Join(seen, " ") != want || err != nil && !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: %q, %v; want %s", args, seen, err, want)
 		}
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"io"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -17,13 +16,16 @@ import (
 type Flags struct {
 	set   *flag.FlagSet
 	lines []string
+	// stops has the flags that end parsing, and why.
+	stops map[string]error
 }
 
 // NewFlags returns an empty set.
 func NewFlags() *Flags {
-	set := flag.NewFlagSet("", flag.ContinueOnError)
-	set.SetOutput(io.Discard)
-	return &Flags{set: set}
+	return &Flags{
+		set:   flag.NewFlagSet("", flag.ContinueOnError),
+		stops: map[string]error{"h": flag.ErrHelp, "help": flag.ErrHelp, "V": errVersion, "version": errVersion},
+	}
 }
 
 // declare gives the flag that define creates its second name and its line of help.
@@ -51,6 +53,17 @@ func (f *Flags) Func(names, usage string, parse func(string) error) {
 // Bool declares a flag without an argument.
 func (f *Flags) Bool(p *bool, names, usage string) {
 	f.declare(names, func(name string) { f.set.BoolVar(p, name, *p, usage) })
+}
+
+// Ignore declares a flag of another program that asks for what is so anyway.
+func (f *Flags) Ignore(names, why string) { f.Bool(new(bool), names, "no effect: "+why) }
+
+// Refuse explains flags of another program that this one lacks. They are given as
+// "-o --odp", and help leaves them out.
+func (f *Flags) Refuse(spellings, why string) {
+	for spelling := range strings.FieldsSeq(spellings) {
+		f.stops[strings.TrimLeft(spelling, "-")] = fmt.Errorf("%s is not supported: %s", spelling, why)
+	}
 }
 
 // String declares a flag for any text.
@@ -104,20 +117,13 @@ func (f *Flags) Duration(p *time.Duration, names, usage string) {
 	})
 }
 
-// Parse sets the flags in args, and returns the other arguments.
-func (f *Flags) Parse(args []string) (rest []string, err error) {
-	for {
-		if err := f.set.Parse(args); err != nil || f.set.NArg() == 0 {
-			return rest, err
-		}
-		rest, args = append(rest, f.set.Arg(0)), f.set.Args()[1:]
-	}
-}
-
 func (f *Flags) help() string {
+	if len(f.lines) == 0 {
+		return ""
+	}
 	var b strings.Builder
 	w := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0)
 	fmt.Fprint(w, strings.Join(f.lines, ""))
 	_ = w.Flush() // A Builder never fails.
-	return b.String()
+	return "Flags:\n" + b.String() + "\n"
 }

@@ -3,6 +3,7 @@ package devices
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
 	"github.com/goverbs/goverbs/netlink"
@@ -11,7 +12,7 @@ import (
 
 // list describes the device that -d names, or for "" all of them.
 func list(ctx context.Context, only string) ([]device, error) {
-	infos, err := choose(only)
+	infos, number, err := choose(only)
 	if err != nil || len(infos) == 0 {
 		return nil, err
 	}
@@ -34,6 +35,7 @@ func list(ctx context.Context, only string) ([]device, error) {
 		} else {
 			err = d.readSysfs(deviceClass, info.Ports)
 		}
+		d.Ports = slices.DeleteFunc(d.Ports, func(p port) bool { return number != 0 && p.Number != number })
 		if err == nil {
 			err = d.query()
 		}
@@ -44,12 +46,13 @@ func list(ctx context.Context, only string) ([]device, error) {
 	return devices, ctx.Err()
 }
 
-func choose(only string) ([]uverbs.DeviceInfo, error) {
+func choose(only string) (infos []uverbs.DeviceInfo, port int, err error) {
 	if only == "" {
-		return uverbs.Devices()
+		infos, err = uverbs.Devices()
+		return infos, 0, err
 	}
-	info, err := adapter.Find(only)
-	return []uverbs.DeviceInfo{info}, err
+	info, port, err := adapter.Find(only)
+	return []uverbs.DeviceInfo{info}, port, err
 }
 
 func (d *device) askNetlink(ctx context.Context, conn *netlink.Conn) error {

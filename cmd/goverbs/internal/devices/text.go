@@ -69,21 +69,21 @@ func printGIDs(w io.Writer, devices []device) error {
 
 func printDetails(w io.Writer, d device) error {
 	fmt.Fprintln(w, cli.Text(d.Name))
-	if err := listing.Table(w, "  ", append(fields(d), nil)); err != nil {
+	if err := listing.Table(w, "  ", append(tagged(d), nil)); err != nil {
 		return err
 	}
 	for _, p := range d.Ports {
 		fmt.Fprintln(w, cli.Text(portName(d, p)))
-		if err := listing.Table(w, "  ", append(fields(p), nil)); err != nil {
+		if err := listing.Table(w, "  ", append(tagged(p), nil)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// fields returns the keys and values that JSON has for a record, but for the
+// tagged returns the keys and values that JSON has for a record, but for the
 // records inside it. A field's format tag, if it has one, is for [fmt.Sprintf].
-func fields[T device | port](record T) (rows [][]string) {
+func tagged[T device | port](record T) (rows [][]string) {
 	for _, field := range reflect.VisibleFields(reflect.TypeFor[T]()) {
 		key, option, _ := strings.Cut(field.Tag.Get("json"), ",")
 		value, err := reflect.ValueOf(record).FieldByIndexErr(field.Index)

@@ -49,7 +49,9 @@ func (e *exam) checkDevice(ctx context.Context, info uverbs.DeviceInfo) {
 		return
 	}
 	first, last := 1, info.Ports
-	if name != info.Name {
+	if e.port != 0 {
+		first, last = e.port, e.port
+	} else if name != info.Name {
 		port, err := dev.DefaultPort()
 		if err != nil {
 			e.note(s, checkPort, problemf("%v", err))

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
@@ -16,8 +17,9 @@ import (
 
 // exam is one run of the checks.
 type exam struct {
-	// only is the value of -d.
+	// only is the value of -d, until port has been taken off it.
 	only    string
+	port    int
 	timeout time.Duration
 
 	// conn is nil if netlink is forbidden.
@@ -41,11 +43,13 @@ func (e *exam) checkMachine(ctx context.Context) (err error) {
 	}
 	chosen := e.devices
 	if e.only != "" {
-		info, err := adapter.Find(e.only)
+		info, port, err := adapter.Find(e.only)
 		if err != nil {
 			return fmt.Errorf("%q: %w; leave out -d to check the machine", e.only, cause(err))
 		}
 		chosen = []uverbs.DeviceInfo{info}
+		e.only, _, _ = strings.Cut(e.only, "/")
+		e.port = port
 	}
 	e.netdevs = listNetdevs()
 

@@ -2,17 +2,12 @@
 package fields
 
 import (
-	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
 	"strings"
-	"syscall"
 
-	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
-	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/listing"
 	"github.com/goverbs/goverbs/netlink"
 )
@@ -135,65 +130,4 @@ func (f Field) cell() string {
 		return strings.Join(numbers, ",")
 	}
 	return fmt.Sprint(f.value)
-}
-
-// Selection is the flags that every listing has.
-type Selection struct {
-	Format listing.Format
-	Device string
-}
-
-// Declare adds the flags.
-func (s *Selection) Declare(flags *cli.Flags) {
-	flags.String(&s.Device, "d,ib-dev", adapter.DeviceUsage+" (default: all)")
-	s.Format.Declare(flags)
-}
-
-// Devices returns the selected devices.
-func (s *Selection) Devices(ctx context.Context, conn *netlink.Conn) ([]netlink.Device, error) {
-	if s.Device == "" {
-		return conn.Devices(ctx)
-	}
-	info, err := adapter.Find(s.Device)
-	if err != nil {
-		return nil, err
-	}
-	device, err := conn.DeviceByName(ctx, info.Name)
-	if err != nil {
-		return nil, err
-	}
-	return []netlink.Device{device}, nil
-}
-
-// Skips reports whether err says only that a device, not asked for by name, has
-// gone since it was listed.
-func (s *Selection) Skips(err error) bool { return s.Device == "" && errors.Is(err, syscall.ENODEV) }
-
-// Lister returns the rows for one device.
-type Lister func(context.Context, *netlink.Conn, netlink.Device) ([]Row, error)
-
-// List prints the rows of each selected device.
-func (s *Selection) List(ctx context.Context, w io.Writer, list Lister) error {
-	conn, err := netlink.Dial()
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	devices, err := s.Devices(ctx, conn)
-	if err != nil {
-		return err
-	}
-	var all []Row
-	for _, device := range devices {
-		rows, err := list(ctx, conn, device)
-		if s.Skips(err) {
-			continue
-		} else if err != nil {
-			return err
-		}
-		for _, row := range rows {
-			all = append(all, append(Device(device), row...))
-		}
-	}
-	return Print(w, s.Format, all)
 }

@@ -19,8 +19,9 @@ import (
 // Command is "goverbs link".
 var Command = cli.Command{
 	Name:      "link",
+	Object:    "link",
 	Summary:   "list ports, or add or delete a software device",
-	Arguments: "[flags] [add NAME INTERFACE | del NAME]",
+	Arguments: "[flags] [show [DEVICE] | add NAME INTERFACE | del NAME]",
 	About: `Without arguments, list the ports. Adding and deleting need CAP_NET_ADMIN.
 
 If processes have the device open, del names them and stops, unless given --wait.
@@ -28,6 +29,7 @@ Then Linux 7.3 takes the device from them; 6.12 waits until they have closed it,
 nothing can interrupt that.`,
 	Examples: []string{
 		"                               # ports and their state",
+		"show rxe0/1                    # one port",
 		"add rxe0 eth0                  # Soft-RoCE on eth0",
 		"add rxe0 type rxe netdev eth0  # the same, as rdma(8) spells it",
 		"del rxe0",
@@ -49,17 +51,21 @@ type options struct {
 
 func (o *options) run(ctx context.Context, console cli.Console, args []string) error {
 	var change func(*netlink.Conn) error
+	_, show := fields.CutShow(args)
 	switch {
-	case len(args) == 0:
+	case len(args) == 0 || show:
+		if err := o.ShowDevice(args); err != nil {
+			return err
+		}
 		return o.List(ctx, console.Out, ports)
 	case len(args) == 3 && args[0] == "add":
 		change = func(conn *netlink.Conn) error { return conn.AddLink(ctx, args[1], cmp.Or(o.driver, "rxe"), args[2]) }
 	case len(args) == 6 && args[0] == "add" && args[2] == "type" && args[4] == "netdev":
 		change = func(conn *netlink.Conn) error { return conn.AddLink(ctx, args[1], args[3], args[5]) }
-	case len(args) == 2 && (args[0] == "del" || args[0] == "delete"):
+	case len(args) == 2 && cli.Abbreviates(args[0], "delete"):
 		change = func(conn *netlink.Conn) error { return o.remove(ctx, console, conn, args[1]) }
 	default:
-		return cli.Usagef("want add NAME INTERFACE, del NAME or no argument, not %q", args)
+		return cli.Usagef("want add NAME INTERFACE, del NAME, show [DEVICE] or no argument, not %q", args)
 	}
 	conn, err := netlink.Dial()
 	if err != nil {
@@ -83,6 +89,9 @@ func ports(ctx context.Context, conn *netlink.Conn, device netlink.Device) (rows
 }
 
 func (o *options) remove(ctx context.Context, console cli.Console, conn *netlink.Conn, name string) error {
+	if strings.Contains(name, "/") {
+		return cli.Usagef("del takes a whole device, not the port %q", name)
+	}
 	device, err := conn.DeviceByName(ctx, name)
 	if err != nil {
 		return err

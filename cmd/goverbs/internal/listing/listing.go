@@ -21,9 +21,10 @@ const Absent = "-"
 // Format is the user's choice between a table and JSON.
 type Format struct{ JSON bool }
 
-// Declare adds the flag.
+// Declare adds the flags.
 func (f *Format) Declare(flags *cli.Flags) {
 	flags.Bool(&f.JSON, "j,json", "print an array of JSON objects")
+	flags.Ignore("p,pretty", "JSON is always indented")
 }
 
 // Print prints items as JSON, or as a table with the cells of one item in each row.

@@ -17,6 +17,7 @@ import (
 // Command is "goverbs monitor".
 var Command = cli.Command{
 	Name:      "monitor",
+	Object:    "monitor",
 	Summary:   "report devices as they come and go",
 	Arguments: "[flags]",
 	About: `Print a line when a device is added or removed, or a port gains or loses its network
@@ -57,8 +58,9 @@ func run(ctx context.Context, console cli.Console, only string, show func(io.Wri
 		return err
 	}
 	var device uverbs.DeviceInfo
+	var port int
 	if only != "" {
-		device, err = adapter.Find(only)
+		device, port, err = adapter.Find(only)
 		if err != nil {
 			return err
 		}
@@ -69,6 +71,9 @@ func run(ctx context.Context, console cli.Console, only string, show func(io.Wri
 			return err
 		}
 		if only != "" && (!event.Device.Valid || event.Device.Value != device.Index) {
+			continue
+		}
+		if port != 0 && event.Port.Valid && event.Port.Value != port {
 			continue
 		}
 		if err := show(console.Out, event); err != nil {

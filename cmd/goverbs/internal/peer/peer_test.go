@@ -47,21 +47,29 @@ func TestBadPeers(t *testing.T) {
 	for sent, want := range map[string]string{
 		"":                            "has not answered for 1m0s",
 		"hello\n":                     `does not speak "test": it sent "hello"`,
-		`{"Protocol":"other"}` + "\n": "does not speak",
-		`{"Protocol":"test","Error":"no"}` + "\n": "the peer failed: no",
-		`{"Protocol":"test","Body":"x"}` + "\n":   "bad message",
-		strings.Repeat("x", 5<<20):                "too long",
+		`{"Protocol":"other"}` + "\n": `does not speak "test" but "other"`,
+		`{"Protocol":"test","Error":"no"}` + "\n":                "the peer failed: no",
+		`{"Protocol":"test","Body":"x"}` + "\n":                  "bad message",
+		"6.06" + strings.Repeat("\x00", 12):                      "is perftest 6.06",
+		"0000:000011:abcdef:" + strings.Repeat("0", 32) + "\x00": "is a pingpong program",
+		"\x1b[2J":                  "it sent binary data",
+		strings.Repeat("{", 5<<20): "too long",
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			ours, theirs := net.Pipe()
 			go func() { _, _ = io.WriteString(theirs, sent) }()
-			go func() { _, _ = io.Copy(io.Discard, theirs) }()
+			var told strings.Builder
+			go func() { _, _ = io.Copy(&told, theirs) }()
 			err := Converse(t.Context(), ours, "test", time.Minute, func(ctx context.Context, c *Channel) error {
 				_, err := Swap(ctx, c, 1)
 				return err
 			})
 			if err == nil || !strings.Contains(err.Error(), want) {
 				t.Errorf("%.40q: %v, want %q", sent, err, want)
+			}
+			synctest.Wait()
+			if mayBeOurs := sent == "" || sent[0] == '{'; strings.Contains(told.String(), "Error") != mayBeOurs {
+				t.Errorf("%.40q was told %q", sent, &told)
 			}
 		})
 	}

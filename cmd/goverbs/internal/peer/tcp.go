@@ -1,4 +1,4 @@
-// Package peer finds the other end of a test over TCP, talks to it, and notices
+// Package peer finds the other end of a test over TCP or rdma_cm, talks to it, and notices
 // when it is gone.
 package peer
 
@@ -27,7 +27,7 @@ type Options struct {
 // Declare adds the flags.
 func (o *Options) Declare(flags *cli.Flags) {
 	o.port, o.Timeout = 18515, 30*time.Second // the port of rdma-core's examples and of perftest
-	flags.Int(&o.port, "p,port", 0, math.MaxUint16, "TCP `port` to listen on or connect to")
+	flags.Int(&o.port, "p,port", 0, math.MaxUint16, "`port` to listen on or connect to")
 	flags.String(&o.bind, "bind", "local `address` for a server to listen on (default: all)")
 	flags.Duration(&o.Timeout, "timeout", "give up after this `time` without progress")
 }
@@ -78,7 +78,7 @@ func (o Options) Meet(ctx context.Context, console cli.Console) (net.Conn, error
 }
 
 // LocalAddr returns our IP address on a connection, or zero if it has none.
-func LocalAddr(conn net.Conn) netip.Addr {
+func LocalAddr(conn Conn) netip.Addr {
 	addr, _ := conn.LocalAddr().(*net.TCPAddr)
 	return addr.AddrPort().Addr().Unmap()
 }

@@ -67,6 +67,12 @@ func (b *bench) bandwidth(ctx context.Context, size int) (result, error) {
 		}
 		elapsed, operations := time.Since(start), int64(0)
 		for _, wc := range wcs {
+			if wc.Op == uverbs.OpRecv {
+				if err := b.postRecv(wc.ID); err != nil {
+					return result{}, err
+				}
+				continue
+			}
 			index, covered := int(wc.ID>>indexShift), int64(uint32(wc.ID))
 			s := &streams[index]
 			s.completed += covered

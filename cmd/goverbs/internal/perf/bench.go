@@ -4,19 +4,26 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
-	"github.com/goverbs/goverbs/cmd/goverbs/internal/peer"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 // bench is one end's queues and memory. One goroutine at a time uses it.
 type bench struct {
 	plan
-	cq  *uverbs.CQ
-	qps []*uverbs.QP
-	wcs [32]uverbs.Completion
+	client bool
+	cq     *uverbs.CQ
+	qps    []*uverbs.QP
+	// owned is the adapter, and then any connections of the connection manager.
+	owned []io.Closer
+	// receives is how many each QP keeps posted.
+	receives int
+	wcs      [32]uverbs.Completion
 	// All QPs send from out and receive into in, and nothing reads their contents.
 	// Messages end where these do, so that each covers the last word.
 	out, in *uverbs.MR
@@ -25,61 +32,54 @@ type bench struct {
 	completed atomic.Int64
 }
 
-func newBench(ctx context.Context, c *peer.Channel, a *adapter.Adapter, p plan, client bool) (*bench, error) {
-	if p.Test.uses("atomic") && !a.Supports(uverbs.FeatureAtomics) {
-		return nil, fmt.Errorf("%s has no atomics: %w", a.Name(), errors.ErrUnsupported)
+func (b *bench) close() {
+	for _, object := range slices.Backward(b.owned) {
+		_ = object.Close() // The results are out, and the process is about to end.
 	}
-	source, err := a.AgreeOnSource(ctx, c, client)
-	if err != nil {
-		return nil, err
+}
+
+// allocate makes all but the QPs.
+func (b *bench) allocate(a *adapter.Adapter) (err error) {
+	if b.Test.uses("atomic") && !a.Supports(uverbs.FeatureAtomics) {
+		return fmt.Errorf("%s has no atomics: %w", a.Name(), errors.ErrUnsupported)
 	}
-	b := &bench{plan: p}
-	_, access := p.operation()
-	length := (p.Size + wordSize - 1) / wordSize * wordSize
+	_, access := b.operation()
+	length := (b.Size + wordSize - 1) / wordSize * wordSize
 	b.in, err = a.PD.Alloc(length, uverbs.LocalWrite|access)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	// Only a test in which both ends transmit needs a second buffer.
 	b.out = b.in
-	if p.Test == "send_lat" || p.Test == "write_lat" {
+	if b.Test == "send_lat" || b.Test == "write_lat" || b.Bidirectional {
 		b.out, err = a.PD.Alloc(length, uverbs.LocalWrite)
 		if err != nil {
-			return nil, err
+			return err
 		}
 	}
-	receives := 0
-	if p.Test == "send_lat" || p.Test == "send_bw" && !client {
-		receives = p.RxDepth
+	if b.Test == "send_lat" || b.Test == "send_bw" && b.leads(!b.client) {
+		b.receives = b.RxDepth
 	}
-	b.cq, err = a.NewCQ(uverbs.CQConfig{Depth: p.QPs * (p.TxDepth + receives), Spin: -1, SingleOwner: true})
+	b.cq, err = a.NewCQ(uverbs.CQConfig{Depth: b.QPs * (b.TxDepth + b.receives), Spin: -1, SingleOwner: true})
+	return err
+}
+
+// addQP has create make a QP, and posts its receives.
+func (b *bench) addQP(pd *uverbs.PD, config uverbs.QPConfig, create func(*uverbs.PD, uverbs.QPConfig) (*uverbs.QP, error)) error {
+	config.SendCQ, config.SendDepth, config.RecvDepth = b.cq, b.TxDepth, max(b.receives, 1)
+	config.SendSGEs, config.RecvSGEs, config.MaxInline = 1, 1, b.Inline
+	config.SingleOwner, config.ScatterToCQE = true, true
+	qp, err := create(pd, config)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	var links []adapter.Link
-	for i := range p.QPs {
-		qp, err := a.PD.NewQP(uverbs.QPConfig{
-			SendCQ: b.cq, SendDepth: p.TxDepth, RecvDepth: max(receives, 1), SendSGEs: 1, RecvSGEs: 1,
-			MaxInline: p.Inline, Port: a.Port.Number, Source: source, SingleOwner: true, ScatterToCQE: true,
-		})
-		if err != nil {
-			return nil, err
-		}
-		b.qps, links = append(b.qps, qp), append(links, adapter.Link{QP: qp, Offered: b.in.Remote()})
-		for range receives {
-			if err := b.postRecv(uint64(i)); err != nil {
-				return nil, err
-			}
+	b.qps = append(b.qps, qp)
+	for range b.receives {
+		if err := b.postRecv(uint64(len(b.qps) - 1)); err != nil {
+			return err
 		}
 	}
-	remotes, err := adapter.Connect(ctx, c, links, uverbs.ConnectOptions{
-		MTU: p.MTU, ServiceLevel: uint8(p.ServiceLevel), TrafficClass: uint8(p.TrafficClass), ReadDepth: p.ReadDepth,
-	})
-	if err != nil {
-		return nil, err
-	}
-	b.remote = remotes[0]
-	return b, nil
+	return nil
 }
 
 func (b *bench) postRecv(qp uint64) error {
@@ -107,7 +107,7 @@ func (b *bench) await(ctx context.Context) ([]uverbs.Completion, error) {
 	return adapter.Await(ctx, b.cq, b.wcs[:], b.Events)
 }
 
-// respond does a server's part. Most tests need none.
+// respond does the part of an end that the peer's requests go to. Most tests need none.
 func (b *bench) respond(ctx context.Context) error {
 	switch b.Test {
 	case "send_bw":
@@ -116,4 +116,18 @@ func (b *bench) respond(ctx context.Context) error {
 		return b.echo(ctx)
 	}
 	return nil
+}
+
+// whileResponding runs wait, which must leave the queues alone.
+func (b *bench) whileResponding(ctx context.Context, wait func(context.Context) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	var responder sync.WaitGroup
+	defer responder.Wait()
+	defer cancel(nil)
+	responder.Go(func() {
+		if err := b.respond(ctx); err != nil {
+			cancel(err)
+		}
+	})
+	return wait(ctx)
 }

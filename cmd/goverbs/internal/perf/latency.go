@@ -107,7 +107,7 @@ func (b *bench) latency(ctx context.Context, size int) (result, error) {
 	return result{Bytes: size, Iterations: int64(b.Iters), Latency: summarize(micros[warmUp:])}, nil
 }
 
-// echo answers each of the client's messages with one of the same size.
+// echo answers each of the peer's messages with one of the same size.
 func (b *bench) echo(ctx context.Context) error {
 	r, err := b.newRally(b.Size)
 	if err != nil {

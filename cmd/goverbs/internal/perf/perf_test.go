@@ -49,13 +49,22 @@ func TestSweep(t *testing.T) {
 	}
 }
 
+func TestDirectionsAdd(t *testing.T) {
+	for _, client := range []bool{false, true} {
+		ends := map[bool]result{true: {2, 7, nil, &bandwidth{1, 2, 3}}, false: {2, 9, nil, &bandwidth{10, 20, 30}}}
+		r := ends[client]
+		r.addReverse(ends[!client], client)
+		check(t, r, result{2, 7, nil, &bandwidth{11, 22, 33}})
+	}
+}
+
 func TestPlanFromPeerIsChecked(t *testing.T) {
 	for i := range new(plan).numbers() {
 		var p plan
 		p.declare(cli.NewFlags())
 		p.Test = "send_bw"
 		n := p.numbers()[i]
-		*n.value = -1
+		*n.value = -2
 		if p.complete() == nil {
 			t.Errorf("%s may be negative", n.names)
 		}
@@ -79,7 +88,7 @@ func TestOutput(t *testing.T) {
 		var out strings.Builder
 		c.printer.console.Out = &out
 		c.printer.begin("dev\u009b", &plan{Test: c.test, QPs: 1})
-		c.printer.add(c.result)
+		check(t, c.printer.add(c.result), nil)
 		check(t, c.printer.end(), nil)
 		if got := strings.Join(strings.Fields(out.String()), " "); !strings.HasSuffix(got, c.want) || strings.Contains(got, "\u009b") {
 			t.Errorf("got %q, want it to end with %q", got, c.want)

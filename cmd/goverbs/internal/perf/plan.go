@@ -32,6 +32,10 @@ const (
 	maxSamples = 100_000_000
 	// warmUp operations precede those that a latency test times.
 	warmUp = 16
+	// reportInterval is perftest's -D, for a test without end.
+	reportInterval = 5 * time.Second
+	// unset is the default of a number for which zero has a meaning.
+	unset = -1
 )
 
 // plan is a measurement. The client makes it, and sends it to the server.
@@ -44,10 +48,14 @@ type plan struct {
 	CompareSwap bool
 	Events      bool
 
+	Bidirectional, Reversed, Endless bool
+	// CM has the connection manager connect the QPs.
+	CM bool
+
 	QPs, TxDepth, RxDepth, PostList, CQMod, Inline, ReadDepth int
 
-	MTU                        uverbs.MTU
-	ServiceLevel, TrafficClass int
+	MTU                                     uverbs.MTU
+	ServiceLevel, TrafficClass, AckExponent int
 }
 
 // number is a numeric part of a plan, with its flag and its limits.
@@ -70,18 +78,30 @@ func (p *plan) numbers() []number {
 		{&p.Inline, "I,inline_size", 0, math.MaxInt16, "send up to this many `bytes` inline"},
 		{&p.ReadDepth, "o,outs", 0, math.MaxUint8, "`number` of reads or atomics in flight (default: the most)"},
 		{&p.ServiceLevel, "S,sl", 0, 15, "service `level`"},
-		{&p.TrafficClass, "tclass", 0, math.MaxUint8, "traffic `class`"},
+		{&p.TrafficClass, "tclass", unset, math.MaxUint8, "traffic `class`"},
+		{&p.TrafficClass, "T,tos", unset, math.MaxUint8, "the same as --tclass: with -R, the type of `service`"},
+		{&p.AckExponent, "u,qp-timeout", unset, 31, "send again after 4.096 µs times 2 to this `power`; 0 means never"},
 	}
 }
 
 func (p *plan) declare(flags *cli.Flags) {
-	*p = plan{Iters: 1000, QPs: 1, TxDepth: 128, RxDepth: 512, PostList: 1, CQMod: 16, Inline: 64}
+	*p = plan{Iters: 1000, QPs: 1, TxDepth: 128, RxDepth: 512, PostList: 1, CQMod: 16, Inline: 64, TrafficClass: unset, AckExponent: unset}
 	for _, n := range p.numbers() {
 		flags.Int(n.value, n.names, n.lo, n.hi, n.usage)
 	}
 	flags.Bool(&p.Sweep, "a,all", "try each power of two up to -s, or up to 8 MiB")
 	flags.Duration(&p.Duration, "D,duration", "measure bandwidth for this `time`, instead of -n")
 	flags.Bool(&p.Events, "e,events", "sleep until a completion, instead of polling")
+	flags.Bool(&p.Bidirectional, "b,bidirectional", "have both ends transmit, and add their bandwidths")
+	flags.Bool(&p.Reversed, "reversed", "have the server transmit")
+	flags.Bool(&p.Endless, "run_infinitely", "report bandwidth every -D (default 5s), until either end is interrupted")
+	flags.Bool(&p.CM, "R,rdma_cm", "meet and connect the QPs through rdma_cm; the server needs it too")
+	flags.Func("c,connection", "`transport`: RC", func(text string) error {
+		if !strings.EqualFold(text, uverbs.RC.String()) {
+			return errors.New("want RC")
+		}
+		return nil
+	})
 	flags.Func("A,atomic_type", "`operation`: FETCH_AND_ADD (default) or CMP_AND_SWAP", func(text string) error {
 		p.CompareSwap = strings.EqualFold(text, "CMP_AND_SWAP")
 		if !p.CompareSwap && !strings.EqualFold(text, "FETCH_AND_ADD") {
@@ -115,6 +135,9 @@ func (p *plan) defaultSize() int {
 // complete fills in the size, and checks the plan, which may be a peer's.
 func (p *plan) complete() error {
 	p.Size = cmp.Or(p.Size, p.defaultSize())
+	if p.Endless {
+		p.Duration = cmp.Or(p.Duration, reportInterval)
+	}
 	for _, n := range p.numbers() {
 		if *n.value < n.lo || *n.value > n.hi {
 			return fmt.Errorf("flag %s is %d, not from %d to %d", n.names, *n.value, n.lo, n.hi)
@@ -131,8 +154,12 @@ func (p *plan) complete() error {
 		return errors.New("write_lat watches a word, so -s must be at least 8")
 	case p.Test == "write_lat" && p.Events:
 		return errors.New("write_lat cannot use -e: a write raises no event at its target")
-	case p.Test.latency() && (p.QPs > 1 || p.PostList > 1 || p.Duration != 0):
-		return errors.New("-q, -l and -D are for bandwidth tests")
+	case p.Test.latency() && (p.QPs > 1 || p.PostList > 1 || p.Duration != 0 || p.Bidirectional):
+		return errors.New("-q, -l, -b, -D and --run_infinitely are for bandwidth tests")
+	case p.Endless && p.Sweep:
+		return errors.New("--run_infinitely keeps to one size; leave out -a")
+	case p.CM && p.ServiceLevel != 0:
+		return errors.New("with -R the route decides the service level; use -T, not -S")
 	case p.Test.latency() && p.Iters > maxSamples:
 		return fmt.Errorf("a latency test keeps every sample, so -n can be at most %d", maxSamples)
 	case p.PostList > p.TxDepth:
@@ -146,6 +173,32 @@ func (p *plan) sizes() (sizes []int) {
 		sizes = append(sizes, size)
 	}
 	return append(sizes, p.Size)
+}
+
+// rounds yields the size of each measurement.
+func (p *plan) rounds(yield func(size int) bool) {
+	for _, size := range p.sizes() {
+		if !yield(size) {
+			return
+		}
+	}
+	for p.Endless && yield(p.Size) {
+		continue
+	}
+}
+
+// leads reports whether an end makes requests, and times them.
+func (p *plan) leads(client bool) bool { return p.Bidirectional || client != p.Reversed }
+
+// ackTimeout is zero for the default.
+func (p *plan) ackTimeout() time.Duration {
+	switch p.AckExponent {
+	case unset:
+		return 0
+	case 0:
+		return uverbs.Forever
+	}
+	return 4096 * time.Nanosecond << p.AckExponent
 }
 
 // operation returns the test's opcode, and what the target must grant it.

@@ -14,6 +14,17 @@ type result struct {
 	Bandwidth  *bandwidth `json:"bandwidth,omitempty"`
 }
 
+// addReverse adds the peer's bandwidth. As in perftest, the iterations are one
+// direction's; so that both ends print the same, they are the client's.
+func (r *result) addReverse(theirs result, client bool) {
+	r.Bandwidth.Peak += theirs.Bandwidth.Peak
+	r.Bandwidth.Average += theirs.Bandwidth.Average
+	r.Bandwidth.Messages += theirs.Bandwidth.Messages
+	if !client {
+		r.Iterations = theirs.Iterations
+	}
+}
+
 type latency struct {
 	Min    float64 `json:"min"`
 	Max    float64 `json:"max"`

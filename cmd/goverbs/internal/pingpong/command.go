@@ -21,6 +21,7 @@ import (
 // Command is "goverbs pingpong".
 var Command = cli.Command{
 	Name:      "pingpong",
+	Resembles: `pingpong$`,
 	Summary:   "exchange messages with itself, or with ibv_rc_pingpong and its kin",
 	Arguments: "[flags] [HOST]",
 	About: `Without a host, wait for one client; with one, connect to it. The other end may be
@@ -72,6 +73,10 @@ func declare(flags *cli.Flags) *options {
 	flags.Bool(&o.events, "e,events", "sleep until a completion, instead of polling")
 	flags.Bool(&o.check, "c,chk", "check every byte received; the client needs it too")
 	o.peer.Declare(flags)
+	flags.Refuse("-o --odp -O --iodp -P --prefetch -j --dm", "messages are in ordinary, pinned memory")
+	flags.Refuse("-t --ts", "completions are not timed")
+	flags.Refuse("-N --new_send", "there is one way to post")
+	flags.Refuse("-x", "the index of the GID is -g")
 	return o
 }
 

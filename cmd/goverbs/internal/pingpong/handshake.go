@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"slices"
 	"strconv"
 
+	"github.com/goverbs/goverbs/cmd/goverbs/internal/peer"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -29,12 +31,18 @@ func writeAddress(w io.Writer, e uverbs.Endpoint) error {
 
 func readAddress(r io.Reader) (uverbs.Endpoint, error) {
 	message := make([]byte, addressLen)
-	if _, err := io.ReadFull(r, message); err != nil {
+	// An address has no zero until its end, and perftest's version has no more to come.
+	n, err := io.ReadAtLeast(r, message, peer.VersionLen)
+	if err == nil && !slices.Contains(message[:n], 0) {
+		_, err = io.ReadFull(r, message[n:])
+		n = len(message)
+	}
+	if err != nil {
 		return uverbs.Endpoint{}, fmt.Errorf("read the peer's address: %w; see what the peer printed", err)
 	}
 	fields := addressPattern.FindSubmatch(message)
 	if fields == nil {
-		return uverbs.Endpoint{}, fmt.Errorf("the peer is not a pingpong program: it sent %q", message)
+		return uverbs.Endpoint{}, peer.Stranger("is not a pingpong program", message[:n])
 	}
 	// The pattern leaves the conversions no way to fail.
 	number := func(field []byte) uint64 {

@@ -16,16 +16,21 @@ import (
 // Command is "goverbs res".
 var Command = cli.Command{
 	Name:      "res",
+	Object:    "resource",
 	Summary:   "list queues, regions and other resources, with their owners",
-	Arguments: "[flags] [qp|cq|mr|pd|srq|ctx|cm_id]",
+	Arguments: "[flags] [show] [qp|cq|mr|pd|srq|ctx|cm_id [FILTER VALUE]...]",
 	About: `Without a kind, count each device's resources. PID is the thread that created a
 resource and TGID its process; a name without them is a kernel module's.
-Memory keys are shown only with CAP_NET_ADMIN.`,
+Memory keys are shown only with CAP_NET_ADMIN.
+
+A filter is link, dev or a column's name in lower case. Its value may be a list, and
+a number may be a range. The filter pid takes a thread or a process.`,
 	Examples: []string{
 		"              # how many of each",
 		"ctx           # who has a device open",
 		"qp -d mlx5_0  # one device's queue pairs",
 		"mr --json",
+		"show qp link rxe0/1 lqpn 17-20 state RTS,ERR",
 	},
 	Setup: func(flags *cli.Flags) cli.Action {
 		var selection fields.Selection
@@ -33,11 +38,11 @@ Memory keys are shown only with CAP_NET_ADMIN.`,
 		selection.Declare(flags)
 		flags.Bool(&all, "a,all", "with qp, include the types that are a driver's own")
 		return func(ctx context.Context, console cli.Console, args []string) error {
-			list, err := choose(args, all)
+			k, err := choose(&selection, args, all)
 			if err != nil {
 				return err
 			}
-			if err := selection.List(ctx, console.Out, list); err != nil || len(args) == 0 {
+			if err := selection.List(ctx, console.Out, k.list); err != nil || k.like == nil {
 				return err
 			}
 			console.NoteMissing("/proc/self", "names of processes")
@@ -46,21 +51,34 @@ Memory keys are shown only with CAP_NET_ADMIN.`,
 	},
 }
 
-func choose(args []string, all bool) (fields.Lister, error) {
-	switch {
-	case all && slices.Equal(args, []string{"qp"}):
-		return each((*netlink.Conn).AllQPs, qp), nil
-	case all:
-		return nil, cli.Usagef("--all goes with qp")
-	case len(args) == 0:
-		return summary, nil
-	case len(args) == 1 && kinds[args[0]] != nil:
-		return kinds[args[0]], nil
+// choose returns the kind that args name, and gives the rest of them to selection.
+func choose(selection *fields.Selection, args []string, all bool) (kind, error) {
+	rest, show := fields.CutShow(args)
+	var name string
+	if len(rest) > 0 {
+		name = rest[0]
 	}
-	return nil, cli.Usagef("want one of qp, cq, mr, pd, srq, ctx and cm_id, not %q", args)
+	k, named := kinds[name]
+	switch {
+	case all && name != "qp":
+		return k, cli.Usagef("--all goes with qp")
+	case all:
+		k = each((*netlink.Conn).AllQPs, qp)
+	case !named && (len(rest) == 0 || show && len(rest) == 1):
+		return kind{list: summary}, selection.ShowDevice(args)
+	case !named:
+		return k, cli.Usagef("want one of qp, cq, mr, pd, srq, ctx and cm_id, not %q", name)
+	}
+	return k, selection.Filter(rest[1:], k.like)
 }
 
-var kinds = map[string]fields.Lister{
+type kind struct {
+	list fields.Lister
+	// like has the keys of a resource's row.
+	like fields.Row
+}
+
+var kinds = map[string]kind{
 	"qp":    each((*netlink.Conn).QPs, qp),
 	"cq":    each((*netlink.Conn).CQs, cq),
 	"mr":    each((*netlink.Conn).MRs, mr),
@@ -85,8 +103,8 @@ type description struct {
 	row     fields.Row
 }
 
-func each[T any](dump func(*netlink.Conn, context.Context, netlink.DeviceIndex) iter.Seq2[T, error], describe func(T) description) fields.Lister {
-	return func(ctx context.Context, conn *netlink.Conn, device netlink.Device) (rows []fields.Row, err error) {
+func each[T any](dump func(*netlink.Conn, context.Context, netlink.DeviceIndex) iter.Seq2[T, error], describe func(T) description) kind {
+	list := func(ctx context.Context, conn *netlink.Conn, device netlink.Device) (rows []fields.Row, err error) {
 		owners := fields.Owners{}
 		for resource, err := range dump(conn, ctx, device.Index) {
 			if err != nil {
@@ -101,11 +119,13 @@ func each[T any](dump func(*netlink.Conn, context.Context, netlink.DeviceIndex) 
 		}
 		return rows, nil
 	}
+	var zero T
+	return kind{list, slices.Concat(describe(zero).row, fields.Owners{}.Row(netlink.Owner{}))}
 }
 
 // driverField makes a decimal value a number in JSON.
 func driverField(detail netlink.Detail) fields.Field {
-	name := "drv_" + detail.Name
+	name := fields.DriverPrefix + detail.Name
 	if n, err := strconv.ParseUint(detail.Value, 10, 64); err == nil {
 		return fields.Of(name, n)
 	}

@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"runtime"
-	"runtime/debug"
 	"strings"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
@@ -51,10 +50,7 @@ func describe(a *adapter.Adapter) machine {
 		CPU:     cpuModel(readText("/proc/cpuinfo")) + ", " + runtime.GOARCH,
 		Cores:   runtime.GOMAXPROCS(0),
 		Kernel:  kernelRelease(),
-		Build:   runtime.Version(),
-	}
-	if info, ok := debug.ReadBuildInfo(); ok {
-		m.Build = "goverbs " + info.Main.Version + ", " + m.Build
+		Build:   cli.Build(),
 	}
 	if mode := os.Getenv("GOVERBS_CONSERVATIVE"); mode != "" {
 		m.Build += ", GOVERBS_CONSERVATIVE=" + mode

@@ -19,13 +19,15 @@ import (
 // Command is "goverbs stat".
 var Command = cli.Command{
 	Name:      "stat",
+	Object:    "statistic",
 	Summary:   "show counters, or watch their rates",
-	Arguments: "[flags] [qp]",
+	Arguments: "[flags] [qp] [show] [link DEVICE] [FILTER VALUE]...",
 	About: `Show each port's counters: its driver's, and those of traffic and link errors where
 sysfs has them. With qp, show the counters that are bound to QPs. Watching prints a
-report after each interval, with the increase per second.`,
+report after each interval, with the increase per second. The filters are those of res.`,
 	Examples: []string{
 		"-d mlx5_0           # one device's totals",
+		"show link mlx5_0/1  # one port's",
 		"-w 1s               # rates, until interrupted",
 		"-w 10s -n 1 --json  # one measurement, for a script",
 	},
@@ -60,15 +62,26 @@ type groupID struct {
 }
 
 func (o *options) run(ctx context.Context, console cli.Console, args []string) error {
-	switch {
-	case o.count != 0 && o.interval == 0:
+	if o.count != 0 && o.interval == 0 {
 		return cli.Usagef("--count goes with --watch")
+	}
+	o.read = readPorts
+	var like fields.Row
+	args, _ = fields.CutShow(args)
+	sets := len(args) > 0 && args[0] == "qp"
+	if sets {
+		o.read, like = readSets, describeSet(netlink.CounterSet{}, fields.Owners{})
+		args, _ = fields.CutShow(args[1:])
+	}
+	switch {
 	case len(args) == 0:
-		o.read = readPorts
-	case slices.Equal(args, []string{"qp"}):
-		o.read = readSets
-	default:
-		return cli.Usagef("want qp or no argument, not %q", args)
+	case slices.Contains([]string{"mode", "set", "unset", "bind", "unbind"}, args[0]):
+		return cli.Usagef("stat only shows counters; for %s, use rdma statistic", args[0])
+	case !sets && args[0] != "link" && args[0] != "dev":
+		return cli.Usagef("want qp, show, link DEVICE or no argument, not %q", args)
+	}
+	if err := o.Filter(args, like); err != nil {
+		return err
 	}
 	conn, err := netlink.Dial()
 	if err != nil {
@@ -79,7 +92,7 @@ func (o *options) run(ctx context.Context, console cli.Console, args []string) e
 	if err != nil {
 		return err
 	}
-	if len(args) == 0 {
+	if !sets {
 		console.NoteMissing("/sys/class/infiniband", "counters of traffic or link errors")
 	} else {
 		console.NoteMissing("/proc/self", "names of processes")
@@ -127,7 +140,7 @@ func (o *options) sample(ctx context.Context, conn *netlink.Conn) (all []group, 
 		} else if err != nil {
 			return nil, err
 		}
-		all = append(all, groups...)
+		all = append(all, slices.DeleteFunc(groups, func(g group) bool { return !o.Keeps(g.about) })...)
 	}
 	return all, nil
 }
@@ -156,12 +169,16 @@ func readSets(ctx context.Context, conn *netlink.Conn, device netlink.Device) (g
 		if err != nil {
 			return nil, err
 		}
-		about := slices.Concat(fields.Device(device), fields.Row{
-			fields.Of("port", set.Port), fields.Of("cntn", set.ID), fields.Maybe("qp-type", set.QPType), fields.If(set.QPs != nil, "lqpn", set.QPs),
-		}, owners.Row(set.Owner))
+		about := append(fields.Device(device), describeSet(set, owners)...)
 		groups = append(groups, group{groupID{device.Index, set.Port, set.ID}, about, set.Counters, time.Now()})
 	}
 	return groups, nil
+}
+
+func describeSet(set netlink.CounterSet, owners fields.Owners) fields.Row {
+	return append(fields.Row{
+		fields.Of("port", set.Port), fields.Of("cntn", set.ID), fields.Maybe("qp-type", set.QPType), fields.If(set.QPs != nil, "lqpn", set.QPs),
+	}, owners.Row(set.Owner)...)
 }
 
 // rate is absent for a counter that is new, or that has been reset or has wrapped.
