@@ -25,6 +25,8 @@
 // takes a file descriptor, and all together take one thread. They go on working
 // after a change of user, if the new one may open the device nodes. Nothing is
 // authenticated or encrypted.
+//
+// At the addresses of package uverbstest's simulated adapters, it runs on any system.
 package cm
 
 import _ "github.com/goverbs/goverbs/provider/all" // The route decides the device.

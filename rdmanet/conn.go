@@ -30,11 +30,11 @@ type Conn struct {
 	flags greetingFlags
 	peer  greeting
 
+	mu sync.Mutex
 	// reading and writing are held for a whole Read or Write, which can therefore
 	// release mu while it copies.
-	reading, writing sync.Mutex
+	reading, writing turn
 
-	mu        sync.Mutex
 	in        inbox
 	out       outbox
 	allowance allowance
@@ -100,10 +100,10 @@ const maxMessage = 64 << 10
 // be read. After that comes io.EOF if the peer closed it in order, and otherwise
 // the cause: [syscall.ECONNRESET] if the peer's process exited without closing it.
 func (c *Conn) Read(b []byte) (int, error) {
-	c.reading.Lock()
-	defer c.reading.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.reading.take()
+	defer c.reading.pass()
 	for {
 		switch {
 		case c.ours == closedBoth:
@@ -138,10 +138,10 @@ func (c *Conn) readBuffered(b []byte) int {
 // while the peer's read buffer is full. Once either end has closed this direction,
 // it fails with [syscall.EPIPE].
 func (c *Conn) Write(b []byte) (int, error) {
-	c.writing.Lock()
-	defer c.writing.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.writing.take()
+	defer c.writing.pass()
 	for written := 0; ; {
 		if err := c.whyNotWrite(); err != nil {
 			return written, c.opError("write", err)
@@ -290,6 +290,8 @@ func (c *Conn) LocalAddr() net.Addr { return c.local }
 
 // RemoteAddr is like [Conn.LocalAddr], for the peer.
 func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+
+func (c *Conn) String() string { return fmt.Sprintf("stream from %v to %v", c.local, c.remote) }
 
 func (c *Conn) opError(op string, err error) error {
 	if err == nil {

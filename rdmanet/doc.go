@@ -7,8 +7,8 @@
 // those, or runs under librspreload, can be either end. A TCP socket cannot.
 //
 // The package needs Linux's connection manager and a device with an IP address,
-// which may be Soft-RoCE; a simulated device does not serve. It imports the
-// providers itself.
+// which may be Soft-RoCE. On any system, it also runs at the addresses of package
+// uverbstest's simulated adapters. It imports the providers itself.
 //
 // # Security
 //

@@ -21,7 +21,7 @@ func newConn(config Config) *Conn {
 	c.writeBuffer = buffer{size: config.WriteBuffer, access: uverbs.NoAccess}
 	c.review = c.newTimer(c.reviewBuffers)
 	c.lifetime, c.endLifetime = context.WithCancel(context.Background())
-	c.changed.L, c.vacant.L = &c.mu, &c.mu
+	c.changed.L, c.vacant.L, c.reading.handed.L, c.writing.handed.L = &c.mu, &c.mu, &c.mu, &c.mu
 	c.pollContext, c.cancelPoll = context.WithCancel(context.Background())
 	c.readDeadline.init(c)
 	c.writeDeadline.init(c)

@@ -37,6 +37,9 @@ func TestAddresses(t *testing.T) {
 			if want := fmt.Sprint(address, " ", address, " ", b.RemoteAddr()); got != want {
 				t.Errorf("the addresses are %s, want %s", got, want)
 			}
+			if got, want := fmt.Sprintf("%v, %+v", l, a), fmt.Sprintf("listener at %v, stream from %v to %s", l.Addr(), b.RemoteAddr(), address); got != want {
+				t.Errorf("they print as %q, want %q", got, want)
+			}
 			wantError(t, errorOf(rdmanet.Listen(address)), syscall.EADDRINUSE)
 		})
 	}
