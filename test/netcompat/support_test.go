@@ -19,7 +19,7 @@ import (
 // large is several times a connection's buffers, and no multiple of anything.
 const large = 600_011
 
-func TestMain(m *testing.M) { rdmatest.Main(m, rdmatest.RoCE) }
+func TestMain(m *testing.M) { rdmatest.Main(m, rdmatest.RoCE, rdmatest.InfiniBand) }
 
 var check = rdmatest.Check
 

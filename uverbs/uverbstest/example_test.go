@@ -4,9 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log"
+	"net/netip"
 	"time"
 
+	"github.com/goverbs/goverbs/rdmanet"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/uverbstest"
 )
@@ -24,6 +27,23 @@ func Example() {
 	// Output:
 	// Ethernet active 198.18.0.1
 	// Ethernet active 198.18.0.2
+}
+
+// Programs on cm and rdmanet need only an address.
+func ExampleAdapter_Addr() {
+	fabric := uverbstest.NewFabric(uverbstest.Config{})
+	defer fabric.Close()
+	address := netip.AddrPortFrom(fabric.NewAdapter().Addr(), 7471).String()
+	listener := must(rdmanet.Listen(address))
+	defer listener.Close()
+
+	client := must(rdmanet.Dial(context.Background(), address))
+	server := must(listener.Accept())
+	defer server.Close()
+	fmt.Fprint(client, "hello")
+	check(client.Close())
+	fmt.Printf("%s\n", must(io.ReadAll(server)))
+	// Output: hello
 }
 
 func ExampleAdapter_SetReachable() {

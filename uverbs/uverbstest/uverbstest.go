@@ -70,9 +70,9 @@ type Adapter struct{ sim *simkernel.Adapter }
 // Name returns the name for [uverbs.Open], which is unique in this process.
 func (a *Adapter) Name() string { return a.sim.Name() }
 
-// Addr returns the address at which packages cm and rdmanet listen and dial. It is from
-// the reserved range 254.0.0.0/8, on none of this machine's networks, and never another
-// adapter's in this process.
+// Addr returns the address at which packages cm and rdmanet listen and dial. It is an
+// IPv4 address from a reserved range, on none of the networks that this machine had when
+// the fabric was made, and never another adapter's in this process.
 //
 // Each adapter has its own ports. A dial leaves from the fabric's oldest other adapter,
 // or from this one if there is none, unless cm.Options.Source has another's address.

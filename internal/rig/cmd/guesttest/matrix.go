@@ -144,6 +144,7 @@ var hostRows = []hostRow{
 	{boot: true},
 	{module: "bench", cgo: true},
 	{module: "test/release"},
+	{module: "test/netcompat"},
 	{module: "test/netcompat", device: "rxe"},
 	{module: "test/netcompat", device: "mlx5"},
 
