@@ -1,6 +1,6 @@
 // Hello moves data by RDMA between two queue pairs of one device, with a WRITE, a
-// READ and a SEND, and verifies each. If the machine has no RDMA device, it says so
-// and uses a simulated one.
+// READ and a SEND, and verifies each. If the machine has no RDMA device that it can
+// use, it says why and uses a simulated one.
 package main
 
 import (
@@ -60,11 +60,30 @@ func newSide(dev *uverbs.Device) (s side, err error) {
 	return s, err
 }
 
-// noDevices reports whether the machine has no RDMA at all. A device that is down
-// or cannot be opened is an error to report, not a reason to simulate.
-func noDevices() bool {
+// connect opens a device, and connects two sides on it. The caller closes the device.
+func connect(name string) (dev *uverbs.Device, us, peer side, err error) {
+	if dev, err = uverbs.Open(name); err != nil {
+		return nil, us, peer, err
+	}
+	if us, err = newSide(dev); err == nil {
+		peer, err = newSide(dev)
+	}
+	if err == nil {
+		err = errors.Join(us.qp.Connect(peer.endpoint), peer.qp.Connect(us.endpoint))
+	}
+	if err != nil {
+		return nil, us, peer, errors.Join(err, dev.Close())
+	}
+	return dev, us, peer, nil
+}
+
+// excuse explains the failure to connect on any of the machine's devices.
+func excuse(failure error) string {
 	devices, err := uverbs.Devices()
-	return len(devices) == 0 && (err == nil || errors.Is(err, errors.ErrUnsupported))
+	if len(devices) == 0 && (err == nil || errors.Is(err, errors.ErrUnsupported)) {
+		return "This machine has no RDMA device."
+	}
+	return "This machine's RDMA cannot be used: " + failure.Error()
 }
 
 func run(out io.Writer, name string) error {
@@ -72,30 +91,21 @@ func run(out io.Writer, name string) error {
 	defer cancel()
 
 	kind := "device"
-	if name == "" && noDevices() {
-		fmt.Fprintln(out, "This machine has no RDMA device.")
+	dev, us, peer, err := connect(name)
+	// Nothing stands in for a device that was asked for.
+	if err != nil && name == "" {
+		fmt.Fprintln(out, excuse(err))
 		fabric := uverbstest.NewFabric(uverbstest.Config{})
 		defer fabric.Close()
-		kind, name = "simulated device", fabric.NewAdapter().Name()
+		kind = "simulated device"
+		dev, us, peer, err = connect(fabric.NewAdapter().Name())
 	}
-	dev, err := uverbs.Open(name)
 	if err != nil {
 		return err
 	}
 	defer dev.Close() // closes everything made from it
 	fmt.Fprintf(out, "Using %s %q, driver %v.\n", kind, dev.Name(), dev.Info().Driver)
 
-	us, err := newSide(dev)
-	if err != nil {
-		return err
-	}
-	peer, err := newSide(dev)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(us.qp.Connect(peer.endpoint), peer.qp.Connect(us.endpoint)); err != nil {
-		return err
-	}
 	for _, op := range []uverbs.Opcode{uverbs.OpWrite, uverbs.OpRead, uverbs.OpSend} {
 		if err := transfer(ctx, op, us, peer); err != nil {
 			return err

@@ -33,8 +33,8 @@ func TestRealDevice(t *testing.T) {
 	if got, want := hello(t, name), "Using device "+strconv.Quote(name); !strings.HasPrefix(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
-	if noDevices() {
-		t.Errorf("left to choose, it would pass over %s", name)
+	if got := hello(t, ""); !strings.HasPrefix(got, "Using device") {
+		t.Errorf("left to choose, it passed over %s: %s", name, got)
 	}
 }
 

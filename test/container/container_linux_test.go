@@ -221,6 +221,12 @@ func (c container) transfers(t *testing.T, device string) {
 	}
 }
 
+// simulates checks that hello, left to choose, finds no device to use and says why.
+func (c container) simulates(t *testing.T, why ...string) {
+	t.Helper()
+	c.run(t, "hello").succeeds(t, append(why, "cannot be used", "Using simulated device", "send 65536 bytes verified")...)
+}
+
 func refused(t *testing.T, err, target error, words ...string) {
 	t.Helper()
 	if !errors.Is(err, target) {

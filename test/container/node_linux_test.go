@@ -78,7 +78,7 @@ func TestTwoDevices(t *testing.T) {
 
 	// In these two, the first device's missing node is not what went wrong.
 	t.Run("forbidden", func(t *testing.T) {
-		withNodes(node{host: second.Node, mode: 0o600}).run(t, "hello").fails(t, second.Node+": permission denied", "read and write access")
+		withNodes(node{host: second.Node, mode: 0o600}).simulates(t, second.Node+": permission denied", "read and write access")
 	})
 	t.Run("down", func(t *testing.T) {
 		shell(t, "ip link set spare down")

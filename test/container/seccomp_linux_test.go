@@ -143,9 +143,9 @@ func TestWithoutNetlink(t *testing.T) {
 func TestWithoutNetlinkOrItsStandIns(t *testing.T) {
 	c := asService(t)
 	c.mounts = nil
-	c.run(t, "hello").fails(t, "address family not supported", "allow AF_NETLINK", "or else mount /sys")
+	c.simulates(t, "address family not supported", "allow AF_NETLINK", "or else mount /sys")
 	c.mounts = []string{"/sys"}
-	c.run(t, "hello").fails(t, "allow AF_NETLINK, or mount /proc")
+	c.simulates(t, "allow AF_NETLINK, or mount /proc")
 }
 
 func TestToolWithoutNetlink(t *testing.T) {
