@@ -71,7 +71,7 @@ func TestFromZip(t *testing.T) {
 	useRelease(t, offline(t, "file://"+proxy))
 }
 
-// useRelease runs the README's program in a new module, and installs the tool.
+// useRelease runs the README's program and the manual's tests in a new module, and installs the tool.
 func useRelease(t *testing.T, env []string) {
 	dir := t.TempDir()
 	readme := snippets(t, root+"/README.md")
@@ -80,12 +80,18 @@ func useRelease(t *testing.T, env []string) {
 		t.Fatal("the README has no program")
 	}
 	writeFile(t, filepath.Join(dir, "main.go"), readme[i].code)
+	for _, s := range snippets(t, root+"/docs/simulation.md") {
+		writeFile(t, filepath.Join(dir, "tests", fmt.Sprint(s.line), "manual_test.go"), s.file(t))
+	}
 	run(t, dir, env, "go", "mod", "init", "example.com/user")
 	run(t, dir, env, "go", "get", modulePath+"@"+version)
 	run(t, dir, env, "go", "mod", "tidy")
 	run(t, dir, env, "go", "build")
 	if got, want := run(t, dir, nil, "./user"), "hello, RDMA\n"; got != want {
 		t.Errorf("the README's program printed %q, want %q", got, want)
+	}
+	if out := run(t, dir, env, "go", "test", "-v", "-vet=off", "./tests/..."); !strings.Contains(out, "--- PASS: TestHTTP") {
+		t.Errorf("the manual's test of HTTP did not run:\n%s", out)
 	}
 
 	run(t, dir, append(env, "GOBIN="+dir), "go", "install", modulePath+"/cmd/goverbs@"+version)

@@ -68,7 +68,7 @@ var (
 // known are the packages that a fragment may use without importing them.
 var known = []string{
 	"archive/zip", "bytes", "context", "crypto/tls", "errors", "fmt", "io", "log", "net", "net/http", "net/netip",
-	"os", "runtime", "syscall", "testing", "time",
+	"os", "runtime", "syscall", "testing", "testing/synctest", "time",
 	modulePath + "/cm", modulePath + "/netlink", modulePath + "/rdmanet", modulePath + "/uverbs", modulePath + "/uverbs/uverbstest",
 	modulePath + "/internal/sim/connectx/remote",
 }
