@@ -7,6 +7,11 @@ TESTED = $(addprefix linux/,amd64 386 arm64 arm ppc64le riscv64 s390x)
 SOAK = 10m
 
 MODULES = . bench test/netcompat test/release
+PRODUCT = $(shell go list -f '{{if .GoFiles}}{{.ImportPath}}{{end}}' ./... | grep -vE '/(examples|internal|test)/')
+TOOLS = $(CURDIR)/tools/bin
+
+# As in the tests' own builds, whose packages are then found in the build cache.
+export CGO_ENABLED = 0
 
 .PHONY: demo test test-host test-guests test-emulated soak lint generate api bench-mlx5 bench-bus bench-rxe
 
@@ -44,23 +49,29 @@ soak:
 			./test/safety -run 'Walk|Cycles' -soak $(SOAK) $(ARGS); \
 	done
 
+# The compiler and the linters spend a quarter less time with a larger heap.
+lint: export GOGC = 400
+lint: export GOMEMLIMIT = 3GiB
 lint:
 	@scripts/require compiler
 	@files=$$(gofmt -l .) && test -z "$$files" || { echo "needs gofmt:" $$files; exit 1; }
-	@set -e; linter=$$(go -C tools tool -n golangci-lint); for m in $(MODULES); do \
-		echo "go mod tidy, go vet and golangci-lint in $$m"; \
-		(cd $$m; go mod tidy -diff; go vet ./...; "$$linter" run); \
-	done
+	go -C tools build -ldflags=-w -o bin/ tool ./crossvet
+	@$(MAKE) --no-print-directory $(MODULES:%=lint/%)
 	@set -e; echo "go generate"; before=$$(git diff); go generate ./...; after=$$(git diff); \
 		test "$$before" = "$$after" || { echo "go generate changed a tracked file: see git diff"; exit 1; }
 	@$(MAKE) --no-print-directory -j2 $(PLATFORMS:%=compile/%)
 
-# Code that no test runs is compiled without optimization, in half the time.
+lint/bench: export CGO_ENABLED = 1
+lint/%:
+	@echo "go mod tidy, vet and golangci-lint in $*"
+	@cd $* && go mod tidy -diff && "$(TOOLS)/crossvet" ./... && "$(TOOLS)/golangci-lint" run
+
+# Everything is type-checked and vetted, tests included, and the product is built: where no
+# test runs it, without optimization, in half the time.
 compile/%:
-	@echo "go build and go vet for $*"
-	@export CGO_ENABLED=0 GOOS=$(*D) GOARCH=$(*F); \
-		set -- $(if $(filter $*,$(TESTED)),,-gcflags='all=-N -l -dwarf=false'); \
-		go build -ldflags=-w "$$@" ./... && go vet "$$@" ./...
+	@echo "vet and go build for $*"
+	@export GOOS=$(*D) GOARCH=$(*F); "$(TOOLS)/crossvet" ./... && \
+		go build -ldflags=-w $(if $(filter $*,$(TESTED)),,-gcflags='all=-N -l -dwarf=false') $(PRODUCT)
 
 generate:
 	@scripts/require compiler
