@@ -43,5 +43,9 @@ func generate(uapi, output string) error {
 			return fmt.Errorf("%s: %w", arch, err)
 		}
 	}
+	// A build that runs beside make lint must not find the file half written.
+	if old, err := os.ReadFile(output); err == nil && bytes.Equal(old, source) {
+		return nil
+	}
 	return os.WriteFile(output, source, 0o644)
 }
