@@ -26,7 +26,13 @@ const (
 	netlink     = "./netlink"
 	rdmanet     = "./rdmanet"
 	simulator   = "./uverbs/uverbstest"
+	contract    = "./internal/driver"
 )
+
+// whole is every package that tests the library on a kernel's device, and then changes to that choice.
+func whole(changes ...suite) []suite {
+	return append([]suite{all(everything), none(model), none(mmio), none(simulator), none(contract)}, changes...)
+}
 
 // Each provider runs everything on the newest kernel. Other rows leave out slow
 // tests whose outcome their difference cannot change.
@@ -63,11 +69,9 @@ func conforms(tests ...[]string) suite {
 
 // The longest rows come first, so that the guests finish together.
 var matrix = []row{
-	{kernel: "6.12", device: "rxe", suites: []suite{all(everything), none(model), none(mmio), none(simulator)}},
-	{kernel: "6.12", device: "mlx5", suites: []suite{all(everything), none(model), none(mmio), none(simulator), shortStreams}},
-	{kernel: "6.1", device: "rxe", suites: []suite{
-		all(everything), none(model), none(mmio), none(simulator), shortSafety, shortTool, shortNetlink, shortStreams,
-	}},
+	{kernel: "6.12", device: "rxe", suites: whole()},
+	{kernel: "6.12", device: "mlx5", suites: whole(shortStreams)},
+	{kernel: "6.1", device: "rxe", suites: whole(shortSafety, shortTool, shortNetlink, shortStreams)},
 	{kernel: "6.1", device: "mlx5", suites: []suite{
 		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(container),
 		except(cm, "OneRegion", "Fault"), all(rping), streamLayouts,

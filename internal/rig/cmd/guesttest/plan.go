@@ -158,7 +158,8 @@ func buildTests(ctx context.Context, dir string, jobs []job) error {
 			}
 			cmd := exec.CommandContext(ctx, "go", "test", "-c", "-vet=off", "-ldflags=-w", fmt.Sprint("-race=", j.race), "-o", binary)
 			cmd.Dir = t.dir
-			cmd.Env = append(cmd.Environ(), cgo, "GOARCH="+j.goarch())
+			// The compiler is quicker with a larger heap.
+			cmd.Env = append(cmd.Environ(), cgo, "GOARCH="+j.goarch(), "GOGC=400")
 			if out, err := cmd.CombinedOutput(); err != nil {
 				return fmt.Errorf("build the tests of %s: %w\n%s", t.path, err, out)
 			}
