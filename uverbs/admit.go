@@ -172,9 +172,11 @@ func (s *sendQueue) admitDestination(slot uint32, to *Destination) reason {
 // allows checks a request of at least one byte against what is known of r.
 func (r *Remote) allows(length uint64, rights Access) reason {
 	switch {
+	case *r == Remote{}:
+		return refusedNoRemote
 	case !r.covers(length):
 		return refusedRange
-	case !r.grants(rights):
+	case r.Access != 0 && r.Access&rights == 0:
 		return refusedRights
 	}
 	return accepted

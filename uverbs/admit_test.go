@@ -61,7 +61,7 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 				ID: random.Uint64(), Op: pick(random, Opcode(random.IntN(9)), Opcode(random.IntN(2*int(driver.Opcodes)))), Flags: SendFlags(random.IntN(8)),
 				Local: slice(), SGL: pick(random, nil, nil, []Slice{slice()}), Inline: make([]byte, pick(random, 0, 0, 1, 8, 9)),
 				To:     Destination{AH: pick(random, addresses...), QP: pick[QPN](random, 1, 1, 1<<24)},
-				Remote: Remote{Addr: pick[uint64](random, 0, 0, 4), Len: pick[uint64](random, 0, 7, 8, 64), Access: pick(random, 0, NoAccess, RemoteRead, RemoteWrite, RemoteAtomic)},
+				Remote: Remote{Addr: pick[uint64](random, 0, 0, 4), Len: pick[uint64](random, 0, 7, 8, 64), Key: pick[RKey](random, 0, 1, 1), Access: pick(random, 0, NoAccess, RemoteRead, RemoteWrite, RemoteAtomic)},
 			}
 			if s.admitFast([]SendWR{wr}) {
 				sends++

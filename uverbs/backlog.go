@@ -20,6 +20,15 @@ type backlogEntry struct {
 type claim struct {
 	entries int
 	void    bool
+	// waiters, if set, are woken when the last entry is taken.
+	waiters *waiters
+}
+
+func (c *claim) take() {
+	c.entries--
+	if c.entries == 0 && c.waiters != nil {
+		c.waiters.wake()
+	}
 }
 
 func (b *backlog) empty() bool { return len(b.entries) == b.dropped }
@@ -41,7 +50,7 @@ func (b *backlog) take(wcs []Completion) (n int) {
 			b.dropped--
 			continue
 		case entry.claim != nil:
-			entry.claim.entries--
+			entry.claim.take()
 		}
 		wcs[n] = b.entries[taken].Completion
 		n++

@@ -19,7 +19,7 @@ const (
 	StatusLocalLength     Status = Status(driver.StatusLocalLength)
 	StatusLocalOperation  Status = Status(driver.StatusLocalOperation)
 	StatusLocalProtection Status = Status(driver.StatusLocalProtection)
-	// StatusFlushed means that the QP is in the error state; see [QP.Err].
+	// StatusFlushed means that the QP is in the error state; see [CQ.Explain].
 	StatusFlushed     Status = Status(driver.StatusFlushed)
 	StatusBind        Status = Status(driver.StatusBind)
 	StatusBadResponse Status = Status(driver.StatusBadResponse)
@@ -46,7 +46,7 @@ var statusTexts = []string{
 	StatusLocalLength:          "local length error (the message does not fit its receive)",
 	StatusLocalOperation:       "local QP operation error (on rxe, also a message that does not fit its receive, or a packet that the interface could not send)",
 	StatusLocalProtection:      "local protection error",
-	StatusFlushed:              "flushed (the QP is in the error state; see QP.Err)",
+	StatusFlushed:              "flushed (the QP is in the error state; CQ.Explain says why)",
 	StatusBind:                 "memory window bind error",
 	StatusBadResponse:          "bad response",
 	StatusLocalAccess:          "local access error (the peer wrote where it may not)",
@@ -118,15 +118,16 @@ type Completion struct {
 }
 
 // Err returns nil for a success, and otherwise an error that matches the Status.
+// [CQ.Explain] knows more.
 func (c Completion) Err() error {
 	if c.Status == StatusSuccess {
 		return nil
 	}
-	return c.wrap("", c.statusError())
+	return &Error{Op: c.describe(), Err: c.statusError()}
 }
 
-func (c Completion) wrap(device string, err error) error {
-	return &Error{Op: fmt.Sprintf("%v with ID %d on QP %d", c.Op, c.ID, c.QP), Device: device, Err: err}
+func (c Completion) describe() string {
+	return fmt.Sprintf("%v with ID %d on QP %d", c.Op, c.ID, c.QP)
 }
 
 func (c Completion) statusError() error {

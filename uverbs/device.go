@@ -160,7 +160,12 @@ func (d *Device) close() error {
 	}
 	d.background.Wait()
 	for _, r := range leftovers {
-		r.object.free()
+		if mr, ok := r.object.(*MR); ok {
+			// What the kernel refused to destroy has its memory until the context is closed.
+			defer mr.free()
+		} else {
+			r.object.free()
+		}
 	}
 	if d.provider != nil {
 		d.provider.Close()
@@ -170,7 +175,7 @@ func (d *Device) close() error {
 			failure = firstError(failure, &Error{Op: "close", Device: d.info.Name, Err: err})
 		}
 	}
-	// What the kernel refused to destroy has only now lost its access to memory.
+	// The same goes for the rings of queues.
 	runtime.KeepAlive(leftovers)
 	openDevices.Delete(d)
 	return failure

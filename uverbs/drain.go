@@ -25,20 +25,23 @@ func (qp *QP) WaitRoom(ctx context.Context) error {
 
 // drain waits until no more than spare of the sends posted so far are outstanding.
 func (qp *QP) drain(ctx context.Context, op string, spare uint32) error {
-	s, cq := &qp.send, qp.send.cq
-	s.lock()
-	goal := drainGoal{request: s.head - spare, resets: s.resets, anyOrder: spare != 0}
-	s.unlock()
+	goal := qp.send.goal(spare)
+	return qp.pursue(ctx, op, []*CQ{qp.send.cq}, func() (drainProgress, error) { return qp.drainStep(goal) })
+}
 
-	w := qp.res.dev.waiterPool.join([]*CQ{cq}, qp)
+// pursue takes a step whenever the CQs or the QP have news, until one says drained.
+func (qp *QP) pursue(ctx context.Context, op string, cqs []*CQ, step func() (drainProgress, error)) error {
+	w := qp.res.dev.waiterPool.join(cqs, qp)
 	defer w.leave()
 
 	const firstDelay, longestDelay = 50 * time.Microsecond, 10 * time.Millisecond
 	for delay := firstDelay; ; delay = min(2*delay, longestDelay) {
-		if err := cq.arm(armedAny); err != nil {
-			return err
+		for _, cq := range cqs {
+			if err := cq.arm(armedAny); err != nil {
+				return err
+			}
 		}
-		progress, err := qp.drainStep(goal)
+		progress, err := step()
 		if err != nil {
 			return &Error{Op: op + " " + qp.res.name, Device: qp.res.dev.info.Name, Err: err}
 		}
@@ -65,6 +68,12 @@ type drainGoal struct {
 	request, resets uint32
 	// anyOrder says that as many later ones will do.
 	anyOrder bool
+}
+
+func (s *sendQueue) goal(spare uint32) drainGoal {
+	s.lock()
+	defer s.unlock()
+	return drainGoal{request: s.head - spare, resets: s.resets, anyOrder: spare != 0}
 }
 
 func (g drainGoal) within(count uint32) bool { return int32(count-g.request) >= 0 }
@@ -97,7 +106,7 @@ func (qp *QP) drainStep(goal drainGoal) (drainProgress, error) {
 		return drained, nil
 	case s.gate.Load()&gateOverrun != 0:
 		return 0, errOverrunAdvice
-	case s.gate.Load() != 0, cq.attention.Load()&cqResizing != 0:
+	case s.gate.Load()&^gateShutdown != 0, cq.attention.Load()&cqResizing != 0:
 		return awaitingCompletion, nil // The reset or resize will wake us.
 	}
 
@@ -133,6 +142,7 @@ func (qp *QP) postNop() error {
 	}
 	s.receipts[s.slot(s.head)] = receipt{next: s.head + 1, op: opNop, flags: uint8(Unsignaled)}
 	s.head, s.silent = s.head+1, 0
+	s.tally.nops++
 	race.ToDevice()
 	return qp.provider.PostSend(nopRequest, true)
 }

@@ -25,6 +25,7 @@ type failure struct {
 	deliberate bool
 	// source is the connection's address. If looked is set, circumstance is what was found.
 	source       GIDEntry
+	peer         *peer
 	looked       bool
 	circumstance error
 	announced    bool
@@ -39,15 +40,15 @@ type failure struct {
 // and of [ErrDeviceRemoved].
 // With two CQs, a flush may be polled from one before its cause is from the other.
 func (qp *QP) Err() error {
-	first, name := qp.cause(), qp.res.dev.info.Name
+	first := qp.cause()
 	if first.Status != StatusSuccess && first.Status != StatusFlushed {
-		return first.wrap(name, qp.explainStatus(first))
+		return qp.wrap(first, qp.explainStatus(first))
 	}
 	if cause := qp.flushedBy(); cause != nil {
-		return &Error{Op: qp.res.name, Device: name, Err: cause}
+		return &Error{Op: qp.res.name + qp.peer(), Device: qp.res.dev.info.Name, Err: cause}
 	}
 	if first.Status == StatusFlushed {
-		return first.wrap(name, qp.explainFlush())
+		return qp.wrap(first, qp.explainFlush())
 	}
 	return nil
 }
@@ -69,6 +70,12 @@ func (qp *QP) Failed() <-chan struct{} {
 	return f.channel
 }
 
+func (f *failure) known() bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.announced
+}
+
 func (f *failure) announce() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -79,30 +86,34 @@ func (f *failure) announce() {
 }
 
 // Fail moves the QP to [StateError], which flushes its requests. The reason then
-// shows in [QP.Err], and in the errors of [CQ.Next] and [RemoteIO] for those flushes.
+// shows in [QP.Err], and in the errors of [CQ.Explain] and [RemoteIO] for those flushes.
 // The first one given stays until a reset. Any goroutine may call Fail, also with SingleOwner.
 func (qp *QP) Fail(reason error) error {
 	return qp.control("fail "+qp.res.name, func() error {
 		if reason == nil {
 			return invalid.Errorf("the reason is nil")
 		}
-		if err := (move{qp.state, StateError}).check(qp.transport, 0); err != nil {
-			return err
-		}
-		f := &qp.failure
-		f.mu.Lock()
-		earlier := f.reason
-		f.reason = firstError(earlier, reason)
-		f.mu.Unlock()
-		// The reason must be there before the first flush can be polled.
-		err := qp.modify(QPChange{State: StateError})
-		if err != nil {
-			f.mu.Lock()
-			f.reason = earlier
-			f.mu.Unlock()
-		}
-		return err
+		return qp.fail(reason)
 	})
+}
+
+func (qp *QP) fail(reason error) error {
+	if err := (move{qp.state, StateError}).check(qp.transport, 0); err != nil {
+		return err
+	}
+	f := &qp.failure
+	f.mu.Lock()
+	earlier := f.reason
+	f.reason = firstError(earlier, reason)
+	f.mu.Unlock()
+	// The reason must be there before the first flush can be polled.
+	err := qp.modify(QPChange{State: StateError})
+	if err != nil {
+		f.mu.Lock()
+		f.reason = earlier
+		f.mu.Unlock()
+	}
+	return err
 }
 
 // flushedBy returns what stopped the QP, if that was not a request.
@@ -147,7 +158,10 @@ func (qp *QP) cause() Completion {
 }
 
 // noteFailure runs under the lock of the CQ that found wc.
-func (qp *QP) noteFailure(wc *Completion) {
+func (qp *QP) noteFailure(q *workQueue, wc *Completion) {
+	if wc.Op != opNop {
+		q.tally.failures++
+	}
 	if qp.transport.Order == driver.Slotted && wc.Status != StatusFlushed {
 		return // The request has failed alone.
 	}
@@ -196,7 +210,7 @@ func (qp *QP) recovered() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.first, f.reason, f.event, f.suspicion = Completion{}, nil, nil, nil
-	f.deliberate, f.source, f.looked = false, GIDEntry{}, false
+	f.deliberate, f.looked = false, false
 	if f.announced && (qp.send.gate.Load()|qp.recv.gate.Load())&(gateOverrun|gateRemoved) == 0 {
 		f.announced, f.channel = false, nil
 	}

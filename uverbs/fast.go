@@ -42,9 +42,10 @@ func (r *fastRule) takesRegion(mr *MR, want permit) bool {
 // covers takes a length of at least one. An unknown Len wraps around to the greatest.
 func (r *Remote) covers(length uint64) bool { return length-1 <= r.Len-1 }
 
-// grants is true for an unknown Access too, whose predecessor has the upper half set.
+// grants is true for an unknown Access too, whose predecessor has the upper half set,
+// unless the key is zero, as in a Remote that was never set.
 func (r *Remote) grants(rights Access) bool {
-	return (uint64(r.Access)-1)>>32|uint64(r.Access&rights) != 0
+	return (uint64(r.Access)-1)>>32&uint64(r.Key)|uint64(r.Access&rights) != 0
 }
 
 // note writes a send's receipt field by field, since a literal would be built on

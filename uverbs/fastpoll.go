@@ -42,7 +42,7 @@ func (cq *CQ) retireFast(wcs []Completion) int {
 				if rec.watched {
 					return i
 				}
-				p.retireRecv(rec, wc)
+				l.retireRecv(rec, wc)
 				i++
 				if uint(i) >= uint(len(wcs)) {
 					return i
@@ -57,7 +57,7 @@ func (cq *CQ) retireFast(wcs []Completion) int {
 			if !retired {
 				return i
 			}
-			wc.QP = l.recv.qp
+			l.tookShared(wc)
 			i++
 		default:
 			return i
@@ -74,9 +74,16 @@ func (p *progress) retireSend(rec *receipt, wc *Completion) {
 	p.tail = rec.next
 }
 
-func (p *progress) retireRecv(rec *receipt, wc *Completion) {
-	wc.ID, wc.QP = rec.id, p.qp
-	p.tail++
+func (l *lanes) retireRecv(rec *receipt, wc *Completion) {
+	wc.ID, wc.QP = rec.id, l.recv.qp
+	l.recv.tail++
+	l.received.bytes += uint64(wc.Len)
+}
+
+func (l *lanes) tookShared(wc *Completion) {
+	wc.QP = l.recv.qp
+	l.received.shared++
+	l.received.bytes += uint64(wc.Len)
 }
 
 // cachedRequests is about as many as a CPU's caches keep the queues of.

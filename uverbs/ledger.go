@@ -21,6 +21,8 @@ type ledger struct {
 	qps     map[QPN]*QP
 	// windows has each window under the fixed part of its key.
 	windows map[RKey]*MW
+	// revoked has the regions whose keys are free while requests still carry them.
+	revoked list[*MR]
 	calls   int
 	closed  bool
 	// transient says that the device is to be closed once it has no resources.

@@ -168,9 +168,9 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 	qp.port.Store(int32(encoded.request.PortNum))
 	if !encoded.route.source.GID.IsZero() {
 		qp.presented = encoded.route.source
-		qp.failure.mu.Lock()
-		qp.failure.source = qp.presented
-		qp.failure.mu.Unlock()
+	}
+	if change.Path != nil || m.to == StateReset {
+		qp.noteConnection(change, encoded.route.source)
 	}
 	if encoded.maxLength != 0 {
 		qp.send.maxLength.Store(encoded.maxLength)
@@ -180,6 +180,8 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 	}
 	if m.to == StateReset {
 		qp.forgetRequests()
+		qp.send.gate.And(^gateShutdown)
+		qp.recv.gate.And(^gateShutdown)
 		qp.presented, qp.ece = GIDEntry{}, qp.offered
 		qp.lastReceive.clear()
 	}

@@ -35,6 +35,13 @@ type MR struct {
 	pinner  runtime.Pinner
 	mapping *mapping
 	res     resource
+	// start is the address in this process, or the offset in a dma-buf.
+	start    uint64
+	released chan struct{}
+
+	// The ledger's mutex guards these.
+	inRevoked link[*MR]
+	freed     bool
 }
 
 // Bytes returns the region's memory, or nil for a dma-buf. Bytes that a request
@@ -73,6 +80,19 @@ func (mr *MR) Split(size int) []Slice {
 // expression, it panics unless 0 <= lo <= hi <= Len().
 func (mr *MR) Slice(lo, hi int) Slice { return Slice{mr.addr, mr.length, mr}.Slice(lo, hi) }
 
+// SliceOf returns p for use in a request, and whether p lies within [MR.Bytes]. An
+// empty p always does.
+func (mr *MR) SliceOf(p []byte) (Slice, bool) {
+	if len(p) == 0 {
+		return Slice{}, true
+	}
+	offset := abi.Address(p) - mr.start
+	if offset > uint64(len(mr.memory)) || len(p) > len(mr.memory)-int(offset) {
+		return Slice{}, false
+	}
+	return mr.Slice(int(offset), int(offset)+len(p)), true
+}
+
 // Word returns the eight bytes at offset, which must be aligned in memory, as a
 // word that can be polled while a peer writes it or uses atomics on it. Seeing a
 // value says nothing about other bytes: adapters may place a message's bytes,
@@ -91,7 +111,7 @@ func (mr *MR) Word(offset int) (*atomic.Uint64, error) {
 
 // Close deregisters the region. While an uncompleted request or a bound window
 // uses it, Close returns [ErrInUse] and the region stays registered until that
-// ends; new requests cannot use it either way.
+// ends; new requests cannot use it either way. See also [MR.Revoke].
 func (mr *MR) Close() error { return mr.res.close() }
 
 func (mr *MR) shut() {
@@ -105,6 +125,12 @@ func (mr *MR) free() {
 	mr.pd.uses.freeTag(mr.tag)
 	mr.pinner.Unpin()
 	mappings.release(mr.mapping)
+	l := &mr.res.dev.ledger
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	mr.inRevoked.leave()
+	mr.freed = true
+	close(mr.released)
 }
 
 // Slice is a range of a region. The zero Slice is empty. Requests refuse one whose

@@ -1,6 +1,8 @@
 package uverbs
 
 import (
+	"sync/atomic"
+
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
@@ -11,6 +13,8 @@ type PD struct {
 	res      resource
 	provider driver.PD
 	uses     uses
+	// scatters says that a queue with ScatterToCQE has been made from it.
+	scatters atomic.Bool
 }
 
 // NewPD creates a protection domain.

@@ -41,7 +41,7 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 		// Guessing the QP, and that the request is its oldest, lets the CPU fetch the
 		// receipt without waiting for the entry.
 		l := cq.latest
-		if l.index != index {
+		if l.send.index != index {
 			l = cq.qps.At(index)
 			if l == nil {
 				l = &noLanes
@@ -57,13 +57,13 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 			}
 		} else if receives := l.recv.inOrder; op == driver.OpRecv && len(receives) != 0 {
 			if rec := &receives[uint(l.recv.tail)&uint(len(receives)-1)]; !rec.watched {
-				l.recv.retireRecv(rec, wc)
+				l.retireRecv(rec, wc)
 				break
 			}
 		} else if op == driver.OpRecv && l.srq != nil {
-			wc.QP = l.recv.qp
 			retired := l.srq.retireFast(wc, position)
 			if retired {
+				l.tookShared(wc)
 				break
 			}
 		}
@@ -76,7 +76,7 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 }
 
 // noLanes stands for a QP that the fast path knows nothing of.
-var noLanes = lanes{index: driver.MaxIndex + 1}
+var noLanes = lanes{send: progress{index: driver.MaxIndex + 1}}
 
 // pollOther finishes a lone poll, whose completion may be in wcs already.
 func (cq *CQ) pollOther(wcs []Completion, found bool) int {
@@ -201,23 +201,29 @@ func (qp *QP) retireSend(wc *Completion, position uint32) (deliver bool) {
 	deliver = !rec.silent()
 	if wc.Status != StatusSuccess {
 		wc.Len, deliver = 0, rec.op != opNop
-		qp.noteFailure(wc)
+		qp.noteFailure(&s.workQueue, wc)
 	}
 	own := qp.retireHidden(wc)
 	return deliver && !own
 }
 
-// received finishes the completion of a receive. Only a failure needs its QP, which
-// may be unknown.
+// received finishes the completion of a receive, whose QP may be unknown.
 func (d *Device) received(wc *Completion, id uint64, qp *QP) {
 	wc.ID = id
 	switch {
 	case wc.Status != StatusSuccess:
 		wc.Len = 0
 		if qp != nil {
-			qp.noteFailure(wc)
+			qp.noteFailure(&qp.recv, wc)
 		}
 	case wc.Flags&HasInvalidated != 0:
 		d.invalidation(wc.Invalidated).apply(true)
+	}
+	if qp == nil {
+		return
+	}
+	qp.lanes.received.bytes += uint64(wc.Len)
+	if qp.config.SRQ != nil {
+		qp.lanes.received.shared++
 	}
 }

@@ -29,7 +29,7 @@ func bareCQ(count int) (*CQ, []*QP) {
 		cq.res.dev = qp.res.dev
 		qp.config.SendCQ, qp.config.RecvCQ = cq, cq
 		l := &lanes{send: *qp.send.progress, recv: *qp.recv.progress, owner: qp}
-		qp.index, qp.send.progress, qp.recv.progress = driver.Index(i), &l.send, &l.recv
+		qp.index, qp.lanes, qp.send.progress, qp.recv.progress = driver.Index(i), l, &l.send, &l.recv
 		cq.qps.Set(qp.index, l)
 		qps = append(qps, qp)
 	}

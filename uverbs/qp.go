@@ -98,15 +98,16 @@ type QPConfig struct {
 }
 
 // lanes is what Poll's fast path needs of a QP. It has an allocation of its own, of
-// two cache lines: one for sends and one for receives.
+// whole cache lines: one for sends, one for receives and one for the slow path.
 type lanes struct {
 	send progress
 	// requests is the send queue's.
 	requests []uint16
 	recv     progress
 	srq      *SRQ
+	received received
 	owner    *QP
-	index    driver.Index
+	_        [56]byte
 }
 
 // QP is a queue pair. It is safe for concurrent use, unless created with SingleOwner.
@@ -118,6 +119,7 @@ type QP struct {
 	config QPConfig
 	send   sendQueue
 	recv   workQueue
+	lanes  *lanes
 
 	transport *driver.Transport
 	index     driver.Index

@@ -144,14 +144,17 @@ func (qp *QP) startQueues(config driver.QPConfig, info driver.QPInfo) {
 	qp.res.name = fmt.Sprintf("QP %d", qp.number)
 	qp.ece = ECE{Vendor: info.ECE.Vendor, Options: info.ECE.Options}
 	qp.offered = qp.ece
-	l := &lanes{requests: info.Requests, srq: c.SRQ, owner: qp, index: qp.index}
+	l := &lanes{requests: info.Requests, srq: c.SRQ, owner: qp}
+	qp.lanes = l
 	s.init("send", &qp.res, qp.pd, c.SendDepth, c.SendSGEs, config.SendSlots, &l.send)
 	r.init("receive", &qp.res, qp.pd, c.RecvDepth, c.RecvSGEs, config.RecvSlots, &l.recv)
 	r.minLength = uint32(qp.transport.Header)
 	if c.ScatterToCQE {
-		s.sinkExcused, r.sinkExcused = 0, 0
+		s.scatterToCQE()
+		r.scatterToCQE()
 	}
 	s.cq, r.cq, s.qp, r.qp = c.SendCQ, c.RecvCQ, qp.number, qp.number
+	s.index, s.sends = qp.index, true
 	s.locked, r.locked = !c.SingleOwner, !c.SingleOwner
 	s.maxInline, s.maxReadSGEs = uint32(c.MaxInline), uint32(d.attr.MaxReadSGEs)
 	s.requests, s.providerFast, s.datagram = info.Requests, info.Fast, qp.transport.Addressing == driver.Datagram

@@ -36,6 +36,7 @@ const maxReceiptSGEs = 1<<8 - 1
 const (
 	gateState uint32 = 1 << iota
 	gateShared
+	gateShutdown
 	gateOverrun
 	gateRemoved
 	gateClosed
@@ -68,7 +69,7 @@ type workQueue struct {
 	*progress
 	mask uint32
 	// ordered is false if the queue has slots, and for the unused one of a QP with an SRQ.
-	ordered        bool
+	ordered, sends bool
 	depth, maxSGEs uint32
 	maxInline      uint32
 	// minLength is the shortest receive; only datagrams have one.
@@ -85,7 +86,8 @@ type workQueue struct {
 
 	// The next group is guarded by the CQ's lock, or by mu in a shared queue.
 
-	pool slotPool
+	pool  slotPool
+	tally tally
 	// What is to be done for a watched receipt is in holds or changes, by slot.
 	holds   map[uint32][]*resource
 	changes []windowChange
@@ -108,6 +110,7 @@ type progress struct {
 	// tail counts the requests that have retired, and watches the watched receipts.
 	tail, watches uint32
 	qp            QPN
+	index         driver.Index
 }
 
 // init makes the queue slotted if slots is not nil.
@@ -128,6 +131,11 @@ func (q *workQueue) init(kind string, owner *resource, pd *PD, depth, sges int, 
 	for why := range reasons {
 		q.refusals[why] = refusal{q, why}
 	}
+}
+
+func (q *workQueue) scatterToCQE() {
+	q.sinkExcused = 0
+	q.pd.scatters.Store(true)
 }
 
 // lock and unlock are too large to be inlined, so the fast paths spell them out.
@@ -171,10 +179,12 @@ func (q *workQueue) whyShut() reason {
 		return refusedClosed
 	case gate&gateRemoved != 0:
 		return refusedRemoved
-	case gate&gateShared != 0:
-		return refusedShared
 	case gate&gateOverrun != 0:
 		return refusedOverrun
+	case gate&gateShared != 0:
+		return refusedShared
+	case gate&gateShutdown != 0:
+		return refusedShutdown
 	default:
 		return refusedState
 	}
@@ -214,6 +224,7 @@ func (q *workQueue) fit(n int) (int, reason) {
 
 // raiseLimit counts the room that polling has made. The caller keeps pollers out.
 func (q *workQueue) raiseLimit() {
+	q.catchUp()
 	q.limit = q.tail + q.depth
 	if q.slots != nil {
 		q.pool.assign(q.slots, q.limit)

@@ -17,6 +17,7 @@ const (
 	refusedRemoved
 	refusedOverrun
 	refusedState
+	refusedShutdown
 	refusedShared
 	refusedFull
 	refusedOpcode
@@ -35,6 +36,7 @@ const (
 	refusedForeign
 	refusedReadOnly
 	refusedNotCPU
+	refusedNoRemote
 	refusedRange
 	refusedRights
 	refusedAtomic
@@ -56,6 +58,7 @@ var explanations = [reasons]struct {
 	refusedRemoved:        {ErrDeviceRemoved, "the queue is dead"},
 	refusedOverrun:        {ErrOverrun, "a CQ of the QP has lost completions; close the QP, and create a deeper CQ"},
 	refusedState:          {ErrState, "a QP takes receives from the init state on, and sends once it is connected"},
+	refusedShutdown:       {ErrState, "the QP has been shut down; close it, or reset it"},
 	refusedShared:         {syscall.EINVAL, "the QP takes its receives from an SRQ"},
 	refusedFull:           {ErrQueueFull, "all %d slots are taken until the CQ is polled"},
 	refusedOpcode:         {syscall.EINVAL, "Op is not an operation that can be posted"},
@@ -73,6 +76,7 @@ var explanations = [reasons]struct {
 	refusedForeign:        {syscall.EINVAL, "a region, window or address handle of the request belongs to another PD"},
 	refusedReadOnly:       {ErrAccess, "the local region lacks LocalWrite"},
 	refusedNotCPU:         {ErrAccess, "with ScatterToCQE, the CPU must be able to write the local region, which a dma-buf or a GPU's memory does not allow"},
+	refusedNoRemote:       {ErrAccess, "the Remote is zero; set it to a range from the peer"},
 	refusedRange:          {ErrOutOfRange, "the request is longer than its Remote"},
 	refusedRights:         {ErrAccess, "the Remote is empty or does not allow the operation"},
 	refusedAtomic:         {syscall.EINVAL, "an atomic needs a Remote aligned to 8 bytes, and a Local of exactly 8 for any result"},

@@ -139,6 +139,24 @@ func (pd *PD) RegisterAt(memory []byte, iova uint64, access Access) (*MR, error)
 	})
 }
 
+// Share registers the memory of a region again, with this PD, which may be of another
+// device. Peers use the same addresses for both, and each one's own key. The two are closed
+// separately, and the memory lives until the last is released. A dma-buf is refused:
+// give its file to each PD's [PD.RegisterDMABuf].
+func (pd *PD) Share(source *MR, access Access) (*MR, error) {
+	return pd.newMR("share "+source.res.name, source.Len(), access, func(mr *MR) error {
+		if source.memory == nil {
+			return invalid.Errorf("a dma-buf is shared by calling RegisterDMABuf with its file")
+		}
+		// A region that is still open after this cannot have been unmapped before it.
+		mr.borrow(source.memory)
+		if source.res.isClosed() {
+			return errClosed
+		}
+		return mr.register(source.addr)
+	})
+}
+
 // RegisterDMABuf registers length bytes of a dma-buf from offset, with iova as in
 // [PD.RegisterAt]. This is how a GPU's memory is registered. The file may be closed
 // afterwards.
@@ -165,7 +183,7 @@ func (pd *PD) RegisterDMABuf(file *os.File, offset uint64, length int, iova uint
 
 func (pd *PD) newMR(op string, length int, access Access, register func(*MR) error) (*MR, error) {
 	d := pd.res.dev
-	mr := &MR{pd: pd, length: uint64(length), access: access &^ NoAccess}
+	mr := &MR{pd: pd, length: uint64(length), access: access &^ NoAccess, released: make(chan struct{})}
 	if access&modifying != 0 {
 		mr.access |= LocalWrite
 	}
@@ -227,14 +245,22 @@ func (mr *MR) explainRefusal(err error) error {
 // create gives the provider its turn at one of the kernel's ways to register.
 func (mr *MR) create(config driver.MRConfig, register func(abi.RegMR, kernel.DriverData) (abi.RegMRResp, error)) (err error) {
 	pd := mr.pd
-	config.PD, config.Length = pd.provider, mr.length
-	mr.region, err = mr.res.dev.provider.NewMR(config, mr.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
+	config.PD, config.Length, mr.start = pd.provider, mr.length, config.Start
+	if err := mr.checkRevoked(config); err != nil {
+		return err
+	}
+	command := mr.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
 		response, err := register(abi.RegMR{
 			Start: config.Start, Length: mr.length, HCAVA: config.IOVA, PDHandle: uint32(pd.res.handle), AccessFlags: uint32(mr.access),
 		}, data)
 		mr.rkey = RKey(response.Rkey)
 		return driver.Reply{Handle: kernel.Handle(response.MRHandle), LKey: response.Lkey}, err
-	}))
+	})
+	mr.region, err = mr.res.dev.provider.NewMR(config, func(data kernel.DriverData) (driver.Reply, error) {
+		reply, err := command(data)
+		// A region may have been revoked meanwhile.
+		return reply, firstError(err, mr.checkRevoked(config))
+	})
 	if err != nil {
 		return err
 	}

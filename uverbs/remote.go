@@ -12,7 +12,7 @@ import (
 //
 // What it says is checked before a request is posted. A zero Len or Access means
 // unknown, and leaves that check to the peer's adapter. An empty range has
-// [NoAccess].
+// [NoAccess]. The zero Remote serves only a request of no bytes.
 type Remote struct {
 	_         struct{}
 	Addr, Len uint64

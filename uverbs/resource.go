@@ -95,7 +95,8 @@ func (r *resource) destroy() error {
 // control runs a control call on r.
 func (r *resource) control(op string, call func() error) error { return r.dev.control(op, call, r) }
 
-func (r *resource) close() error {
+// withdraw is the part of closing that never has to wait for a user.
+func (r *resource) withdraw() {
 	r.once.Do(func() {
 		l := &r.dev.ledger
 		l.mu.Lock()
@@ -107,6 +108,10 @@ func (r *resource) close() error {
 		r.dev.events.drop(r)
 		r.object.shut()
 	})
+}
+
+func (r *resource) close() error {
+	r.withdraw()
 	err := r.release()
 	r.dev.releaseDue()
 	r.dev.closeIfUnused()
@@ -135,21 +140,37 @@ func (r *resource) release() error {
 		}
 	}
 
-	r.destroying = true
-	l.mu.Unlock()
-	err := d.fail("close "+r.name, r.destroy())
-	// The kernel has destroyed a removed device's objects itself.
-	if err == nil || errors.Is(err, ErrDeviceRemoved) {
-		r.object.free()
-		err = nil
-	}
-	l.mu.Lock()
-	r.destroying = false
-	l.changed.Broadcast()
+	err := r.alone(func() error {
+		err := r.destroyUnlessRemoved("close")
+		if err == nil {
+			r.object.free()
+		}
+		return err
+	})
 	if err == nil {
 		l.remove(r)
 	}
 	return err
+}
+
+// alone runs step outside the ledger's mutex, which the caller holds, while r's other closers wait.
+func (r *resource) alone(step func() error) error {
+	l := &r.dev.ledger
+	r.destroying = true
+	l.mu.Unlock()
+	err := step()
+	l.mu.Lock()
+	r.destroying = false
+	l.changed.Broadcast()
+	return err
+}
+
+func (r *resource) destroyUnlessRemoved(op string) error {
+	// The kernel has destroyed a removed device's objects itself.
+	if err := r.dev.fail(op+" "+r.name, r.destroy()); !errors.Is(err, ErrDeviceRemoved) {
+		return err
+	}
+	return nil
 }
 
 func (r *resource) isClosed() bool {

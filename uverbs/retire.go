@@ -45,10 +45,17 @@ func (q *workQueue) retire(position uint32, wc *Completion) (rec receipt, found 
 		if rec.op == 0 {
 			return rec, false
 		}
+		if succeeded {
+			q.tally.bytes += uint64(rec.length)
+		}
 		q.settle(slot, succeeded)
 		q.vacate(slot)
 	case wc.Op == OpSend:
-		rec = q.receipts[requestAt(q.requests, position)&q.mask]
+		slot := requestAt(q.requests, position) & q.mask
+		rec = q.receipts[slot]
+		if !succeeded {
+			q.receipts[slot].length = 0
+		}
 		q.retireUpTo(rec.next, succeeded)
 	default:
 		rec = q.receipts[q.tail&q.mask]
@@ -131,7 +138,9 @@ func (q *workQueue) restart() (doubtful []*MW) {
 		clear(q.receipts)
 		q.pool.reset(q.slots)
 	}
-	q.head, q.tail, q.limit, q.survey.reached = 0, 0, 0, 0
+	q.catchUp()
+	q.tally.retired += uint64(q.head - q.tail)
+	q.head, q.tail, q.limit, q.survey.reached, q.tally.counted = 0, 0, 0, 0, 0
 	q.hidden.drop()
 	return doubtful
 }

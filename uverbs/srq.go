@@ -72,7 +72,7 @@ func (srq *SRQ) create(pd *PD) (err error) {
 	srq.provider = provider
 	srq.queue.init("receive", &srq.res, pd, c.Depth, c.SGEs, config.Slots, new(progress))
 	if c.ScatterToCQE {
-		srq.queue.sinkExcused = 0
+		srq.queue.scatterToCQE()
 	}
 	srq.queue.locked, srq.queue.claim = !c.SingleOwner, nil
 	d.srqs.Set(srq.index, srq)
@@ -155,7 +155,7 @@ func (srq *SRQ) retire(wc *Completion, position uint32, qp *QP) *workQueue {
 	if !found {
 		return nil
 	}
-	if qp == nil && wc.Status != StatusSuccess {
+	if qp == nil {
 		qp = d.numberedQP(wc.QP)
 	}
 	d.received(wc, rec.id, qp)

@@ -22,8 +22,8 @@ func (qp *QP) Reset() error {
 }
 
 // Close destroys the QP. Its outstanding requests and unpolled completions are
-// dropped, and let go of their memory; to see them end first, use [QP.Drain], or
-// move the QP to [StateError] and poll.
+// dropped, and let go of their memory; to see them end first, use [QP.Drain] or
+// [QP.Shutdown].
 //
 // A QP that has an SRQ, or is in [StateSQD], passes through the error state, which
 // flushes its requests. If a CQ might overrun from that, the library enlarges it.

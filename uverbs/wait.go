@@ -20,24 +20,14 @@ func (cq *CQ) Wait(ctx context.Context, wcs []Completion) (int, error) {
 	return n, err
 }
 
-// Next is [CQ.Wait] for one completion. If that is a failure, it also returns the
-// completion's [Completion.Err], which for a flush matches its cause too.
+// Next is [CQ.Wait] for one completion. If that is a failure, it also returns
+// the error of [CQ.Explain].
 func (cq *CQ) Next(ctx context.Context) (Completion, error) {
 	var wcs [1]Completion
 	if _, err := cq.Wait(ctx, wcs[:]); err != nil {
 		return Completion{}, err
 	}
-	wc := wcs[0]
-	if wc.Status == StatusSuccess {
-		return wc, nil
-	}
-	switch qp := cq.res.dev.numberedQP(wc.QP); {
-	case qp != nil && wc.Status == StatusFlushed:
-		return wc, wc.wrap("", qp.whyFlushed(qp.cause()))
-	case qp != nil:
-		return wc, wc.wrap("", qp.explainStatus(wc))
-	}
-	return wc, wc.Err()
+	return wcs[0], cq.Explain(wcs[0])
 }
 
 // WaitSolicited is like [CQ.Wait], but once asleep it stays so until a receive

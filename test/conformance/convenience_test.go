@@ -3,6 +3,7 @@ package conformance
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -122,6 +123,73 @@ func TestFlushesNameTheirCause(t *testing.T) {
 	rdmatest.Check(t, a.QP.Modify(uverbs.QPChange{State: uverbs.StateError}))
 	for _, err := range []error{errorOf(a.CQ.Next(ctx)), a.QP.Err()} {
 		expectError(t, err, uverbs.StatusFlushed, "the program moved")
+	}
+}
+
+func TestExplainNamesTheCauseAndThePeer(t *testing.T) {
+	dev := rdmatest.Open(t)
+	a, b := rdmatest.NewPair(t, dev, uverbs.QPConfig{})
+	alone := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+	rdmatest.Check(t, alone.QP.Connect(rdmatest.Must(alone.QP.Endpoint())(t)))
+	peer := rdmatest.Must(b.QP.Endpoint())(t)
+	for _, c := range []struct {
+		from, to *rdmatest.Side
+		peer     string
+	}{{a, b, fmt.Sprintf("connected to QP %d at %v", peer.QP, peer.GID)}, {alone, alone, "connected to itself"}} {
+		forged := c.to.MR.Remote()
+		forged.Key ^= 0xff
+		write := uverbs.SendWR{Op: uverbs.OpWrite, Local: c.from.MR.Slice(0, 8), Remote: forged}
+		c.from.Send(t, uverbs.SendWR{Op: uverbs.OpWrite})
+		rdmatest.Check(t, c.from.CQ.Explain(c.from.Succeed(t)))
+		c.from.Send(t, write, write)
+		wcs := rdmatest.Await(t, c.from.CQ, 2)
+		for _, err := range []error{c.from.CQ.Explain(wcs[0]), c.from.CQ.Explain(wcs[1]), c.from.QP.Err()} {
+			// Soft-RoCE's responder fails the QP before the requester has heard why.
+			cause := uverbs.StatusRemoteAccess
+			if isRXE(dev) && c.from == alone && wcs[0].Status == uverbs.StatusFlushed {
+				cause = uverbs.StatusFlushed
+			}
+			expectError(t, err, cause, c.peer, "key, range", dev.Name())
+		}
+		rdmatest.Check(t, c.from.QP.Close())
+		expectError(t, c.from.CQ.Explain(wcs[1]), uverbs.StatusFlushed)
+	}
+}
+
+func TestObjectsPrintTheirNames(t *testing.T) {
+	dev := rdmatest.Open(t, uverbs.FeatureSRQ, uverbs.FeatureWindowType2)
+	a, b := rdmatest.NewPair(t, dev, uverbs.QPConfig{})
+	for object, says := range map[fmt.Stringer]string{
+		dev: dev.Name(), a.PD: "PD", a.CQ: fmt.Sprint("depth ", a.CQ.Depth()), a.MR: "65536 bytes", a.MR.Slice(3, 9): "[3:9]", uverbs.Slice{}: "empty",
+		a.QP:          fmt.Sprintf("QP %d on %s (RC, connected to QP %d", a.QP.Number(), dev.Name(), b.QP.Number()),
+		a.To(t, b).AH: "address handle",
+		rdmatest.Must(a.PD.NewSRQ(uverbs.SRQConfig{Depth: 7}))(t):                  "depth 7",
+		rdmatest.Must(a.PD.NewMW(uverbs.WindowType2))(t):                           "type 2",
+		rdmatest.Must(a.QP.NewRemoteIO(b.MR.Remote(), uverbs.RemoteIOConfig{}))(t): b.MR.Remote().String(),
+	} {
+		if text := fmt.Sprintf("%+v", object); !strings.Contains(text, says) || len(text) > 250 {
+			t.Errorf("a %T prints as %.300q, want a line with %q", object, text, says)
+		}
+	}
+}
+
+func TestSliceOf(t *testing.T) {
+	memory := make([]byte, 300)
+	mr := rdmatest.Must(rdmatest.Must(rdmatest.Open(t).NewPD())(t).Register(memory[100:200], 0))(t)
+	for _, c := range []struct {
+		lo, hi int
+		within bool
+	}{{100, 200, true}, {199, 200, true}, {120, 130, true}, {99, 101, false}, {199, 201, false}, {200, 201, false}, {0, 300, false}} {
+		want := uverbs.Slice{}
+		if c.within {
+			want = mr.Slice(c.lo-100, c.hi-100)
+		}
+		if got, within := mr.SliceOf(memory[c.lo:c.hi]); got != want || within != c.within {
+			t.Errorf("[%d:%d] gave %v and %t", c.lo, c.hi, got, within)
+		}
+	}
+	if got, within := mr.SliceOf(nil); got.Len() != 0 || !within {
+		t.Errorf("nil gave %v and %t", got, within)
 	}
 }
 

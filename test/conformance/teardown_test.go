@@ -1,8 +1,14 @@
 package conformance
 
 import (
+	"context"
+	"errors"
+	"os"
 	"slices"
+	"sync"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
@@ -37,4 +43,61 @@ func TestTeardownOnSharedCQ(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestShutdownDeliversEveryCompletion(t *testing.T) {
+	const qps, depth = 10, 64
+	ctx, dev := rdmatest.Context(t), rdmatest.Open(t)
+	cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 2 * qps * depth}))(t)
+	var sides []*rdmatest.Side
+	for range qps {
+		// The peer posts no receive, so all of these stay outstanding.
+		a := rdmatest.NewSide(t, dev, uverbs.QPConfig{SendCQ: cq, SendDepth: depth, RecvDepth: depth})
+		rdmatest.Connect(t, a.QP, rdmatest.NewSide(t, dev, uverbs.QPConfig{}).QP, uverbs.ConnectOptions{AckTimeout: time.Minute, RNRTimer: 100 * time.Millisecond})
+		for i := range depth {
+			a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Flags: []uverbs.SendFlags{0, uverbs.Unsignaled}[i%2], Local: a.MR.Slice(0, 8)})
+			a.Recv(t, uverbs.RecvWR{Local: a.MR.Slice(8, 16)})
+		}
+		sides = append(sides, a)
+	}
+
+	// With nobody polling, the flushes wait, and so does Shutdown.
+	short, cancel := context.WithTimeout(ctx, 10*time.Millisecond)
+	defer cancel()
+	equal(t, "the error", sides[0].QP.Shutdown(short), context.DeadlineExceeded)
+	expectError(t, errorOf(sides[0].QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend})), uverbs.ErrState, "shut down")
+	expectError(t, errorOf(sides[0].QP.PostRecv(uverbs.RecvWR{})), uverbs.ErrState, "shut down")
+
+	var closing sync.WaitGroup
+	defer closing.Wait()
+	for _, a := range sides {
+		closing.Go(func() {
+			// Nothing is left to hold the region.
+			if err := errors.Join(a.QP.Shutdown(ctx), a.MR.Close(), a.QP.Close()); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	for _, wc := range rdmatest.Await(t, cq, 2*qps*depth) {
+		equal(t, "the status", wc.Status, uverbs.StatusFlushed)
+	}
+}
+
+func TestShutdownLastsUntilReset(t *testing.T) {
+	ctx, dev := rdmatest.Context(t), rdmatest.Open(t)
+	l := newLink(t, dev, uverbs.QPConfig{})
+	for range 2 {
+		rdmatest.Check(t, l.a.QP.Shutdown(ctx))
+		expectError(t, l.a.QP.Err(), uverbs.StatusFlushed, "shut the QP down")
+	}
+	l.reconnect(t, uverbs.ConnectOptions{})
+	l.ping(t)
+	rdmatest.Check(t, l.a.QP.Close())
+	expectError(t, l.a.QP.Shutdown(ctx), os.ErrClosed)
+	recvCQ := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{}))(t)
+	unconnected := rdmatest.NewSide(t, dev, uverbs.QPConfig{RecvCQ: recvCQ}).QP
+	rdmatest.Check(t, unconnected.Shutdown(ctx))
+	expectError(t, recvCQ.Close(), uverbs.ErrInUse)
+	expectError(t, unconnected.Shutdown(ctx), os.ErrClosed)
+	expectError(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{SingleOwner: true}).QP.Shutdown(ctx), syscall.EINVAL, "SingleOwner")
 }

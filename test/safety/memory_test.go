@@ -290,21 +290,27 @@ func TestIdleWaitsHoldNoThread(t *testing.T) {
 
 func TestMappingOutlivesEveryRegionOnIt(t *testing.T) {
 	const size = 6 << 20
-	for name, register := range map[string]func(*uverbs.PD, []byte) (*uverbs.MR, error){
-		"Register":   func(pd *uverbs.PD, b []byte) (*uverbs.MR, error) { return pd.Register(b, uverbs.LocalWrite) },
-		"RegisterAt": func(pd *uverbs.PD, b []byte) (*uverbs.MR, error) { return pd.RegisterAt(b, 1<<40, uverbs.LocalWrite) },
+	end := func(mr *uverbs.MR) []byte { return mr.Bytes()[size-1<<16:] }
+	for name, register := range map[string]func(*uverbs.PD, *uverbs.MR) (*uverbs.MR, error){
+		"Register": func(pd *uverbs.PD, mr *uverbs.MR) (*uverbs.MR, error) { return pd.Register(end(mr), uverbs.LocalWrite) },
+		"RegisterAt": func(pd *uverbs.PD, mr *uverbs.MR) (*uverbs.MR, error) {
+			return pd.RegisterAt(end(mr), 1<<40, uverbs.LocalWrite)
+		},
+		"Share": func(pd *uverbs.PD, mr *uverbs.MR) (*uverbs.MR, error) { return pd.Share(mr, uverbs.LocalWrite) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			home := rdmatest.Open(t)
 			owner := must(must(home.NewPD())(t).AllocWithOptions(size, 0, uverbs.AllocOptions{Memory: uverbs.OffHeap}))(t)
 			a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{})
-			borrower, start := must(register(b.PD, owner.Bytes()[size-1<<16:]))(t), owner.Remote().Addr
+			borrower, start := must(register(b.PD, owner))(t), owner.Remote().Addr
 			if _, err := b.PD.RegisterAt(owner.Bytes(), 1, 0); err == nil {
 				t.Fatal("a misplaced IOVA was taken")
 			}
 			b.Recv(t, uverbs.RecvWR{Local: borrower.All()})
 			check(t, errors.Join(owner.Close(), home.Close()))
+			wantError(t, errorOf(a.PD.Share(owner, 0)), os.ErrClosed)
 			wantError(t, borrower.Close(), uverbs.ErrInUse)
+			check(t, borrower.Revoke())
 			if !isMapped(t, start) {
 				t.Fatal("the memory was unmapped under a posted receive")
 			}
