@@ -11,6 +11,7 @@ type part string
 
 const (
 	public   part = "a public package"
+	layer    part = "a package on the public API"
 	private  part = "a private package of the product"
 	door     part = "the public door to the simulator"
 	tool     part = "the tool"
@@ -39,6 +40,7 @@ var parts = map[part][]string{
 		"internal/throttle",
 		"internal/ucma",
 	},
+	layer:   {"dispatch", "pool"},
 	door:    {"uverbs/uverbstest"},
 	tool:    {"cmd/goverbs/..."},
 	example: {"examples/..."},
@@ -53,10 +55,11 @@ var mayImport = map[part][]part{
 	public:  {private},
 	private: {private},
 	door:    {private, public, sim},
-	tool:    {public, tool},
-	example: {public, door},
+	layer:   {public},
+	tool:    {public, layer, tool},
+	example: {public, layer, door},
 	sim:     {private, public, sim},
-	rig:     {private, public, door, sim, rig},
+	rig:     {private, public, layer, door, sim, rig},
 }
 
 // amongPublic has the public packages that each may import besides.
@@ -114,7 +117,7 @@ func (r repository) faults() []string {
 				fault(", and its tests may not import the suite " + imported)
 			}
 		}
-		if from == public || from == tool {
+		if from == public || from == layer || from == tool {
 			for _, linked := range r.linked(name) {
 				if to := partOf(linked); to == sim || to == rig {
 					fault(", and may not link " + linked)

@@ -69,7 +69,8 @@ var (
 var known = []string{
 	"archive/zip", "bytes", "context", "crypto/tls", "errors", "fmt", "io", "log", "net", "net/http", "net/netip",
 	"os", "runtime", "syscall", "testing", "testing/synctest", "time",
-	modulePath + "/cm", modulePath + "/netlink", modulePath + "/rdmanet", modulePath + "/uverbs", modulePath + "/uverbs/uverbstest",
+	modulePath + "/cm", modulePath + "/dispatch", modulePath + "/netlink", modulePath + "/pool",
+	modulePath + "/rdmanet", modulePath + "/uverbs", modulePath + "/uverbs/uverbstest",
 	modulePath + "/internal/sim/connectx/remote",
 }
 
