@@ -31,6 +31,8 @@ type Driver struct {
 	// is called once, with all the guest's adapters of this driver. The kernel
 	// numbers them in the order in which they are added.
 	Attach func(bus *pci.Bus, profiles ...string) error
+	// WantsNewRDMACore tells the guest's commands where [newRDMACore] is.
+	WantsNewRDMACore bool
 }
 
 var rxeDriver = &Driver{
@@ -51,7 +53,7 @@ var softDevices = []Device{
 }
 
 func devices() []Device {
-	return slices.Concat(softDevices, connectxDevices)
+	return slices.Concat(softDevices, connectxDevices, []Device{efaDevice})
 }
 
 // Profiles returns the names that [Config.Devices] may hold.
@@ -152,8 +154,15 @@ func (hw hardware) attach(m *Machine) error {
 
 // environ describes the adapters to tests. The first has the plain variables,
 // and the second those that end in 2, and so on.
-func (hw hardware) environ() []string {
+func (hw hardware) environ() ([]string, error) {
 	var env []string
+	if slices.ContainsFunc(hw.drivers, func(d *Driver) bool { return d.WantsNewRDMACore }) {
+		prefix, err := newRDMACore()
+		if err != nil {
+			return nil, fmt.Errorf("find a newer rdma-core: %w", err)
+		}
+		env = append(env, testenv.RDMACoreVar+"="+prefix)
+	}
 	for i, a := range hw.adapters {
 		var suffix string
 		if i > 0 {
@@ -164,5 +173,5 @@ func (hw hardware) environ() []string {
 			env = append(env, testenv.AddrVar+suffix+"="+a.Addrs[0].Addr().String())
 		}
 	}
-	return env
+	return env, nil
 }

@@ -174,7 +174,10 @@ func (g *Guest) start(ctx context.Context, cfg Config, cables *cableEnds) error 
 	if err := m.configure(cfg, hw.attaches()); err != nil {
 		return err
 	}
-	g.env = append(baseEnviron(cfg), hw.environ()...)
+	if g.env, err = hw.environ(); err != nil {
+		return err
+	}
+	g.env = append(baseEnviron(cfg), g.env...)
 	modules := hw.modules()
 	if cables != nil {
 		more, env, err := cables.plug(m, hw)

@@ -17,6 +17,8 @@ const (
 	Host    Need = "the host"
 	Boot    Need = "leave to boot guests"
 	Program Need = "another program"
+
+	NewRDMACore Need = "a newer rdma-core than Debian's"
 )
 
 // What the device under test is.

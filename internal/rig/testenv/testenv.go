@@ -25,6 +25,8 @@ const (
 	PeerVar   = "GOVERBS_TEST_PEER"   // in one of two joined guests, the other's address
 	BinVar    = "GOVERBS_TEST_BIN"    // a directory of programs that are already built
 	BootVar   = "GOVERBS_TEST_BOOT"   // if set, tests may boot guests
+
+	RDMACoreVar = "GOVERBS_TEST_RDMA_CORE" // the prefix of an rdma-core that is newer than Debian's
 )
 
 // NoDevice is the profile of a guest that has the RDMA core but no device.

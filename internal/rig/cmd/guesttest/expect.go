@@ -27,7 +27,8 @@ func (r row) lacks() lacks {
 	bare := r.device == testenv.NoDevice
 	old := slices.Index(guest.Kernels(), r.kernel) < slices.Index(guest.Kernels(), "6.12")
 	return lacks{
-		need.Host: true,
+		need.Host:        true,
+		need.NewRDMACore: strings.Contains(r.device, "efa") && !guest.HasNewRDMACore(),
 
 		need.Device:     bare,
 		need.NoDevice:   !bare,

@@ -46,7 +46,7 @@ const (
 	SoftCable              // rxe on the virtio interface that leads to another guest
 	SoftIWARP              // siw on a dummy interface
 	RoCE                   // an adapter with a network interface of its own
-	InfiniBand             // an adapter without one
+	InfiniBand             // an adapter without one, which an EFA is too
 )
 
 // An Adapter is one RDMA device of a guest.

@@ -73,7 +73,7 @@ func (p Program) Build(ctx context.Context, dir string) (string, error) {
 	target := filepath.Join(dir, p.Name)
 	var cmd *exec.Cmd
 	if p.IsC() {
-		cmd = exec.CommandContext(ctx, "gcc", "-O1", "-Wall", "-o", target, p.Source, "-libverbs", "-lmlx5", "-lrdmacm")
+		cmd = exec.CommandContext(ctx, "gcc", "-O1", "-Wall", "-o", target, p.Source, "-libverbs", "-lefa", "-lmlx5", "-lrdmacm")
 	} else {
 		cmd = exec.CommandContext(ctx, "go", "build", "-buildvcs=false", "-ldflags=-w", "-o", target)
 		cmd.Dir = p.Source
