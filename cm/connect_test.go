@@ -219,6 +219,7 @@ func (h *host) ipv6(t *testing.T) (routable, linkLocal netip.Addr) {
 
 func TestAddresses(t *testing.T) {
 	h := setUpKernel(t)
+	roce := h.isRoCE(t)
 	routable, linkLocal := h.ipv6(t)
 	// The interface's own link-local address may still be on trial, or never leave it.
 	linkLocal = netip.MustParseAddr("fe80::4791").WithZone(linkLocal.Zone())
@@ -257,7 +258,9 @@ func TestAddresses(t *testing.T) {
 			equal(t, "the client's peer", client.RemoteAddr(), want)
 			equal(t, "the server's own address", server.LocalAddr(), want)
 			equal(t, "the server's peer", server.RemoteAddr(), client.LocalAddr())
-			equal(t, "the QP's peer", must(client.QP().Query())(t).Path.GID, uverbs.GIDFromAddr(test.want))
+			if roce {
+				equal(t, "the QP's peer", must(client.QP().Query())(t).Path.GID, uverbs.GIDFromAddr(test.want))
+			}
 			exchange(t, client, server)
 		})
 	}
@@ -277,6 +280,9 @@ func TestAddresses(t *testing.T) {
 func awaitGID(t *testing.T, device string, addr netip.Addr) {
 	dev := must(uverbs.Open(device))(t)
 	defer dev.Close()
+	if must(dev.Port(1))(t).LinkLayer == uverbs.InfiniBand {
+		return // IPoIB's addresses are not GIDs.
+	}
 	eventually(t, func() string {
 		if slices.ContainsFunc(must(dev.GIDs(1))(t), func(e uverbs.GIDEntry) bool {
 			return e.GID == uverbs.GIDFromAddr(addr) && e.Type == uverbs.GIDTypeRoCEv2
@@ -353,7 +359,7 @@ func TestTwoDevices(t *testing.T) {
 func (h *host) second(t *testing.T) *host {
 	addr, err := netip.ParseAddr(os.Getenv(testenv.AddrVar + "2"))
 	if err != nil {
-		need.TwoDevices.Skip(t, "both on RoCE")
+		need.TwoDevices.Skip(t)
 	}
 	return &host{must(h.kernel.DeviceByName(t.Context(), os.Getenv(testenv.DeviceVar+"2")))(t), addr, h.kernel}
 }

@@ -111,11 +111,12 @@ func TestMTUWithC(t *testing.T) {
 	connect(t, l, l.Addr().String(), cm.Options{})
 	refusal := start(func() (*cm.Request, error) { return l.Next(patient(t)) })
 	told := startPeer(t, "connect", l.Addr(), "data=C").expect(t, "REJECTED").Data
-	equal(t, "what librdmacm is told", told, padded([]byte("goverbs: path MTU 1024 is above this end's 512;"), refusalRoom))
+	asked := int(h.port(t).MTU)
+	equal(t, "what librdmacm is told", told, padded(fmt.Appendf(nil, "goverbs: path MTU %d is above this end's 512;", asked), refusalRoom))
 	request := keep(refusal())(t)
 	equal(t, "the request", request.PrivateData(), padded([]byte("C"), requestRoom))
 	wantError(t, errorOf(request.NewQP(nil, uverbs.QPConfig{})), "create QP for", syscall.EMSGSIZE)
-	wantError(t, errorOf(request.Accept(patient(t), nil)), "accept", syscall.EMSGSIZE, "MTU of 1024", "allows 512")
+	wantError(t, errorOf(request.Accept(patient(t), nil)), "accept", syscall.EMSGSIZE, fmt.Sprint("MTU of ", asked), "allows 512")
 }
 
 func TestZonesOfTwinAddresses(t *testing.T) {

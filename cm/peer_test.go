@@ -90,7 +90,8 @@ func wantAlike(t *testing.T, ours uverbs.QPAttr, theirs report) {
 }
 
 func TestDialC(t *testing.T) {
-	p, address := setUpKernel(t).startServer(t, "accept", "reads=2 serves=4 rnr=5 data="+string(pattern(replyRoom)))
+	h := setUpKernel(t)
+	p, address := h.startServer(t, "accept", "reads=2 serves=4 rnr=5 data="+string(pattern(replyRoom)))
 	route := keep(cm.Resolve(patient(t), address.String(), cm.Options{ReadDepth: 8, Retries: 3, TOS: new(uint8(106))}))(t)
 	qp := must(route.NewQP(nil, uverbs.QPConfig{}))(t)
 	c := keep(route.Connect(patient(t), pattern(requestRoom)))(t)
@@ -103,7 +104,7 @@ func TestDialC(t *testing.T) {
 	ours, theirs := must(qp.Query())(t), p.expect(t, "QP")
 	wantAlike(t, ours, theirs)
 	equal(t, "our settings", []int{ours.ReadDepth, ours.ResponderDepth, ours.Retries, ours.RNRRetries}, []int{4, 2, 3, 5})
-	equal(t, "the peer's settings", []int{theirs.Retries, theirs.RNRRetries, int(theirs.TOS)}, []int{3, 7, 106})
+	equal(t, "the peer's settings", []int{theirs.Retries, theirs.RNRRetries, int(theirs.TOS)}, []int{3, 7, int(h.carried(t, 106))})
 	echo(t, c)
 	check(t, c.Disconnect(patient(t)))
 	p.finish(t)

@@ -21,6 +21,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/internal/netif"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/netlink"
@@ -252,8 +253,9 @@ func (h *host) awaitRequests(t testing.TB, l *cm.Listener, n int) {
 
 func (h *host) isRxe() bool { return strings.HasPrefix(h.Name, "rxe") }
 
+// netdev names the interface that has the address. Netlink would know only a RoCE port's.
 func (h *host) netdev(t testing.TB) string {
-	return must(h.kernel.Ports(t.Context(), h.Index))(t)[0].Interface.Value.Name
+	return must(netif.ByIndex(must(netif.Find(h.addr))(t)[0].Interface))(t).Name
 }
 
 func at(addr netip.Addr, port uint16) string { return netip.AddrPortFrom(addr, port).String() }

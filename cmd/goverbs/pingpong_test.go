@@ -2,13 +2,13 @@ package main
 
 import (
 	"fmt"
-	"net"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/internal/netif"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
@@ -125,7 +125,7 @@ func TestPingPongPeerLeaves(t *testing.T) {
 func TestDeviceByAddressOrInterface(t *testing.T) {
 	testenv.Guest(t)
 	dev, addr := rdmatest.Open(t), testenv.Addr(t)
-	ifi := rdmatest.Must(net.InterfaceByIndex(rdmatest.Must(dev.SourceGID(1, uverbs.GID{}))(t).Interface))(t)
+	ifi := rdmatest.Must(netif.ByIndex(rdmatest.Must(netif.Find(addr))(t)[0].Interface))(t)
 	for _, command := range []string{"devices", "link", "res qp"} {
 		want := answer(t, command+" -d "+dev.Name())
 		for _, name := range []string{addr.String(), ifi.Name} {
@@ -138,6 +138,9 @@ func TestDeviceByAddressOrInterface(t *testing.T) {
 	server, client := converse(t, tool(t, "perf").with("-d [fd00:4791::1]"), tool(t, "perf").with("send_lat -n 1 -e -d "+ifi.Name))
 	server.succeed(t)
 	client.succeed(t)
+	if port, _ := firstPort(t); port.LinkLayer == uverbs.InfiniBand {
+		return // IPoIB's addresses are not GIDs.
+	}
 	server, client = converse(t, tool(t, "pingpong").with("-n 1 -e"), tool(t, "pingpong").with("-n 1 -e -d fd00:4791::1"))
 	match(t, agree(t, server, client), `(?s)local address: .*GID fd00:4791::1\n.*remote address: .*GID fd00:4791::1\n`)
 }

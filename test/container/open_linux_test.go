@@ -304,8 +304,8 @@ func TestOpenChoosesThePort(t *testing.T) {
 	if named.Info().Ports < 2 {
 		need.TwoPorts.Skip(t)
 	}
-	shell(t, "modprobe ib_ipoib; ip address add 198.51.100.1/24 dev ib0; ip address add 198.51.100.2/24 dev ib1")
-	defer shell(t, "modprobe -r ib_ipoib")
+	shell(t, "ip address add 198.51.100.1/24 dev ib0; ip address add 198.51.100.2/24 dev ib1")
+	defer shell(t, "ip address delete 198.51.100.1/24 dev ib0; ip address delete 198.51.100.2/24 dev ib1")
 	for number := 1; number <= 2; number++ {
 		own := rdmatest.Must(named.GIDs(number))(t)[0]
 		for _, name := range []string{own.GID.String(), fmt.Sprint("ib", number-1), fmt.Sprint("198.51.100.", number)} {

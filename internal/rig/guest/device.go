@@ -94,7 +94,7 @@ func planHardware(profiles []string, first int) (hardware, error) {
 		d := known[i]
 		a := control.Adapter{Profile: name, Name: d.Driver.Prefix + strconv.Itoa(count[d.Driver.Prefix]), Link: d.Link}
 		count[d.Driver.Prefix]++
-		if d.Link != control.InfiniBand {
+		if d.Link != control.NoInterface {
 			a.Addrs = addresses(first + n)
 		}
 		hw.adapters = append(hw.adapters, a)
@@ -116,6 +116,9 @@ func (hw hardware) modules() []control.Module {
 	modules := []control.Module{{Name: "ib_uverbs"}}
 	for _, d := range hw.drivers {
 		modules = append(modules, d.Modules...)
+	}
+	if slices.ContainsFunc(hw.adapters, func(a control.Adapter) bool { return a.Link == control.InfiniBand }) {
+		modules = append(modules, control.Module{Name: "ib_ipoib"})
 	}
 	if len(hw.adapters) > 0 {
 		modules = append(modules, control.Module{Name: "rdma_ucm"})

@@ -15,7 +15,7 @@ import (
 	"github.com/goverbs/goverbs/internal/sim/efa"
 )
 
-var efaDevice = Device{Name: efa.Profile, Link: control.InfiniBand, Driver: &Driver{
+var efaDevice = Device{Name: efa.Profile, Link: control.NoInterface, Driver: &Driver{
 	Prefix:  "efa_",
 	Modules: []control.Module{{Name: "efa"}},
 	Attach:  efa.Attach,

@@ -21,7 +21,7 @@ func TestDeviceIsReady(t *testing.T) {
 	testenv.Guest(t)
 	info := programOutput(t, "ibv_devinfo", "-v", "-d", testenv.Device(t))
 	want := []string{"PORT_ACTIVE"}
-	if addr := os.Getenv(testenv.AddrVar); addr != "" {
+	if addr := os.Getenv(testenv.AddrVar); addr != "" && !strings.Contains(info, "InfiniBand\n") {
 		want = append(want, "::ffff:"+addr+", RoCE v2", "fd00:4791::1, RoCE v2")
 	}
 	wantContains(t, info, want...)

@@ -26,7 +26,7 @@ func TestDriverFailsTheRun(t *testing.T) {
 	}}
 	saved := connectxDevices
 	defer func() { connectxDevices = saved }()
-	connectxDevices = []Device{{Name: "faulty", Driver: driver, Link: control.InfiniBand}}
+	connectxDevices = []Device{{Name: "faulty", Driver: driver, Link: control.NoInterface}}
 
 	_, err := Boot(t.Context(), Config{Devices: []string{"faulty", "rxe", "faulty"}})
 	if !errors.Is(err, errRunning) || !closed {

@@ -61,7 +61,7 @@ func Addr(t testing.TB) netip.Addr {
 	t.Helper()
 	device, text := Device(t), os.Getenv(AddrVar)
 	if text == "" {
-		need.RoCE.Skip(t, "give an IP address of "+device+" in "+AddrVar)
+		missing(t, need.Device, "give an IP address of "+device+" in "+AddrVar)
 	}
 	addr, err := netip.ParseAddr(text)
 	if err != nil {

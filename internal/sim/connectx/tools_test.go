@@ -100,10 +100,27 @@ func TestPerftest(t *testing.T) {
 }
 
 func TestRPing(t *testing.T) {
-	if model(t).InfiniBand {
-		need.RoCE.Skip(t, "rdma_cm on InfiniBand needs a subnet administrator")
-	}
+	model(t)
 	outside.RPing(t, testenv.Addr(t).String())
+}
+
+// TestIPoIB gives the second port's interface a network namespace, so that reaching it
+// takes ARP over the broadcast group, and a path between two ports.
+func TestIPoIB(t *testing.T) {
+	if !model(t).SecondPort {
+		need.TwoPorts.Skip(t)
+	}
+	const there = "192.0.2.200"
+	shell := func(script string) { outside.Run(t, "sh", "-ec", script) }
+	shell("ip netns add far; ip link set ib1 netns far; ip -n far link set ib1 up; ip -n far address add " + there + "/24 dev ib1")
+	defer shell("ip -n far link set ib1 netns 1; ip netns delete far")
+	shell("until ip -n far link show ib1 | grep -q 'state UP'; do sleep 0.02; done")
+
+	rping := "rping -V -C 10 -a " + there
+	out := outside.Converse(t, outside.ListensOnCM, "env", strings.Fields("ip netns exec far "+rping+" -s"), strings.Fields(rping+" -c -v"))
+	if strings.Count(out, "ping data: rdma-ping-") != 10 || strings.Contains(out, "mismatch") {
+		t.Errorf("want ten verified pings:\n%s", out)
+	}
 }
 
 func TestTwoAdapters(t *testing.T) {
@@ -119,7 +136,7 @@ func TestTwoAdapters(t *testing.T) {
 func TestRebind(t *testing.T) {
 	a := model(t)
 	if !a.InfiniBand {
-		need.InfiniBand.Skip(t, "a RoCE adapter would lose its addresses")
+		need.InfiniBand.Skip(t, "a RoCE adapter would lose its GIDs")
 	}
 	function, err := os.Readlink("/sys/class/infiniband/" + a.device + "/device")
 	must(t, err)

@@ -137,7 +137,7 @@ func TestText(t *testing.T) {
 	match(t, stdout, `(?m)^`+name+`/1 +ACTIVE +LINK_UP .* `+rate+` Gb/s +\d+$`)
 
 	chosen := `0 +fe80::\S+ +IB +-`
-	if addr := os.Getenv(testenv.AddrVar); addr != "" {
+	if addr := os.Getenv(testenv.AddrVar); addr != "" && attribute(deviceClass, name, "ports/1/link_layer") == "Ethernet" {
 		chosen = `\d+ +::ffff:` + addr + ` +RoCEv2 +` + strings.Fields(output(t, "ip", "-br", "address", "show", "to", addr))[0]
 	}
 	match(t, stdout, `(?m)^`+name+`/1 +`+chosen+` +yes$`)

@@ -48,6 +48,9 @@ var (
 	cmLayouts     = only(cm, "KernelSees", "PrivateData", "ReadDepths", "Retries", "Timers", "TOS", "MTUOptions", "Addresses", "Lookup", "DialUD", "Multicast")
 	streamLayouts = only(rdmanet, "BothDirections", "HalfClose", "NoAllocations", "GreetingLayout")
 
+	// A stream differs on InfiniBand only in how it is set up and ended.
+	onInfiniBand = only(rdmanet, "BothDirections", "HalfClose", "CEndsItsStreamFirst", "CIsKilled", "SilentPeer", "ListenerClose")
+
 	// What rests on how a kernel pins memory, checks credentials and removes devices.
 	kernelSafety = only(safety, "Scavenger", "Madvise", "ReadOnlyMappings", "MappingPast", "MemoryThatTheCPU", "OffHeapWithout", "IOVA",
 		"LockedMemory", "PrivilegeDrop", "CloseLetsSoftRoCE")
@@ -78,7 +81,9 @@ var matrix = []row{
 		except(cm, "OneRegion", "Fault"), all(rping), streamLayouts,
 	}},
 	{kernel: "6.12", device: "mlx5-ib", suites: []suite{
-		all(conformance), shortInterop, shortSafety, shortTool, all(toolParts), all(netlink), all(examples),
+		all(conformance), shortInterop, shortTool, all(toolParts), all(netlink), all(examples),
+		except(cm, "OneRegion", "Fault", "Stalled", "Credentials"), onInfiniBand,
+		shortSafety, // last, since it removes the adapter, which comes back without its addresses
 	}},
 	{kernel: "6.12", device: "mlx5-realtime,mlx5", cpus: 2, suites: []suite{all(conformance), all(model)}},
 
@@ -122,8 +127,8 @@ var matrix = []row{
 	}},
 
 	// Other adapters, and none.
-	{kernel: "6.1", device: "mlx5-2port", suites: []suite{conforms(paths, ports), only(container, "OpenChoosesThePort"), only(model, "Profile", "PingPong", "Libmlx5", "Rebind")}},
-	{kernel: "6.12", device: "mlx5-grh", suites: []suite{conforms(paths), modelProfile}},
+	{kernel: "6.1", device: "mlx5-2port", suites: []suite{conforms(paths, ports), only(container, "OpenChoosesThePort"), only(model, "Profile", "PingPong", "Libmlx5", "IPoIB", "Rebind")}},
+	{kernel: "6.12", device: "mlx5-grh", suites: []suite{conforms(paths), only(model, "Profile", "PingPong", "RPing")}},
 	{kernel: "6.12", device: "mlx5-nowc", suites: []suite{conforms(doorbells), modelProfile}},
 	{kernel: "6.12", device: "mlx5-fewuars", suites: []suite{conforms(doorbells), modelProfile}},
 	{kernel: "6.12", device: "mlx5-uar4k", suites: []suite{conforms(doorbells), modelProfile}},

@@ -42,11 +42,12 @@ type Link int
 
 // The links that init can set up.
 const (
-	SoftDummy  Link = iota // rxe on a dummy interface
-	SoftCable              // rxe on the virtio interface that leads to another guest
-	SoftIWARP              // siw on a dummy interface
-	RoCE                   // an adapter with a network interface of its own
-	InfiniBand             // an adapter without one, which an EFA is too
+	SoftDummy   Link = iota // rxe on a dummy interface
+	SoftCable               // rxe on the virtio interface that leads to another guest
+	SoftIWARP               // siw on a dummy interface
+	RoCE                    // an adapter with a network interface of its own
+	InfiniBand              // an adapter whose interface is IPoIB's
+	NoInterface             // an adapter without one, such as an EFA
 )
 
 // An Adapter is one RDMA device of a guest.
@@ -54,7 +55,7 @@ type Adapter struct {
 	Profile string // the name by which it was asked for
 	Name    string // the kernel's name, such as rxe0
 	Link    Link
-	Addrs   []netip.Prefix // IPv4, then IPv6; none on InfiniBand
+	Addrs   []netip.Prefix // IPv4, then IPv6
 }
 
 // A Request starts a command or, if Quit is set, sends SIGQUIT to the running one.

@@ -59,14 +59,14 @@ func setUpNetwork(adapters []control.Adapter) error {
 	return nil
 }
 
-// setUpAdapter returns the adapter's network interface, which is nil on InfiniBand.
+// setUpAdapter returns the adapter's network interface, or nil if it has none.
 func setUpAdapter(a control.Adapter) (*net.Interface, error) {
 	var name string
 	var err error
 	switch a.Link {
-	case control.InfiniBand:
+	case control.NoInterface:
 		return nil, nil
-	case control.RoCE:
+	case control.RoCE, control.InfiniBand:
 		name, err = awaitInterface(rdmaClass + a.Name + "/device/net/*")
 	case control.SoftCable:
 		name, err = awaitInterface("/sys/bus/virtio/devices/*/net/*")
@@ -80,6 +80,9 @@ func setUpAdapter(a control.Adapter) (*net.Interface, error) {
 	ifi, err := bringUp(name, a.Addrs)
 	if err != nil || a.Link == control.RoCE {
 		return ifi, err
+	}
+	if a.Link == control.InfiniBand {
+		return ifi, await(name+" to join its broadcast group", func() bool { return attribute("/sys/class/net/"+name+"/operstate") == "up" })
 	}
 	return ifi, addSoftDevice(a, name)
 }
@@ -104,7 +107,7 @@ func awaitPort(a control.Adapter) error {
 	if err != nil {
 		return err
 	}
-	if a.Link == control.SoftIWARP { // its one GID is the interface's MAC address
+	if a.Link == control.SoftIWARP || a.Link == control.InfiniBand || a.Link == control.NoInterface { // their GIDs are not IP addresses
 		return nil
 	}
 	// The kernel fills a table from its start, with at most two types of GID

@@ -22,6 +22,10 @@ func (q *qp) sendDatagram(m *message, av []byte) {
 	if !from.sends(&m.path) || q.dev.interfere(m) {
 		return
 	}
+	if from.ManagerLID != 0 && m.path.LID == from.ManagerLID && number == gsiNumber {
+		q.consultManager(m)
+		return
+	}
 	if !from.multicast(&m.path) {
 		if to := from.route(&m.path); to != nil {
 			to.deliver(to.find(number), m)

@@ -104,6 +104,7 @@ type Fabric struct {
 	waiting map[uint32]map[*qp]struct{}
 	touched []uint32
 	changed bool
+	manager *manager // made when it is first asked
 	scratch scratch
 }
 
@@ -169,6 +170,9 @@ func (d *Device) Reset() {
 	d.keys = newTable[MKey](0x1000, 1<<LogMaxKeys)
 	d.mischief = Mischief{}
 	d.fabric.changed = true
+	for _, p := range d.ports {
+		p.leaveSubnet()
+	}
 	d.ports = nil
 	for i, p := range d.config.Ports {
 		d.ports = append(d.ports, newPort(d, i+1, p))

@@ -22,6 +22,9 @@ type Port struct {
 	PKeys    []uint16
 	LID      uint16 // InfiniBand
 	NeedsGRH bool   // InfiniBand
+	// ManagerLID is where the subnet administrator answers, or zero for nowhere. The
+	// ports of a fabric agree on it.
+	ManagerLID uint16
 }
 
 // GID is an entry of a port's address table. The zero value is an empty entry.
@@ -93,6 +96,7 @@ func (d *Device) SetLink(number int, up bool) error {
 	return d.withPort(number, func(p *port) error {
 		if p.down == up {
 			p.down, d.fabric.changed = !up, true
+			p.leaveSubnet()
 			d.config.Event(Event{Type: EventPortChange, Object: uint32(number), Up: up})
 		}
 		return nil
@@ -240,7 +244,6 @@ func (p *port) find(number uint32) *qp {
 
 // accepts reports whether q takes packets from another QP that arrive at p.
 func (q *qp) accepts(p *port, from *qp) bool {
-	const fullMember = 0x8000
 	if q == nil || q.state < StateRTR || q.state == StateError || q.port() != p {
 		return false
 	}
@@ -248,7 +251,11 @@ func (q *qp) accepts(p *port, from *qp) bool {
 		return false
 	}
 	ours, theirs := q.pkey(), from.pkey()
-	return ours&^fullMember == theirs&^fullMember && ours&^fullMember != 0 && (ours|theirs)&fullMember != 0
+	return samePartition(ours, theirs) && (ours|theirs)&fullMember != 0
 }
+
+const fullMember = 0x8000 // in a P_Key
+
+func samePartition(a, b uint16) bool { return a&^fullMember == b&^fullMember && a&^fullMember != 0 }
 
 func (q *qp) pkey() uint16 { return q.port().pkeys[q.attr.Path.PKeyIndex] }

@@ -36,6 +36,7 @@ type rig struct {
 	memory flatMemory
 	used   uint64
 	uar    uint32
+	attr   QPAttr
 	a, b   *end
 
 	mu     sync.Mutex
@@ -64,6 +65,7 @@ func newRig(t *testing.T, adjust ...func(*Config, *QPAttr)) *rig {
 	for _, f := range adjust {
 		f(&config, &attr)
 	}
+	r.attr = attr
 	r.Device = new(Fabric).Attach(config)
 	t.Cleanup(func() {
 		r.Close()

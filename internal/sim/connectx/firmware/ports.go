@@ -58,11 +58,12 @@ func (f *Firmware) ports() []engine.Port {
 	var ports []engine.Port
 	for port := 1; port <= f.portCount(); port++ {
 		ports = append(ports, engine.Port{
-			MTU:      maxMTU,
-			GIDs:     []engine.GID{{Address: f.gid(port)}},
-			PKeys:    infiniBandPKeys,
-			LID:      uint16(f.station(port)),
-			NeedsGRH: f.config.NeedsGRH,
+			MTU:        maxMTU,
+			GIDs:       []engine.GID{{Address: f.gid(port)}},
+			PKeys:      infiniBandPKeys,
+			LID:        uint16(f.station(port)),
+			NeedsGRH:   f.config.NeedsGRH,
+			ManagerLID: managerLID,
 		})
 	}
 	return ports
@@ -119,7 +120,6 @@ func (f *Firmware) queryInfiniBandPort(r request) error {
 		stateDown, stateActive  = 1, 4
 		physicalPolling, physUp = 2, 5
 		supportsCM              = 1 << 16
-		subnetTimeout           = 18
 	)
 	port, err := f.port(r)
 	if err != nil {
@@ -137,7 +137,7 @@ func (f *Firmware) queryInfiniBandPort(r request) error {
 	portCapabilities.Set(r.out, supportsCM)
 	portSettable.Set(r.out, supportsCM)
 	portLID.Set(r.out, f.station(port))
-	portSubnetTimeout.Set(r.out, subnetTimeout)
+	portSubnetTimeout.Set(r.out, engine.SubnetTimeout)
 	portManagerLID.Set(r.out, managerLID)
 	return nil
 }
@@ -145,9 +145,12 @@ func (f *Firmware) queryInfiniBandPort(r request) error {
 func (f *Firmware) queryGID(r request) error {
 	port, err := f.port(r)
 	tableEntries.Set(r.out, 1)
-	if gid := f.gid(port); inTableIndex.Get(r.in) == 0 {
-		copy(tableGID.Bytes(r.out), gid[:])
+	gid := f.gid(port)
+	if inTableIndex.Bool(r.in) {
+		// An unused entry keeps the subnet prefix, which the kernel takes from the last one.
+		clear(gid[len(gid)/2:])
 	}
+	copy(tableGID.Bytes(r.out), gid[:])
 	return err
 }
 
