@@ -87,6 +87,8 @@ func (m *Machine) configure(cfg Config, singleThread bool) error {
 		"nowatchdog", "no_timer_check", "rcupdate.rcu_cpu_stall_suppress=1",
 		// Each of these shortens the boot.
 		"mitigations=off", "cryptomgr.notests", "init_on_alloc=0", "rcupdate.rcu_expedited=1",
+		// QEMU translates a library anew for each address at which it is mapped.
+		"norandmaps",
 	}
 	accel, cpu := "tcg", m.platform.cpu
 	switch {
@@ -99,6 +101,8 @@ func (m *Machine) configure(cfg Config, singleThread bool) error {
 		if singleThread {
 			accel += ",thread=single"
 		}
+		// With these, memory is copied and cleared by an instruction that QEMU emulates a byte at a time.
+		cpu += ",erms=off,fsrm=off"
 		khz, err := hostTSCRate()
 		if err != nil {
 			return err

@@ -5,6 +5,7 @@ package connectx_test
 import (
 	"bufio"
 	"bytes"
+	"os"
 	"os/exec"
 	"slices"
 	"strings"
@@ -84,6 +85,10 @@ func TestRecorder(t *testing.T) {
 // Whatever differs between two runs of one program must be marked as such.
 func TestRecordsAreComparable(t *testing.T) {
 	a := model(t)
+	// Guests boot without this, and then no virtual address would differ.
+	const randomize = "/proc/sys/kernel/randomize_va_space"
+	must(t, os.WriteFile(randomize, []byte("2"), 0))
+	t.Cleanup(func() { must(t, os.WriteFile(randomize, []byte("0"), 0)) })
 	for _, command := range []string{"model_transport rc", "model_transport ud", "model_transport srq", "model_memory local_invalidate"} {
 		t.Run(command, func(t *testing.T) {
 			program, scenario, _ := strings.Cut(command, " ")
