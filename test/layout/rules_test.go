@@ -45,7 +45,7 @@ var parts = map[part][]string{
 	tool:    {"cmd/goverbs/..."},
 	example: {"examples/..."},
 	sim:     {"internal/sim/..."},
-	rig:     {"internal/rig/...", "bench/..."},
+	rig:     {"internal/rig/...", "bench/...", "tools/..."},
 	suite:   {"test/..."},
 }
 
