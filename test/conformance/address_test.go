@@ -48,7 +48,7 @@ func eachSource(t *testing.T, dev *uverbs.Device, test func(*testing.T, uverbs.G
 			t.Run(kind, func(t *testing.T) { test(t, entry) })
 		}
 	}
-	if simulated != nil || os.Getenv(testenv.GuestVar) != "" {
+	if rdmatest.Simulated() != nil || os.Getenv(testenv.GuestVar) != "" {
 		want := 4
 		if firstPort(t, dev).LinkLayer == uverbs.InfiniBand {
 			want = 1

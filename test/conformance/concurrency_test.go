@@ -45,7 +45,7 @@ func complete(ctx context.Context, s *rdmatest.Side, wr uverbs.SendWR) (uverbs.C
 // mappings counts the pieces of a device that this process has mapped.
 func mappings(t *testing.T, dev *uverbs.Device) int {
 	t.Helper()
-	needsKernel(t, "a simulated device maps nothing")
+	rdmatest.NeedsKernel(t, "a simulated device maps nothing")
 	return bytes.Count(rdmatest.Must(os.ReadFile("/proc/self/maps"))(t), []byte(dev.Info().Node+"\n"))
 }
 

@@ -147,7 +147,7 @@ func TestSystemCalls(t *testing.T) {
 		// Go's scheduler makes these whenever it takes the CPU from a goroutine.
 		scheduling = "/^(futex|sched_yield|nanosleep|getpid|tgkill|(rt_)?sigreturn|clock_gettime)"
 	)
-	needsKernel(t, "a simulated device has no system calls to count")
+	rdmatest.NeedsKernel(t, "a simulated device has no system calls to count")
 	if os.Getenv(tracedVar) != "" {
 		l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
 		runtime.LockOSThread()

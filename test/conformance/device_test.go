@@ -43,7 +43,7 @@ func TestGuestProfile(t *testing.T) {
 	dev := rdmatest.Open(t)
 	port := firstPort(t, dev)
 	profile, _, _ := strings.Cut(os.Getenv(testenv.GuestVar), ",")
-	if simulated != nil {
+	if rdmatest.Simulated() != nil {
 		profile = "simulated " + port.LinkLayer.String()
 	}
 	equal(t, profile, traits{dev.Attr().Features, port.LinkLayer, dev.Info().Ports, port.GRHRequired}, map[string]traits{
@@ -103,7 +103,7 @@ func TestUnsupported(t *testing.T) {
 }
 
 func TestAgreesWithSysfs(t *testing.T) {
-	needsKernel(t, "a simulated device is not in sysfs")
+	rdmatest.NeedsKernel(t, "a simulated device is not in sysfs")
 	dev := rdmatest.Open(t)
 	sysfs := func(format string, args ...any) string {
 		t.Helper()
@@ -154,7 +154,7 @@ func TestOpen(t *testing.T) {
 		equal(t, "the device", dev.Name(), name)
 	})
 	t.Run("unknown name", func(t *testing.T) {
-		needsKernel(t, "a simulated device is not listed")
+		rdmatest.NeedsKernel(t, "a simulated device is not listed")
 		expectError(t, errorOf(uverbs.Open("absent0")), uverbs.ErrNoDevice, "absent0", name)
 	})
 	t.Run("conservative", func(t *testing.T) {

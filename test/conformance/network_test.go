@@ -129,8 +129,8 @@ func TestLinkDown(t *testing.T) {
 	dev := rdmatest.Open(t)
 	var setLink func(up bool)
 	switch {
-	case simulated != nil:
-		setLink = simulated.SetLink
+	case rdmatest.Simulated() != nil:
+		setLink = rdmatest.Simulated().SetLink
 	case isRXE(dev):
 		name := netdevOf(t, dev).name
 		setLink = func(up bool) { ip(t, "link set "+name+" carrier "+map[bool]string{true: "on", false: "off"}[up]) }

@@ -84,11 +84,7 @@ func (a *Adapter) String() string { return fmt.Sprintf("%s at %v", a.Name(), a.A
 // SetLink takes the port's link down or brings it up, with the event that says so.
 // A port that is down passes nothing, even between its own QPs. An RC request
 // survives if the link is back before its retries run out.
-func (a *Adapter) SetLink(up bool) {
-	a.sim.Alter(func(d *engine.Device) {
-		_ = d.SetLink(simkernel.Port, up) // It fails only for a port that does not exist.
-	})
-}
+func (a *Adapter) SetLink(up bool) { a.sim.SetLink(up) }
 
 // SetReachable cuts the adapter off from all others, or joins it to them again.
 // Its port stays active and nobody is told: to its peers, it is gone as if its host

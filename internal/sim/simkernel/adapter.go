@@ -146,6 +146,13 @@ func (a *Adapter) Alter(change func(*engine.Device)) {
 	}
 }
 
+// SetLink takes the port's link down or brings it up.
+func (a *Adapter) SetLink(up bool) {
+	a.Alter(func(d *engine.Device) {
+		_ = d.SetLink(Port, up) // It fails only for a port that does not exist.
+	})
+}
+
 // SetIsolated cuts the adapter off from all others, or joins it to them again.
 func (a *Adapter) SetIsolated(isolated bool) {
 	a.Alter(func(d *engine.Device) {
