@@ -211,7 +211,8 @@ func TestSetRefusing(t *testing.T) {
 
 		s.server.SetRefusing(true)
 		_, _, lookup := asker.Lookup(t.Context(), addressOf(s.server), nil)
-		for _, err := range []error{errorOf(s.dial(t.Context())), lookup} {
+		unheard := errorOf(rdmanet.Dial(t.Context(), s.server.Addr().String()+":1"))
+		for _, err := range []error{errorOf(s.dial(t.Context())), lookup, unheard} {
 			if refusal, ok := errors.AsType[*cm.RejectError](err); !ok || refusal.Reason != cm.RejectByPeer {
 				t.Errorf("got %v, want a refusal by the peer", err)
 			}

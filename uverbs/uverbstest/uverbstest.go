@@ -105,7 +105,8 @@ func (a *Adapter) HoldCompletions() (release func()) {
 }
 
 // SetRefusing has the adapter refuse all requests for connections and all datagram
-// lookups, as a listener's program would, or stops that. Its listeners see none of them.
+// lookups, as a listener's program would, or stops that. It needs no listener, and any
+// that it has see none of them.
 func (a *Adapter) SetRefusing(refusing bool) { a.sim.SetRefusing(refusing) }
 
 // HoldHandshakes delays the connection manager's messages to the adapter until release

@@ -42,10 +42,10 @@ func (a *Adapter) receiveRequest(m message) {
 	}
 	switch {
 	case from.space == cmid.Connected && a.refuseStale(m):
-	case listener == nil || listener.state != listening:
-		a.respond(m, unheard)
 	case h.refusing:
 		a.respond(m, refused)
+	case listener == nil || listener.state != listening:
+		a.respond(m, unheard)
 	case len(listener.events) < listener.backlog:
 		i := a.fabric.newID(from.space)
 		i.adapter, i.local, i.remote, i.muted = a, from.remote, from.local, true
