@@ -52,8 +52,11 @@ func locate(id cmid.ID) (place, error) {
 }
 
 // netInterface returns the interface that has p's local address, or zero if that
-// cannot be told.
+// cannot be told. A device that is not the machine's has none.
 func (p place) netInterface() net.Interface {
+	if p.device.Name != "" {
+		return net.Interface{}
+	}
 	ifi, _ := inProcessNamespace(func() (net.Interface, error) {
 		if zone := cmp.Or(p.local.Addr().Zone(), p.remote.Addr().Zone()); zone != "" {
 			return netif.ByZone(zone)

@@ -1,12 +1,13 @@
 package rdmanet
 
 import (
-	"context"
+	"net/netip"
 	"os"
 	"sync/atomic"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/internal/throttle"
 	"github.com/goverbs/goverbs/uverbs"
@@ -82,7 +83,7 @@ func (c *Conn) fitsSmallRegion(b *buffer) bool {
 
 // lock runs without c.mu.
 func (c *Conn) lock(b *buffer, memory []byte) {
-	region := lockShare(c.lifetime, c.qp.PD(), memory, b.access)
+	region := c.lockShare(memory, b.access)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	b.region, b.locking = region, false
@@ -130,21 +131,36 @@ func (c *Conn) unlock(b *buffer) {
 	region := b.region
 	b.region = nil
 	// This can fail only if the device is gone, which the CQ reports.
-	c.background.Go(func() { _ = unlockShare(region) })
+	c.background.Go(func() { _ = c.unlockShare(region) })
 }
 
 // lockedBuffers counts the bytes of all connections' buffers that are locked.
 var lockedBuffers atomic.Int64
 
+// isSimulated reports whether an address is a simulated adapter's, which locks nothing.
+func isSimulated(addr netip.Addr) bool {
+	_, claimed := cmid.Claimant(addr)
+	return claimed
+}
+
+// charge is what a region of n bytes takes of the process's limit. Like lockShare and
+// unlockShare, it does not need c.mu.
+func (c *Conn) charge(n int) int64 {
+	if isSimulated(c.link.LocalAddr().Addr()) {
+		return 0
+	}
+	return int64(n)
+}
+
 // lockShare registers a buffer, or returns nil. Buffers take no more once they have
 // half of what the process may lock, so that busy connections cannot keep new ones out.
-func lockShare(ctx context.Context, pd *uverbs.PD, memory []byte, access uverbs.Access) (region *uverbs.MR) {
-	size := int64(len(memory))
+func (c *Conn) lockShare(memory []byte, access uverbs.Access) (region *uverbs.MR) {
+	size := c.charge(len(memory))
 	others := lockedBuffers.Add(size) - size
 	// The connection works without the region, so the reason for a failure does not matter.
-	_ = throttle.Do(ctx, func() (err error) {
-		if uint64(others) < sys.Pinnable()/2 {
-			region, err = pd.RegisterAt(memory, 0, access)
+	_ = throttle.Do(c.lifetime, func() (err error) {
+		if size == 0 || uint64(others) < sys.Pinnable()/2 {
+			region, err = c.qp.PD().RegisterAt(memory, 0, access)
 		}
 		return err
 	})
@@ -155,10 +171,10 @@ func lockShare(ctx context.Context, pd *uverbs.PD, memory []byte, access uverbs.
 }
 
 // unlockShare takes what lockShare returned.
-func unlockShare(region *uverbs.MR) error {
+func (c *Conn) unlockShare(region *uverbs.MR) error {
 	if region == nil {
 		return nil
 	}
-	defer lockedBuffers.Add(-int64(region.Len()))
+	defer lockedBuffers.Add(-c.charge(region.Len()))
 	return throttle.Undo(region.Close)
 }

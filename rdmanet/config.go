@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"net"
+	"net/netip"
 	"reflect"
 	"syscall"
 	"time"
@@ -115,6 +117,15 @@ func (c *Config) check() error {
 	}
 	if c.HandshakeTimeout < 0 {
 		return invalid.Errorf("HandshakeTimeout is %v, below the minimum of 0s", c.HandshakeTimeout)
+	}
+	return nil
+}
+
+// checkLockable refuses buffers that could never be locked for an address.
+func (c *Config) checkLockable(address string) error {
+	host, _, _ := net.SplitHostPort(address)
+	if addr, _ := netip.ParseAddr(host); isSimulated(addr) {
+		return nil
 	}
 	// The default sizes are nobody's demand, so under a lower limit they just stay unlocked.
 	if size := max(c.ReadBuffer, c.WriteBuffer); size > defaultBuffer && uint64(size) > sys.Pinnable() {

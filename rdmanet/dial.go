@@ -1,6 +1,7 @@
 package rdmanet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -21,7 +22,7 @@ func Dial(ctx context.Context, address string) (net.Conn, error) { return Config
 // only the dialing. If nobody listens, the error matches [syscall.ECONNREFUSED].
 func (c Config) Dial(ctx context.Context, address string) (net.Conn, error) {
 	var conn *Conn
-	err := c.complete()
+	err := cmp.Or(c.complete(), c.checkLockable(address))
 	if err == nil {
 		conn, err = addresses.Try(ctx, address, c.dial)
 	}

@@ -1,6 +1,7 @@
 package rdmanet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,7 +42,7 @@ func (c Config) Listen(address string) (net.Listener, error) {
 }
 
 func (c *Config) listen(address string) (*cm.Listener, error) {
-	if err := c.complete(); err != nil {
+	if err := cmp.Or(c.complete(), c.checkLockable(address)); err != nil {
 		return nil, err
 	}
 	// Given the QP's sizes, the connection manager checks them against the device.

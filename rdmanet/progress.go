@@ -126,7 +126,7 @@ func (c *Conn) attend() {
 	c.review.Stop()
 	c.mu.Unlock()
 	c.background.Wait()
-	c.releaseErr = errors.Join(c.link.Close(), c.queues.close(), unlockShare(c.readBuffer.region), unlockShare(c.writeBuffer.region))
+	c.releaseErr = errors.Join(c.link.Close(), c.queues.close(), c.unlockShare(c.readBuffer.region), c.unlockShare(c.writeBuffer.region))
 	close(c.released)
 }
 

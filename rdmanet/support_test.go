@@ -46,7 +46,7 @@ func hosts(t testing.TB) []string {
 
 // needsLockedBuffers skips a test that would wait for ever for buffers to be locked.
 func needsLockedBuffers(t testing.TB) {
-	if sys.Pinnable() < 2<<20 {
+	if rdmatest.Simulated() == nil && sys.Pinnable() < 2<<20 {
 		need.Guest.Skip(t, "or a locked-memory limit of 2 MiB")
 	}
 }
