@@ -18,7 +18,6 @@ var suiteGroups = regexp.MustCompile(
 // test has to pass, and may not skip itself.
 func (a adapter) exclusions() map[string]string {
 	left := map[string]string{
-		`xrc`:                       "the model has no XRC QPs",
 		`_raw_`:                     "the model carries no Ethernet frames",
 		`_dm($|_)`:                  "the model has no device memory",
 		`dmabuf`:                    "needs a GPU; model_memory.c uses a udmabuf",

@@ -84,9 +84,21 @@ func TestPingPong(t *testing.T) {
 	}
 }
 
+func TestXRC(t *testing.T) {
+	a := model(t)
+	args := []string{"-d", a.device, "-g", a.gid(t), "-e", "-n", "40"}
+	out := outside.Converse(t, outside.ListensOnTCP, "ibv_xsrq_pingpong", args, append(args, "127.0.0.1"))
+	if strings.Count(out, "success") != 2 {
+		t.Errorf("want both sides to succeed:\n%s", out)
+	}
+}
+
 func TestPerftest(t *testing.T) {
 	a := model(t)
-	for _, command := range []string{"ib_write_bw -s 4096", "ib_read_bw -s 4096", "ib_send_bw -s 4096", "ib_atomic_bw"} {
+	for _, command := range []string{
+		"ib_write_bw -s 4096", "ib_read_bw -s 4096", "ib_send_bw -s 4096", "ib_atomic_bw",
+		"ib_send_bw -s 4096 -c XRC", "ib_read_bw -s 4096 -c XRC",
+	} {
 		t.Run(command, func(t *testing.T) {
 			if a.NoAtomics && command == "ib_atomic_bw" {
 				need.Atomics.Skip(t)

@@ -57,7 +57,7 @@ func (p *port) deliver(q *qp, m *message) {
 	if q.Transport == GSI && m.qkey != gsiQKey || q.Transport != GSI && m.qkey != q.attr.QKey {
 		return
 	}
-	r, ok := q.takeReceive()
+	r, ok := q.takeReceive(q.srq)
 	if !ok {
 		return
 	}
@@ -80,7 +80,7 @@ func (p *port) deliver(q *qp, m *message) {
 	cqeSL.Set(e.entry[:], uint64(slOrHeader))
 	m.place(target, grhSize, m.local)
 	q.bus.scatter(r.list, grhSize+m.length)
-	q.complete(q.receiveCQ, &e, r.counter, success)
+	q.completeReceive(r, &e, success)
 }
 
 // grhSize is the room that every datagram receive leaves for a network header.

@@ -29,7 +29,7 @@ var (
 
 // Limits of a device.
 const (
-	LogMaxObjects   = 16 // QPs, CQs and SRQs, each
+	LogMaxObjects   = 16 // QPs, CQs, SRQs and XRC domains, each
 	LogMaxKeys      = 20
 	LogMaxQueueSize = 15
 	LogMaxCQSize    = 22
@@ -134,6 +134,7 @@ type Device struct {
 	qps      table[qp]
 	srqs     table[srq]
 	keys     table[MKey]
+	domains  table[domain]
 	mischief Mischief
 	traffic  Traffic
 	// holds counts the reasons to keep completions back.
@@ -167,6 +168,7 @@ func (d *Device) Reset() {
 	d.qps = newTable[qp](0x100, 1<<LogMaxObjects)
 	d.cqs = newTable[cq](0x400, 1<<LogMaxObjects)
 	d.srqs = newTable[srq](0x800, 1<<LogMaxObjects)
+	d.domains = newTable[domain](0xc00, 1<<LogMaxObjects)
 	d.keys = newTable[MKey](0x1000, 1<<LogMaxKeys)
 	d.mischief = Mischief{}
 	d.fabric.changed = true

@@ -166,7 +166,7 @@ func TestRefusals(t *testing.T) {
 		"CQ in use":           {r.DestroyCQ(r.a.cqn), ErrInUse},
 		"CQ on no UAR":        {second(r.CreateCQ(CQConfig{CQRing: CQRing{Contiguous(0), 4, 64}})), ErrNoObject},
 		"CQ beyond its pages": {second(r.CreateCQ(CQConfig{CQRing: CQRing{Buffer{[]uint64{0}, 12, 0}, 7, 64}, UAR: r.uar})), ErrParameter},
-		"XRC QP":              {second(r.CreateQP(QPConfig{Transport: 3})), ErrParameter},
+		"MLX QP":              {second(r.CreateQP(QPConfig{Transport: 4})), ErrParameter},
 		"wrong state":         {r.ModifyQP(r.a.qpn, InitToRTR, 0, QPAttr{}), ErrState},
 		"wrong attribute":     {r.ModifyQP(r.a.qpn, RTSToRTS, SetPort, QPAttr{}), ErrParameter},
 		"no such port":        {r.ModifyQP(fresh.qpn, ResetToInit, 0, QPAttr{Path: Path{Port: 2}}), ErrParameter},

@@ -13,6 +13,7 @@ const (
 	RC         Transport = 0x0
 	UC         Transport = 0x1
 	UD         Transport = 0x2
+	XRC        Transport = 0x3 // it initiates if it has a send ring, and responds from its domain
 	SMI        Transport = 0x7 // QP 0
 	GSI        Transport = 0x8 // QP 1
 	KeyUpdates Transport = 0xc // the kernel's QP for registering memory
@@ -47,6 +48,7 @@ type QPConfig struct {
 	SendBlocks int // 64-byte blocks in the send ring: a power of two, or zero
 	RQ         ReceiveRing
 	SRQ        uint32 // zero for none
+	XRCD       uint32 // an XRC QP's domain, which stands in for both
 
 	SendCQ, ReceiveCQ uint32 // needed if it can send, or receive
 
@@ -65,6 +67,7 @@ type qp struct {
 	number            uint32
 	sendCQ, receiveCQ *cq
 	srq               *srq
+	domain            *domain
 	timer             *time.Timer
 	bus               meter
 	// awaited is where the fabric lists q while it waits without a limit.
@@ -111,11 +114,18 @@ func (d *Device) CreateQP(config QPConfig) (uint32, error) {
 func (q *qp) check() error {
 	switch q.Transport {
 	case RC, UC, UD, SMI, GSI, KeyUpdates, Frames:
+	case XRC:
+		if q.SRQ != 0 || q.RQ.Stride != 0 {
+			return fmt.Errorf("%w: transport %#x has no receive queue", ErrParameter, q.Transport)
+		}
 	default:
 		return fmt.Errorf("%w: transport %#x", ErrParameter, q.Transport)
 	}
 	if q.SendBlocks&(q.SendBlocks-1) != 0 || q.SendBlocks > 1<<LogMaxQueueSize {
 		return fmt.Errorf("%w: send ring of %d blocks", ErrParameter, q.SendBlocks)
+	}
+	if q.SendBlocks == 0 && q.RQ.Stride == 0 {
+		return nil
 	}
 	return firstError(q.RQ.check(), q.Buffer.check(q.RQ.bytes()+q.SendBlocks*blockSize), q.dev.checkRecord(q.Record))
 }
@@ -130,6 +140,10 @@ func (q *qp) link() (err error) {
 		if q.sendCQ, err = d.cqs.get(q.SendCQ); err != nil {
 			return err
 		}
+	}
+	if q.Transport == XRC {
+		q.domain, err = d.domains.get(q.XRCD)
+		return err
 	}
 	if q.SRQ != 0 {
 		if q.srq, err = d.srqs.get(q.SRQ); err != nil {
@@ -150,6 +164,9 @@ func (q *qp) countUses(delta int) {
 	}
 	if q.srq != nil {
 		q.srq.users += delta
+	}
+	if q.domain != nil {
+		q.domain.users += delta
 	}
 }
 
@@ -222,11 +239,21 @@ func (q *qp) flushReceives() {
 	q.awaitChange()
 }
 
+func (q *qp) completeSend(e *completion, counter uint16, s syndrome) {
+	cqeQP.Set(e.entry[:], uint64(q.number))
+	q.complete(q.sendCQ, q.UserIndex, e, counter, s)
+}
+
+func (q *qp) completeReceive(r receive, e *completion, s syndrome) {
+	c, index := q.inbox(r)
+	cqeQP.Set(e.entry[:], uint64(q.number))
+	q.complete(c, index, e, r.counter, s)
+}
+
 // complete fills in what every CQE has, and delivers it.
-func (q *qp) complete(c *cq, e *completion, counter uint16, s syndrome) {
+func (q *qp) complete(c *cq, index uint32, e *completion, counter uint16, s syndrome) {
 	entry := e.entry[:]
-	cqeUserIndex.Set(entry, uint64(q.UserIndex))
-	cqeQP.Set(entry, uint64(q.number))
+	cqeUserIndex.Set(entry, uint64(index))
 	cqeCounter.Set(entry, uint64(counter))
 	switch d := q.dev; {
 	case s != success:

@@ -11,7 +11,8 @@ func (q *qp) respond(m *message) syndrome {
 	}
 	ours, theirs := uint64(q.attr.MTU), uint64(m.from.attr.MTU)
 	switch {
-	case ours != theirs && m.length > min(ours, theirs),
+	case !q.admit(m),
+		ours != theirs && m.length > min(ours, theirs),
 		q.attr.Access&m.right != m.right,
 		m.right == RemoteAtomic && (m.remote.address%atomicSize != 0 || q.dev.config.NoAtomics):
 		return q.refuse(remoteInvalid, EventInvalidRequest)
@@ -22,9 +23,9 @@ func (q *qp) respond(m *message) syndrome {
 	// An empty transfer names no memory, so its key is not checked.
 	target := &q.dev.fabric.scratch.remote
 	*target = (*target)[:0]
-	allowed := m.length == 0 || q.dev.translate(target, m.remote, use{pd: q.attr.PD, qp: q.number, right: m.right})
+	allowed := m.length == 0 || q.dev.translate(target, m.remote, use{pd: m.pd, qp: q.number, right: m.right})
 	switch {
-	case m.opcode == opWriteImmediate && (allowed || q.Transport == RC):
+	case m.opcode == opWriteImmediate && (allowed || q.Transport != UC):
 		return q.respondToWriteImmediate(m, *target, allowed)
 	case !allowed:
 		return q.refuse(remoteAccess, EventAccessError)
@@ -39,7 +40,7 @@ func (q *qp) respond(m *message) syndrome {
 // refuse fails a reliable responder over a request that consumed no receive.
 // An unreliable one just drops the request.
 func (q *qp) refuse(s syndrome, why EventType) syndrome {
-	if q.Transport == RC {
+	if q.Transport != UC {
 		q.dev.raise(why, q.number)
 		q.fail()
 	}
@@ -99,7 +100,7 @@ func (q *qp) swap(m *message, target spans) {
 }
 
 func (q *qp) respondToWriteImmediate(m *message, target spans, allowed bool) syndrome {
-	r, ok := q.takeReceive()
+	r, ok := q.takeReceive(m.srq)
 	if !ok {
 		m.rnrTimer = q.attr.RNRTimer
 		return notReady
@@ -110,12 +111,12 @@ func (q *qp) respondToWriteImmediate(m *message, target spans, allowed bool) syn
 	}
 	q.access(m, target)
 	e := m.completion(m.length)
-	q.complete(q.receiveCQ, &e, r.counter, success)
+	q.completeReceive(r, &e, success)
 	return success
 }
 
 func (q *qp) respondToSend(m *message) syndrome {
-	r, ok := q.takeReceive()
+	r, ok := q.takeReceive(m.srq)
 	if !ok {
 		m.rnrTimer = q.attr.RNRTimer
 		return notReady
@@ -129,7 +130,7 @@ func (q *qp) respondToSend(m *message) syndrome {
 		return remoteOperation
 	}
 	if m.opcode == opSendInvalidate {
-		key := q.dev.usable(m.immediate, use{pd: q.attr.PD, qp: q.number})
+		key := q.dev.usable(m.immediate, use{pd: m.pd, qp: q.number})
 		if key == nil || !key.RemoteInvalidate {
 			q.failReceive(r, localAccess)
 			return remoteAccess
@@ -138,14 +139,14 @@ func (q *qp) respondToSend(m *message) syndrome {
 	}
 
 	e := m.completion(m.length)
-	if m.length <= uint64(min(q.ScatterReceive, q.receiveCQ.EntrySize/2)) {
+	if c, _ := q.inbox(r); m.length <= uint64(min(q.ScatterReceive, c.EntrySize/2)) {
 		e.payload = q.dev.fabric.scratch.small[:m.length]
 		target = append(target[:0], e.payload)
 	} else {
 		q.bus.scatter(r.list, m.length)
 	}
 	m.place(target, 0, m.local)
-	q.complete(q.receiveCQ, &e, r.counter, success)
+	q.completeReceive(r, &e, success)
 	return success
 }
 
@@ -170,7 +171,7 @@ func (q *qp) scatter(r receive, length uint64) (spans, syndrome) {
 
 func (q *qp) failReceive(r receive, s syndrome) {
 	q.fail()
-	q.complete(q.receiveCQ, &completion{kind: cqeResponseError}, r.counter, s)
+	q.completeReceive(r, &completion{kind: cqeResponseError}, s)
 }
 
 // completion starts the CQE of the receive that m consumed.

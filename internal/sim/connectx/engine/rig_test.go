@@ -2,6 +2,7 @@ package engine
 
 import (
 	"encoding/binary"
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -46,6 +47,7 @@ type rig struct {
 
 type end struct {
 	*rig
+	config                              QPConfig
 	qpn, cqn, key                       uint32
 	ring, record, cqRing, cqRecord, buf uint64
 	sent, posted                        uint16
@@ -94,15 +96,46 @@ func (r *rig) alloc(size uint64) uint64 {
 }
 
 func (r *rig) newEnd(transport Transport, kernel bool) *end {
+	return r.newEndWith(func(c *QPConfig) { c.Transport, c.Kernel = transport, kernel })
+}
+
+func (r *rig) newEndWith(adjust func(*QPConfig)) *end {
+	e := r.newInbox()
+	e.config = QPConfig{
+		Buffer: Contiguous(e.ring), Record: e.record, UAR: r.uar,
+		SendBlocks: ringBlocks, RQ: ReceiveRing{LogSize: 2, Stride: 32}, SendCQ: e.cqn, ReceiveCQ: e.cqn,
+	}
+	adjust(&e.config)
+	e.qpn = r.number(r.CreateQP(e.config))
+	return e
+}
+
+// newSRQ returns an end whose ring is a linked list of four receives, each for its whole buffer.
+func (r *rig) newSRQ(xrcd uint32) (*end, uint32) {
+	e := r.newInbox()
+	config := SRQConfig{ReceiveRing: ReceiveRing{LogSize: 2, Stride: 32}, Buffer: Contiguous(e.ring), Record: e.record, PD: testPD}
+	if xrcd != 0 {
+		config.XRCD, config.CQ, config.UserIndex = xrcd, e.cqn, 0x123456
+	}
+	e.share(e.data(bufferSize))
+	return e, r.number(r.CreateSRQ(config))
+}
+
+// share fills the ring of an SRQ with one receive.
+func (e *end) share(segment []byte) {
+	for i := range byte(4) {
+		copy(e.memory[e.ring+32*uint64(i):], append([]byte{3: i + 1, 15: 0}, segment...))
+	}
+	be.PutUint32(e.memory[e.record:], 4)
+}
+
+// newInbox returns an end with memory and a CQ, but no QP.
+func (r *rig) newInbox() *end {
 	e := &end{rig: r, ring: r.alloc(1024), record: r.alloc(64), cqRing: r.alloc(1024), cqRecord: r.alloc(64), buf: r.alloc(bufferSize)}
 	for slot := range uint64(16) {
 		r.memory[e.cqRing+64*slot+63] = 0xf0
 	}
 	e.cqn = r.number(r.CreateCQ(CQConfig{CQRing: CQRing{Contiguous(e.cqRing), 4, 64}, Record: e.cqRecord, UAR: r.uar}))
-	e.qpn = r.number(r.CreateQP(QPConfig{
-		Transport: transport, Buffer: Contiguous(e.ring), Record: e.record, UAR: r.uar, Kernel: kernel,
-		SendBlocks: ringBlocks, RQ: ReceiveRing{LogSize: 2, Stride: 32}, SendCQ: e.cqn, ReceiveCQ: e.cqn,
-	}))
 	e.key = r.number(r.CreateMKey(MKey{Variant: 0x5a, PD: testPD, QP: AnyQP, Access: allRights, Start: e.buf, Length: bufferSize}))
 	return e
 }
@@ -140,7 +173,7 @@ func (e *end) build(op opcode, segments ...[]byte) []byte {
 
 // queue puts a WQE in the ring and announces it in the doorbell record.
 func (e *end) queue(w []byte) []byte {
-	const receiveRing = 4 * 32
+	receiveRing := uint64(e.config.RQ.bytes())
 	for rest := w; len(rest) > 0; rest = rest[64:] {
 		copy(e.memory[e.ring+receiveRing+64*uint64(e.sent%ringBlocks):], rest[:64])
 		e.sent++
@@ -178,7 +211,7 @@ func (e *end) poll() []byte {
 }
 
 // expect takes the next CQE, whose syndrome must be want; zero is success.
-func (e *end) expect(want byte) {
+func (e *end) expect(want byte) []byte {
 	e.t.Helper()
 	entry := e.poll()
 	if entry == nil {
@@ -191,7 +224,39 @@ func (e *end) expect(want byte) {
 	if got != want {
 		e.t.Fatalf("syndrome %#x, want %#x", got, want)
 	}
+	return entry
 }
+
+func (e *end) expectState(want State) {
+	e.t.Helper()
+	if got, _, err := e.QueryQP(e.qpn); got != want || err != nil {
+		e.t.Errorf("state %d, want %d (%v)", got, want, err)
+	}
+}
+
+// lastEvent returns the latest event of a type, and forgets them all.
+func (r *rig) lastEvent(t EventType) Event {
+	r.t.Helper()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, e := range slices.Backward(r.events) {
+		if e.Type == t {
+			r.events = nil
+			return e
+		}
+	}
+	r.t.Fatalf("no event %#x among %v", t, r.events)
+	return Event{}
+}
+
+func (r *rig) refused(what string, err, want error) {
+	r.t.Helper()
+	if !errors.Is(err, want) {
+		r.t.Errorf("%s: got %v, want %v", what, err, want)
+	}
+}
+
+func errorOf[T any](_ T, err error) error { return err }
 
 func (e *end) expectNothing() {
 	e.t.Helper()

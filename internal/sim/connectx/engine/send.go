@@ -17,8 +17,13 @@ type message struct {
 
 	operand, compare uint64
 
-	path Path   // of a datagram
-	qkey uint32 // of a datagram
+	path      Path   // of a datagram
+	qkey      uint32 // of a datagram
+	srqNumber uint32 // of an XRC request
+
+	// The responder serves it from these.
+	srq *srq
+	pd  uint32
 
 	corrupt  bool
 	rnrTimer uint8 // the responder's, if it had no receive
@@ -68,7 +73,7 @@ func (q *qp) runSends() {
 		}
 		if s != success || ctrlSignaled.Bool(w) {
 			cqeSendOpcode.Set(e.entry[:], uint64(w.opcode()))
-			q.complete(q.sendCQ, &e, q.sent, s)
+			q.completeSend(&e, q.sent, s)
 		}
 		q.sent += blocks
 		q.attempts, q.timeouts, q.rnrs = 0, 0, 0
@@ -170,6 +175,9 @@ func (q *qp) compose(m *message, w wqe, o operation, p parts) syndrome {
 		operation: o, opcode: w.opcode(), from: q, local: *local, length: length,
 		immediate: ctrlImmediate.Uint32(w), solicited: ctrlSolicited.Bool(w),
 	}
+	if q.Transport == XRC {
+		m.srqNumber = xrcSRQ.Uint32(p.xrc)
+	}
 	if o.right != 0 {
 		m.remote = pointer{remoteKey.Uint32(p.remote), remoteAddress.Get(p.remote), length}
 	}
@@ -218,7 +226,7 @@ func (q *qp) gather(s *spans, list []byte, right Access) (length uint64, _ syndr
 	return length, success
 }
 
-// sendConnected carries m to the peer of an RC or UC QP.
+// sendConnected carries m to the peer of a connected QP.
 func (q *qp) sendConnected(m *message) syndrome {
 	mtu := uint64(q.attr.MTU)
 	next := (q.attr.SendPSN + uint32(max(1, (m.length+mtu-1)/mtu))) & indexMask

@@ -24,12 +24,17 @@ type SRQConfig struct {
 	Record uint64 // the doorbell record's bus address
 	PD     uint32
 	Limit  uint16
+
+	// An SRQ in an XRC domain completes its receives in a CQ, and under an index, of its own.
+	XRCD, CQ, UserIndex uint32
 }
 
 // srq is a linked list of WQEs, which the driver extends at its tail.
 type srq struct {
 	SRQConfig
 	number   uint32
+	domain   *domain
+	cq       *cq
 	users    int
 	head     uint16
 	consumed uint16
@@ -42,13 +47,16 @@ func (d *Device) CreateSRQ(config SRQConfig) (uint32, error) {
 	if config.Stride <= segmentSize {
 		return 0, fmt.Errorf("%w: SRQ entries of %d bytes", ErrParameter, config.Stride)
 	}
-	err := firstError(config.check(), config.Buffer.check(config.bytes()), d.checkRecord(config.Record))
+	s := &srq{SRQConfig: config}
+	err := firstError(config.check(), config.Buffer.check(config.bytes()), d.checkRecord(config.Record), s.linkXRC(d))
 	if err != nil {
 		return 0, err
 	}
-	s := &srq{SRQConfig: config}
-	s.number, err = d.srqs.add(s)
-	return s.number, err
+	if s.number, err = d.srqs.add(s); err != nil {
+		return 0, err
+	}
+	s.countUses(+1)
+	return s.number, nil
 }
 
 // ArmSRQ asks for one event when fewer than limit WQEs are left.
@@ -77,9 +85,17 @@ func (d *Device) QuerySRQ(number uint32) (SRQConfig, error) {
 func (d *Device) DestroySRQ(number uint32) error {
 	d.lock()
 	defer d.unlock()
-	if s := d.srqs.objects[number]; s != nil && s.users > 0 {
+	s, err := d.srqs.get(number)
+	switch {
+	case err != nil:
+		return err
+	case s.users > 0:
 		return ErrInUse
+	case s.cq != nil:
+		s.cq.release(len(s.cq.held))
+		d.fabric.changed = true // Senders may be waiting for its receives.
 	}
+	s.countUses(-1)
 	return d.srqs.remove(number)
 }
 
@@ -88,6 +104,7 @@ type receive struct {
 	list    []byte // data segments
 	counter uint16 // how the completion identifies it
 	pd      uint32
+	srq     *srq // nil if it is from the QP's own ring
 }
 
 // posted returns how many receives the driver has posted beyond consumed.
@@ -100,9 +117,10 @@ func (d *Device) posted(record uint64, consumed uint16, ring ReceiveRing) uint16
 	return n
 }
 
-func (q *qp) takeReceive() (receive, bool) {
-	if q.srq != nil {
-		return q.takeShared()
+// takeReceive takes from s, or if that is nil from q's own ring.
+func (q *qp) takeReceive(s *srq) (receive, bool) {
+	if s != nil {
+		return q.takeShared(s)
 	}
 	d := q.dev
 	if q.RQ.Stride == 0 || d.posted(q.Record, q.received, q.RQ) == 0 {
@@ -117,8 +135,8 @@ func (q *qp) takeReceive() (receive, bool) {
 	return r, true
 }
 
-func (q *qp) takeShared() (receive, bool) {
-	d, s := q.dev, q.srq
+func (q *qp) takeShared(s *srq) (receive, bool) {
+	d := q.dev
 	left := d.posted(s.Record, s.consumed, s.ReceiveRing)
 	if left == 0 {
 		return receive{}, false
@@ -130,7 +148,7 @@ func (q *qp) takeShared() (receive, bool) {
 	entry := d.fabric.scratch.receive[:s.Stride]
 	d.read(entry, s.Buffer, int(s.head)*s.Stride)
 	q.bus.read(uint64(len(entry)))
-	r := receive{list: entry[segmentSize:], counter: s.head, pd: s.PD}
+	r := receive{list: entry[segmentSize:], counter: s.head, pd: s.PD, srq: s}
 	q.recordReceive(int(s.head), entry, segmentSize)
 	s.head = uint16(srqNext.Get(entry))
 	s.consumed++

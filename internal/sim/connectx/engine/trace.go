@@ -128,6 +128,10 @@ func (m *marker) markParts(q *qp, p parts) {
 			m.mark(avLID.Bytes(p.av), record.Object)
 		}
 	}
+	if len(p.xrc) > 0 {
+		m.mark(xrcSRQ.Bytes(p.xrc), record.Object)
+		m.mark(p.xrc[xrcSRQ.End():], record.Unused)
+	}
 	if len(p.remote) > 0 {
 		m.mark(remoteAddress.Bytes(p.remote), record.Address)
 		m.mark(remoteKey.Bytes(p.remote), record.Object)

@@ -246,7 +246,7 @@ func (r *register) answerProbe(at int, word []byte) bool {
 		return false
 	}
 	if q := r.qp; !q.dev.config.NoBlueFlame {
-		q.complete(q.sendCQ, &completion{kind: cqeRequest}, uint16(ctrlIndex.Get(r.ring[:])), success)
+		q.completeSend(&completion{kind: cqeRequest}, uint16(ctrlIndex.Get(r.ring[:])), success)
 	}
 	return true
 }

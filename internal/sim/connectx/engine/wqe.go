@@ -61,6 +61,9 @@ var (
 	dataAddress = ifc.Octets(8, 8)
 )
 
+// xrcSRQ is the only field of struct mlx5_wqe_xrc_seg.
+var xrcSRQ = ifc.Octets(0, 4)
+
 // srqNext is the link in struct mlx5_wqe_srq_next_seg, which starts an SRQ's WQE.
 var srqNext = ifc.Octets(2, 2)
 
@@ -118,13 +121,13 @@ type operation struct {
 }
 
 var (
-	reliable  = []Transport{RC}
-	connected = []Transport{RC, UC}
-	messaging = []Transport{RC, UC, UD, SMI, GSI}
+	reliable  = []Transport{RC, XRC}
+	connected = []Transport{RC, UC, XRC}
+	messaging = []Transport{RC, UC, XRC, UD, SMI, GSI}
 
 	operations = map[opcode]operation{
-		opNop:            {name: "NOP", transports: []Transport{RC, UC, UD, SMI, GSI, KeyUpdates}},
-		opUMR:            {name: "UMR", transports: []Transport{RC, UC, KeyUpdates}},
+		opNop:            {name: "NOP", transports: append([]Transport{KeyUpdates}, messaging...)},
+		opUMR:            {name: "UMR", transports: append([]Transport{KeyUpdates}, connected...)},
 		opSend:           {name: "SEND", transports: messaging, received: cqeSend},
 		opSendImmediate:  {name: "SEND_IMM", transports: messaging, received: cqeSendImmediate},
 		opSendInvalidate: {name: "SEND_INVAL", transports: connected, received: cqeSendInvalidate},
@@ -153,14 +156,17 @@ func (w wqe) opcode() opcode { return opcode(ctrlOpcode.Get(w)) }
 
 // parts is a WQE cut into its segments. Those that it does not have are empty.
 type parts struct {
-	av, remote, atomic, data []byte
+	av, xrc, remote, atomic, data []byte
 }
 
 // split reports false if w is too short for its operation.
 func (w wqe) split(t Transport, o operation) (p parts, ok bool) {
-	var av, remote, atomic int
+	var av, xrc, remote, atomic int
 	if t.datagram() {
 		av = avSize
+	}
+	if t == XRC {
+		xrc = segmentSize
 	}
 	if o.right != 0 {
 		remote = segmentSize
@@ -169,10 +175,11 @@ func (w wqe) split(t Transport, o operation) (p parts, ok bool) {
 		atomic = segmentSize
 	}
 	rest := w[segmentSize:]
-	if len(rest) < av+remote+atomic {
+	if len(rest) < av+xrc+remote+atomic {
 		return parts{}, false
 	}
 	p.av, rest = rest[:av], rest[av:]
+	p.xrc, rest = rest[:xrc], rest[xrc:]
 	p.remote, rest = rest[:remote], rest[remote:]
 	p.atomic, p.data = rest[:atomic], rest[atomic:]
 	return p, true

@@ -78,7 +78,7 @@ func (f *Firmware) generalCapabilities() []byte {
 		{"pg", 0x227, 1, 1}, // for dma-buf; no transport claims on-demand paging
 		{"block_lb_mc", 0x228, 1, 1},
 		{"imaicl", 0x231, 1, 1}, // memory windows
-		{"xrc", 0x23c, 1, 1},    // Linux 6.1 does not load without it
+		{"xrc", 0x23c, 1, 1},
 		{"ud", 0x23d, 1, 1},
 		{"uc", 0x23e, 1, 1},
 		{"rc", 0x23f, 1, 1},
@@ -91,6 +91,7 @@ func (f *Firmware) generalCapabilities() []byte {
 		{"log_max_mcg", 0x318, 8, engine.LogMaxGroups},
 		{"relaxed_ordering_read", 0x32a, 1, 1},
 		{"log_max_pd", 0x32b, 5, 23},
+		{"log_max_xrcd", 0x33b, 5, engine.LogMaxObjects},
 		{"log_max_sq", 0x36b, 5, engine.LogMaxObjects},
 		{"device_frequency_mhz", 0x4c0, 32, engine.ClockKHz / 1000},
 		{"device_frequency_khz", 0x4e0, 32, engine.ClockKHz},

@@ -111,11 +111,12 @@ var commands = map[uint16]command{
 	0x773: accepted("QUERY_Q_COUNTER"),
 	0x805: {"ACCESS_REG", short, short, (*Firmware).accessRegister},
 
-	// The kernel makes XRC objects for itself. No XRC QP can be created.
-	0x705: numbered("CREATE_XRC_SRQ"),
-	0x706: accepted("DESTROY_XRC_SRQ"),
-	0x80e: numbered("ALLOC_XRCD"),
-	0x80f: accepted("DEALLOC_XRCD"),
+	0x705: {"CREATE_XRC_SRQ", withContext, short, (*Firmware).createXRCSRQ},
+	0x706: {"DESTROY_XRC_SRQ", short, short, (*Firmware).destroySRQ},
+	0x707: {"QUERY_XRC_SRQ", short, withContext, (*Firmware).queryXRCSRQ},
+	0x708: {"ARM_XRC_SRQ", short, short, (*Firmware).armXRCSRQ},
+	0x80e: {"ALLOC_XRCD", short, short, func(f *Firmware, r request) error { return r.created(f.device.AllocXRCD()) }},
+	0x80f: destroys("DEALLOC_XRCD", (*engine.Device).FreeXRCD),
 
 	// RoCE needs a network interface that is up. It carries no frames.
 	0x816: numbered("ALLOC_TRANSPORT_DOMAIN"),

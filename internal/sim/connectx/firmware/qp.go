@@ -38,6 +38,7 @@ func (f *Firmware) createQP(r request) error {
 		Record:         ifc.QPRecord.Get(context),
 		UAR:            ifc.QPUAR.Uint32(context),
 		UserIndex:      ifc.QPUserIndex.Uint32(context),
+		XRCD:           ifc.QPXRCD.Uint32(context),
 		SendCQ:         ifc.QPSendCQ.Uint32(context),
 		ReceiveCQ:      ifc.QPReceiveCQ.Uint32(context),
 		ScatterSend:    scatterSizes[ifc.QPScatterSend.Get(context)],
@@ -56,7 +57,10 @@ func (f *Firmware) createQP(r request) error {
 	case ownRQ:
 		config.RQ = engine.ReceiveRing{LogSize: ifc.QPLogRQSize.Int(context), Stride: strideUnit << ifc.QPLogRQStride.Get(context)}
 	case sharedRQ:
-		config.SRQ = ifc.QPSRQ.Uint32(context)
+		// A QP that has no receives names a placeholder of the kernel's.
+		if config.Transport != engine.XRC {
+			config.SRQ = ifc.QPSRQ.Uint32(context)
+		}
 	}
 	number, err := f.device.CreateQP(config)
 	if err != nil {

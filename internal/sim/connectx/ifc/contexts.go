@@ -7,6 +7,8 @@ var (
 	CQ   = &Layout{Size: 0x40} // mlx5_ifc_cqc_bits
 	MKey = &Layout{Size: 0x40} // mlx5_ifc_mkc_bits
 	WQ   = &Layout{Size: 0xc0} // mlx5_ifc_wq_bits
+
+	XRCSRQ = &Layout{Size: 0x40} // mlx5_ifc_xrc_srqc_bits
 )
 
 // Fields of an address path.
@@ -72,7 +74,7 @@ var (
 	QPPageOffset      = QP.address("page_offset", 0x494, 6)
 	QPRNRTimer        = QP.plain("min_rnr_nak", 0x4a3, 5)
 	QPReceivePSN      = QP.plain("next_rcv_psn", 0x4a8, 24)
-	_                 = QP.object("xrcd", 0x4c8, 24)
+	QPXRCD            = QP.object("xrcd", 0x4c8, 24)
 	QPReceiveCQ       = QP.object("cqn_rcv", 0x4e8, 24)
 	QPRecord          = QP.address("dbr_addr", 0x500, 64)
 	QPQKey            = QP.plain("q_key", 0x540, 32)
@@ -135,4 +137,19 @@ var (
 	WQLogStride   = WQ.plain("log_wq_stride", 0x10c, 4)
 	WQLogPageSize = WQ.address("log_wq_pg_sz", 0x113, 5)
 	WQLogSize     = WQ.plain("log_wq_sz", 0x11b, 5)
+)
+
+// Fields of an XRC SRQ's context.
+var (
+	XRCLogSize     = XRCSRQ.plain("log_xrc_srq_size", 0x4, 4)
+	XRCSignature   = XRCSRQ.plain("wq_signature", 0x20, 1)
+	XRCLogStride   = XRCSRQ.plain("log_rq_stride", 0x25, 3)
+	XRCDomain      = XRCSRQ.object("xrcd", 0x28, 24)
+	XRCPageOffset  = XRCSRQ.address("page_offset", 0x40, 6)
+	XRCCQ          = XRCSRQ.object("cqn", 0x48, 24)
+	XRCLogPageSize = XRCSRQ.address("log_page_size", 0x82, 6)
+	XRCUserIndex   = XRCSRQ.object("user_index", 0x88, 24)
+	XRCPD          = XRCSRQ.object("pd", 0xc8, 24)
+	XRCLimit       = XRCSRQ.plain("lwm", 0xe0, 16)
+	XRCRecord      = XRCSRQ.address("db_record_addr", 0x140, 64)
 )
