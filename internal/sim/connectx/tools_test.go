@@ -98,9 +98,10 @@ func TestPerftest(t *testing.T) {
 	for _, command := range []string{
 		"ib_write_bw -s 4096", "ib_read_bw -s 4096", "ib_send_bw -s 4096", "ib_atomic_bw",
 		"ib_send_bw -s 4096 -c XRC", "ib_read_bw -s 4096 -c XRC",
+		"ib_send_bw -s 4096 -c DC", "ib_write_bw -s 4096 -c DC", "ib_atomic_bw -c DC",
 	} {
 		t.Run(command, func(t *testing.T) {
-			if a.NoAtomics && command == "ib_atomic_bw" {
+			if a.NoAtomics && strings.HasPrefix(command, "ib_atomic_bw") {
 				need.Atomics.Skip(t)
 			}
 			if gid := a.gid(t); gid != "-1" {

@@ -83,6 +83,7 @@ const (
 	EventAccessError    EventType = 0x11 // QP
 	EventLastWQE        EventType = 0x13 // QP
 	EventSRQLimit       EventType = 0x14 // SRQ
+	EventDCTDrained     EventType = 0x1c // DC target
 )
 
 // Event is something that the device tells its driver unasked.

@@ -158,15 +158,14 @@ func TestResetAbandonsRetries(t *testing.T) {
 
 func TestRefusals(t *testing.T) {
 	r := newRig(t)
-	second := func(_ uint32, err error) error { return err }
 	r.number(r.AllocUAR())
 	fresh := r.newEnd(RC, false)
 	for name, test := range map[string]struct{ got, want error }{
-		"UAR over the limit":  {second(r.AllocUAR()), ErrLimit},
+		"UAR over the limit":  {errorOf(r.AllocUAR()), ErrLimit},
 		"CQ in use":           {r.DestroyCQ(r.a.cqn), ErrInUse},
-		"CQ on no UAR":        {second(r.CreateCQ(CQConfig{CQRing: CQRing{Contiguous(0), 4, 64}})), ErrNoObject},
-		"CQ beyond its pages": {second(r.CreateCQ(CQConfig{CQRing: CQRing{Buffer{[]uint64{0}, 12, 0}, 7, 64}, UAR: r.uar})), ErrParameter},
-		"MLX QP":              {second(r.CreateQP(QPConfig{Transport: 4})), ErrParameter},
+		"CQ on no UAR":        {errorOf(r.CreateCQ(CQConfig{CQRing: CQRing{Contiguous(0), 4, 64}})), ErrNoObject},
+		"CQ beyond its pages": {errorOf(r.CreateCQ(CQConfig{CQRing: CQRing{Buffer{[]uint64{0}, 12, 0}, 7, 64}, UAR: r.uar})), ErrParameter},
+		"unknown transport":   {errorOf(r.CreateQP(QPConfig{Transport: 4})), ErrParameter},
 		"wrong state":         {r.ModifyQP(r.a.qpn, InitToRTR, 0, QPAttr{}), ErrState},
 		"wrong attribute":     {r.ModifyQP(r.a.qpn, RTSToRTS, SetPort, QPAttr{}), ErrParameter},
 		"no such port":        {r.ModifyQP(fresh.qpn, ResetToInit, 0, QPAttr{Path: Path{Port: 2}}), ErrParameter},

@@ -97,6 +97,9 @@ func (d *Device) ModifyQP(number uint32, t Transition, optional Optional, attr Q
 	if err != nil {
 		return err
 	}
+	if q.Transport == DCT {
+		return ErrState
+	}
 	q.touch()
 	switch t {
 	case ToError:

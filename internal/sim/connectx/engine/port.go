@@ -244,10 +244,7 @@ func (p *port) find(number uint32) *qp {
 
 // accepts reports whether q takes packets from another QP that arrive at p.
 func (q *qp) accepts(p *port, from *qp) bool {
-	if q == nil || q.state < StateRTR || q.state == StateError || q.port() != p {
-		return false
-	}
-	if q.Transport != from.Transport && (!q.Transport.datagram() || !from.Transport.datagram()) {
+	if q == nil || q.state < StateRTR || q.state == StateError || !q.Transport.hears(from.Transport) || q.port() != p {
 		return false
 	}
 	ours, theirs := q.pkey(), from.pkey()

@@ -14,6 +14,8 @@ const (
 	UC         Transport = 0x1
 	UD         Transport = 0x2
 	XRC        Transport = 0x3 // it initiates if it has a send ring, and responds from its domain
+	DCI        Transport = 0x5 // a DC initiator
+	DCT        Transport = 0x6 // a DC target, which [Device.CreateDCT] makes
 	SMI        Transport = 0x7 // QP 0
 	GSI        Transport = 0x8 // QP 1
 	KeyUpdates Transport = 0xc // the kernel's QP for registering memory
@@ -23,6 +25,17 @@ const (
 )
 
 func (t Transport) datagram() bool { return t == UD || t == SMI || t == GSI }
+
+// addressed reports whether each request says where it goes.
+func (t Transport) addressed() bool { return t.datagram() || t == DCI }
+
+// hears reports whether a QP takes what one of another transport sends.
+func (t Transport) hears(from Transport) bool {
+	if t == DCT || from == DCI {
+		return t == DCT && from == DCI
+	}
+	return t == from || t.datagram() && from.datagram()
+}
 
 // State is a QP's state.
 type State uint8
@@ -68,6 +81,7 @@ type qp struct {
 	sendCQ, receiveCQ *cq
 	srq               *srq
 	domain            *domain
+	accessKey         uint64 // a DC target's
 	timer             *time.Timer
 	bus               meter
 	// awaited is where the fabric lists q while it waits without a limit.
@@ -87,6 +101,7 @@ type progress struct {
 
 	// These describe the WQE at the head of the send queue.
 	attempts, timeouts, rnrs int
+	target                   uint32 // the DC target that it names
 
 	waiting bool
 	backoff time.Duration
@@ -96,25 +111,36 @@ type progress struct {
 func (d *Device) CreateQP(config QPConfig) (uint32, error) {
 	d.lock()
 	defer d.unlock()
-	q := &qp{QPConfig: config, dev: d, bus: d.meter(config.Kernel)}
-	err := firstError(q.check(), q.link())
-	if err != nil {
+	q := d.newQP(config)
+	if err := q.check(); err != nil {
 		return 0, err
 	}
-	if q.number, err = d.qps.add(q); err != nil {
-		return 0, err
-	}
-	q.countUses(+1)
 	if q.Transport == Frames {
 		q.state = StateRTS
 	}
+	return q.register()
+}
+
+func (d *Device) newQP(config QPConfig) *qp {
+	return &qp{QPConfig: config, dev: d, bus: d.meter(config.Kernel)}
+}
+
+// register gives q a number, if all that it names exists.
+func (q *qp) register() (_ uint32, err error) {
+	if err = q.link(); err != nil {
+		return 0, err
+	}
+	if q.number, err = q.dev.qps.add(q); err != nil {
+		return 0, err
+	}
+	q.countUses(+1)
 	return q.number, nil
 }
 
 func (q *qp) check() error {
 	switch q.Transport {
 	case RC, UC, UD, SMI, GSI, KeyUpdates, Frames:
-	case XRC:
+	case XRC, DCI:
 		if q.SRQ != 0 || q.RQ.Stride != 0 {
 			return fmt.Errorf("%w: transport %#x has no receive queue", ErrParameter, q.Transport)
 		}
@@ -189,6 +215,9 @@ func (d *Device) DestroyQP(number uint32) error {
 	if err != nil {
 		return err
 	}
+	if q.Transport == DCT && q.state != StateError {
+		return ErrState
+	}
 	q.stopWaiting()
 	q.releaseCompletions()
 	q.countUses(-1)
@@ -220,7 +249,7 @@ func (q *qp) finishFailing() {
 		q.runSends()
 	}
 	q.flushReceives()
-	if q.srq != nil {
+	if q.srq != nil && q.Transport != DCT {
 		q.releaseCompletions()
 		q.dev.raise(EventLastWQE, q.number)
 	}

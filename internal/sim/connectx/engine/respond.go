@@ -2,7 +2,7 @@ package engine
 
 import "encoding/binary"
 
-// respond executes a connected QP's request at its destination, and returns
+// respond executes any request but a datagram at its destination, and returns
 // the answer. A UC requester never hears it.
 func (q *qp) respond(m *message) syndrome {
 	if q.state == StateRTR && !q.established {
@@ -38,9 +38,9 @@ func (q *qp) respond(m *message) syndrome {
 }
 
 // refuse fails a reliable responder over a request that consumed no receive.
-// An unreliable one just drops the request.
+// An unreliable one just drops the request, and a DC target has others to serve.
 func (q *qp) refuse(s syndrome, why EventType) syndrome {
-	if q.Transport != UC {
+	if q.Transport != UC && q.Transport != DCT {
 		q.dev.raise(why, q.number)
 		q.fail()
 	}
@@ -170,7 +170,9 @@ func (q *qp) scatter(r receive, length uint64) (spans, syndrome) {
 }
 
 func (q *qp) failReceive(r receive, s syndrome) {
-	q.fail()
+	if q.Transport != DCT {
+		q.fail()
+	}
 	q.completeReceive(r, &completion{kind: cqeResponseError}, s)
 }
 
@@ -191,6 +193,9 @@ func (m *message) completion(length uint64) completion {
 	if p := from.port(); !p.Ethernet {
 		cqeSourceLID.Set(entry, uint64(p.LID))
 		cqeSL.Set(entry, uint64(from.attr.Path.SL))
+		if from.Transport == DCI {
+			cqeSL.Set(entry, uint64(m.path.SL))
+		}
 	}
 	return e
 }

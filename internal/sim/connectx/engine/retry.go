@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -74,7 +75,7 @@ func (q *qp) awaitChange() {
 // list has q wait for its peer, or if it has failed, for receives of its own.
 func (q *qp) list() {
 	f := q.dev.fabric
-	q.waiting, q.awaited = true, q.attr.RemoteQP
+	q.waiting, q.awaited = true, cmp.Or(q.target, q.attr.RemoteQP)
 	if q.state == StateError {
 		q.awaited = q.number
 	}

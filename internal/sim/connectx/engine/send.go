@@ -17,7 +17,7 @@ type message struct {
 
 	operand, compare uint64
 
-	path      Path   // of a datagram
+	path      Path   // of a datagram or a DC request
 	qkey      uint32 // of a datagram
 	srqNumber uint32 // of an XRC request
 
@@ -130,7 +130,7 @@ func (q *qp) execute(w wqe, e *completion) syndrome {
 	}
 
 	p, ok := w.split(q.Transport, o)
-	if !ok || q.Transport.datagram() && !avExtended.Bool(p.av) {
+	if !ok || q.Transport.addressed() && !avExtended.Bool(p.av) {
 		return localOperation
 	}
 	m := &q.dev.fabric.scratch.message
@@ -146,7 +146,12 @@ func (q *qp) execute(w wqe, e *completion) syndrome {
 		e.payload = q.dev.fabric.scratch.small[:m.length]
 		m.local = append(m.local[:0], e.payload)
 	}
-	s := q.sendConnected(m)
+	var s syndrome
+	if q.Transport == DCI {
+		s = q.sendDynamic(m, p.av)
+	} else {
+		s = q.sendConnected(m)
+	}
 	if s == success && o.fetches() && e.payload == nil {
 		q.bus.scatter(p.data, m.length)
 	}

@@ -35,8 +35,9 @@ var (
 	atomicCompare = ifc.Octets(8, 8)
 )
 
-// struct mlx5_av, the destination of a datagram.
+// struct mlx5_av, the destination of a datagram or a DC request.
 var (
+	avAccessKey  = ifc.Octets(0, 8) // DC's, in place of the Q_Key
 	avQKey       = ifc.Octets(0, 4)
 	avExtended   = ifc.Bits(0x40, 1)
 	avQP         = ifc.Octets(9, 3)
@@ -121,18 +122,19 @@ type operation struct {
 }
 
 var (
-	reliable  = []Transport{RC, XRC}
+	reliable  = []Transport{RC, XRC, DCI}
 	connected = []Transport{RC, UC, XRC}
-	messaging = []Transport{RC, UC, XRC, UD, SMI, GSI}
+	writing   = []Transport{RC, UC, XRC, DCI}
+	messaging = []Transport{RC, UC, XRC, DCI, UD, SMI, GSI}
 
 	operations = map[opcode]operation{
 		opNop:            {name: "NOP", transports: append([]Transport{KeyUpdates}, messaging...)},
-		opUMR:            {name: "UMR", transports: append([]Transport{KeyUpdates}, connected...)},
+		opUMR:            {name: "UMR", transports: append([]Transport{KeyUpdates}, writing...)},
 		opSend:           {name: "SEND", transports: messaging, received: cqeSend},
 		opSendImmediate:  {name: "SEND_IMM", transports: messaging, received: cqeSendImmediate},
-		opSendInvalidate: {name: "SEND_INVAL", transports: connected, received: cqeSendInvalidate},
-		opWrite:          {name: "RDMA_WRITE", transports: connected, right: RemoteWrite},
-		opWriteImmediate: {name: "RDMA_WRITE_IMM", transports: connected, right: RemoteWrite, received: cqeWriteImmediate},
+		opSendInvalidate: {name: "SEND_INVAL", transports: writing, received: cqeSendInvalidate},
+		opWrite:          {name: "RDMA_WRITE", transports: writing, right: RemoteWrite},
+		opWriteImmediate: {name: "RDMA_WRITE_IMM", transports: writing, right: RemoteWrite, received: cqeWriteImmediate},
 		opRead:           {name: "RDMA_READ", transports: reliable, right: RemoteRead},
 		opCompareSwap:    {name: "ATOMIC_CS", transports: reliable, right: RemoteAtomic},
 		opFetchAdd:       {name: "ATOMIC_FA", transports: reliable, right: RemoteAtomic},
@@ -162,7 +164,7 @@ type parts struct {
 // split reports false if w is too short for its operation.
 func (w wqe) split(t Transport, o operation) (p parts, ok bool) {
 	var av, xrc, remote, atomic int
-	if t.datagram() {
+	if t.addressed() {
 		av = avSize
 	}
 	if t == XRC {

@@ -67,13 +67,17 @@ func (f *Firmware) generalCapabilities() []byte {
 		{"log_max_eq", 0xfc, 4, logMaxEQs},
 		{"umr_extended_translation_offset", 0x118, 1, 1},
 		{"log_max_klm_list_size", 0x11a, 6, 16},
+		{"log_max_ra_req_dc", 0x12a, 6, engine.LogMaxReads},
+		{"log_max_ra_res_dc", 0x13a, 6, engine.LogMaxReads},
 		{"log_max_ra_req_qp", 0x14a, 6, engine.LogMaxReads},
 		{"log_max_ra_res_qp", 0x15a, 6, engine.LogMaxReads},
 		{"local_ca_ack_delay", 0x1ab, 5, 16},
 		{"num_ports", 0x1b8, 8, uint64(f.portCount())},
 		{"log_max_msg", 0x1c3, 5, engine.LogMaxMessage},
 		{"cqe_version", 0x1fc, 4, 1},
+		{"dc_req_scat_data_cqe", 0x20c, 1, 1},
 		{"sctr_data_cqe", 0x215, 1, 1},
+		{"dct", 0x21a, 1, 1},
 		{"cq_resize", 0x221, 1, 1},
 		{"pg", 0x227, 1, 1}, // for dma-buf; no transport claims on-demand paging
 		{"block_lb_mc", 0x228, 1, 1},
@@ -87,6 +91,7 @@ func (f *Firmware) generalCapabilities() []byte {
 		{"log_bf_reg_size", 0x26b, 5, engine.LogRegisterSize},
 		{"max_wqe_sz_sq", 0x290, 16, engine.MaxSendWQE},
 		{"max_wqe_sz_rq", 0x2b0, 16, engine.MaxReceiveWQE},
+		{"max_wqe_sz_sq_dc", 0x2d0, 16, engine.MaxSendWQE},
 		{"max_qp_mcg", 0x2e7, 25, engine.MaxGroupMembers},
 		{"log_max_mcg", 0x318, 8, engine.LogMaxGroups},
 		{"relaxed_ordering_read", 0x32a, 1, 1},
@@ -151,6 +156,7 @@ var atomics = []capability{
 	{"supported_atomic_req_8B_endianness_mode_1", 0x46, 1, 1},
 	{"atomic_operations", 0x90, 16, 0b11}, // compare-and-swap, fetch-and-add
 	{"atomic_size_qp", 0xb0, 16, 8},
+	{"atomic_size_dc", 0xd0, 16, 8},
 }
 
 // The bits stand for 4 and 8 bytes. Only rdma-core's mlx5_ifc.h has these fields.

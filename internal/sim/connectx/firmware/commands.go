@@ -118,6 +118,11 @@ var commands = map[uint16]command{
 	0x80e: {"ALLOC_XRCD", short, short, func(f *Firmware, r request) error { return r.created(f.device.AllocXRCD()) }},
 	0x80f: destroys("DEALLOC_XRCD", (*engine.Device).FreeXRCD),
 
+	0x710: {"CREATE_DCT", dctContext.End(), short, (*Firmware).createDCT},
+	0x711: {"DESTROY_DCT", short, short, (*Firmware).destroyDCT},
+	0x712: destroys("DRAIN_DCT", (*engine.Device).DrainDCT),
+	0x713: {"QUERY_DCT", short, dctContext.End(), (*Firmware).queryDCT},
+
 	// RoCE needs a network interface that is up. It carries no frames.
 	0x816: numbered("ALLOC_TRANSPORT_DOMAIN"),
 	0x817: accepted("DEALLOC_TRANSPORT_DOMAIN"),

@@ -60,8 +60,8 @@ type session struct {
 	description  [64]byte
 	lastID       uint32
 	// The contexts that objects were created with, for queries.
-	qpContexts, srqContexts map[uint32][]byte
-	tests                   remote.Server
+	qpContexts, srqContexts, dctContexts map[uint32][]byte
+	tests                                remote.Server
 	// ece has the options of the QPs that take part in ECE.
 	ece map[uint32]uint32
 }
@@ -97,6 +97,7 @@ func (f *Firmware) Reset() {
 		frameSize:   defaultFrameSize,
 		qpContexts:  make(map[uint32][]byte),
 		srqContexts: make(map[uint32][]byte),
+		dctContexts: make(map[uint32][]byte),
 		ece:         make(map[uint32]uint32),
 	}
 	copy(f.description[:], "ConnectX model")

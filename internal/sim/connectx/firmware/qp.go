@@ -58,7 +58,7 @@ func (f *Firmware) createQP(r request) error {
 		config.RQ = engine.ReceiveRing{LogSize: ifc.QPLogRQSize.Int(context), Stride: strideUnit << ifc.QPLogRQStride.Get(context)}
 	case sharedRQ:
 		// A QP that has no receives names a placeholder of the kernel's.
-		if config.Transport != engine.XRC {
+		if config.Transport != engine.XRC && config.Transport != engine.DCI {
 			config.SRQ = ifc.QPSRQ.Uint32(context)
 		}
 	}

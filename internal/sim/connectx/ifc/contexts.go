@@ -9,6 +9,7 @@ var (
 	WQ   = &Layout{Size: 0xc0} // mlx5_ifc_wq_bits
 
 	XRCSRQ = &Layout{Size: 0x40} // mlx5_ifc_xrc_srqc_bits
+	DCT    = &Layout{Size: 0x40} // mlx5_ifc_dctc_bits
 )
 
 // Fields of an address path.
@@ -152,4 +153,28 @@ var (
 	XRCPD          = XRCSRQ.object("pd", 0xc8, 24)
 	XRCLimit       = XRCSRQ.plain("lwm", 0xe0, 16)
 	XRCRecord      = XRCSRQ.address("db_record_addr", 0x140, 64)
+)
+
+// Fields of a DC target's context.
+var (
+	DCTUserIndex      = DCT.object("user_index", 0x28, 24)
+	DCTCQ             = DCT.object("cqn", 0x48, 24)
+	_                 = DCT.object("counter_set_id", 0x60, 8)
+	_                 = DCT.plain("atomic_mode", 0x68, 4)
+	DCTRemoteRead     = DCT.plain("rre", 0x6c, 1)
+	DCTRemoteWrite    = DCT.plain("rwe", 0x6d, 1)
+	DCTRemoteAtomic   = DCT.plain("rae", 0x6e, 1)
+	DCTScatterReceive = DCT.plain("cs_res", 0x88, 8)
+	DCTRNRTimer       = DCT.plain("min_rnr_nak", 0x93, 5)
+	DCTSRQ            = DCT.object("srqn_xrqn", 0xa8, 24)
+	DCTPD             = DCT.object("pd", 0xc8, 24)
+	_                 = DCT.plain("tclass", 0xe0, 8)
+	_                 = DCT.plain("flow_label", 0xec, 20)
+	DCTKey            = DCT.plain("dc_access_key", 0x100, 64)
+	DCTMTU            = DCT.plain("mtu", 0x145, 3)
+	DCTPort           = DCT.plain("port", 0x148, 8)
+	DCTPKeyIndex      = DCT.plain("pkey_index", 0x150, 16)
+	DCTGIDIndex       = DCT.plain("my_addr_index", 0x168, 8)
+	_                 = DCT.plain("hop_limit", 0x178, 8)
+	_                 = DCT.plain("eth_prio", 0x1b5, 3)
 )
