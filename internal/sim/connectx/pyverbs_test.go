@@ -12,7 +12,7 @@ import (
 // suiteGroups matches the groups that are run. The SRQ cases are in
 // parent_domain, and the window cases in mr.
 var suiteGroups = regexp.MustCompile(
-	`^tests\.test_(pd|mr|addr|cq|cq_events|cqex|qp|qpex|atomic|device|parent_domain|relaxed_ordering|mlx5_cq|mlx5_dc|mlx5_timestamp)\.`)
+	`^tests\.test_(pd|mr|addr|cq|cq_events|cqex|qp|qpex|atomic|device|parent_domain|relaxed_ordering|odp|mlx5_cq|mlx5_dc|mlx5_timestamp)\.`)
 
 // exclusions maps patterns of test names to why they are left out. Any other
 // test has to pass, and may not skip itself.
@@ -25,8 +25,7 @@ func (a adapter) exclusions() map[string]string {
 		`dv_cq_(compression|padd)`: "the model neither compresses nor pads CQEs",
 		`dc_.*stream`:              "the model's DC initiators have one stream",
 		`ah_to_qp`:                 "the model has no congestion control",
-		`odp`:                      "the model has no on-demand paging",
-		`huge_page`:                "guests reserve no huge pages",
+		`huge`:                     "guests reserve no huge pages",
 	}
 	if !a.RealTime {
 		left[`real_time`] = "this profile has no real-time clock"

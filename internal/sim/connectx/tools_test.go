@@ -136,6 +136,13 @@ func TestIPoIB(t *testing.T) {
 	}
 }
 
+func TestPaging(t *testing.T) {
+	a := model(t)
+	for _, flags := range []string{"-o", "-o -O"} { // explicit, and implicit
+		outside.PingPong(t, "ibv_rc_pingpong -e "+flags+" -g "+a.gid(t), a.device, a.device)
+	}
+}
+
 func TestTwoAdapters(t *testing.T) {
 	a := model(t)
 	second := os.Getenv(testenv.DeviceVar + "2")

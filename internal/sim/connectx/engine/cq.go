@@ -11,24 +11,25 @@ const cqeSize = 64
 
 // struct mlx5_cqe64 and struct mlx5_err_cqe in include/linux/mlx5/device.h.
 var (
-	cqeData       = ifc.Octets(0, 32) // a payload scattered to the CQE replaces these bytes
-	cqeSourceLID  = ifc.Octets(22, 2)
-	cqeGRH        = ifc.Bits(0xc2, 2)
-	cqeSL         = ifc.Bits(0xc4, 4) // on RoCE, the kind of network header
-	cqeSourceQP   = ifc.Octets(25, 3)
-	cqeUserIndex  = ifc.Octets(33, 3)
-	cqeImmediate  = ifc.Octets(36, 4) // or the invalidated key, or the P_Key
-	cqeByteCount  = ifc.Octets(44, 4)
-	cqeTimestamp  = ifc.Octets(48, 8)
-	cqeSyndrome   = ifc.Octets(55, 1)
-	cqeSendOpcode = ifc.Octets(56, 1)
-	cqeQP         = ifc.Octets(57, 3)
-	cqeCounter    = ifc.Octets(60, 2)
-	cqeKind       = ifc.Bits(0x1f8, 4)
-	cqeScatter64  = ifc.Bits(0x1fc, 1)
-	cqeScatter32  = ifc.Bits(0x1fd, 1)
-	cqeSolicited  = ifc.Bits(0x1fe, 1)
-	cqeOwner      = ifc.Bits(0x1ff, 1)
+	cqeData           = ifc.Octets(0, 32) // a payload scattered to the CQE replaces these bytes
+	cqeSourceLID      = ifc.Octets(22, 2)
+	cqeGRH            = ifc.Bits(0xc2, 2)
+	cqeSL             = ifc.Bits(0xc4, 4) // on RoCE, the kind of network header
+	cqeSourceQP       = ifc.Octets(25, 3)
+	cqeUserIndex      = ifc.Octets(33, 3)
+	cqeImmediate      = ifc.Octets(36, 4) // or the invalidated key, or the P_Key
+	cqeByteCount      = ifc.Octets(44, 4)
+	cqeTimestamp      = ifc.Octets(48, 8)
+	cqeVendorSyndrome = ifc.Octets(54, 1)
+	cqeSyndrome       = ifc.Octets(55, 1)
+	cqeSendOpcode     = ifc.Octets(56, 1)
+	cqeQP             = ifc.Octets(57, 3)
+	cqeCounter        = ifc.Octets(60, 2)
+	cqeKind           = ifc.Bits(0x1f8, 4)
+	cqeScatter64      = ifc.Bits(0x1fc, 1)
+	cqeScatter32      = ifc.Bits(0x1fd, 1)
+	cqeSolicited      = ifc.Bits(0x1fe, 1)
+	cqeOwner          = ifc.Bits(0x1ff, 1)
 )
 
 // The codes below are those of include/linux/mlx5/cq.h.
@@ -61,8 +62,11 @@ const (
 	remoteOperation    syndrome = 0x14
 	retriesExceeded    syndrome = 0x15
 	rnrRetriesExceeded syndrome = 0x16
+	aborted            syndrome = 0x22
 
-	// These two never reach a CQE: they make the requester try again.
+	// These never reach a CQE. All but the first make the requester try again.
+	absent     syndrome = 0xfc // a page is not present
+	paging     syndrome = 0xfd // a driver is fetching it
 	unanswered syndrome = 0xfe
 	notReady   syndrome = 0xff
 )

@@ -79,6 +79,7 @@ const (
 	EventCQOverrun      EventType = 0x04 // CQ
 	EventQPFatal        EventType = 0x05 // QP
 	EventPortChange     EventType = 0x09 // port
+	EventPageFault      EventType = 0x0c // none
 	EventInvalidRequest EventType = 0x10 // QP
 	EventAccessError    EventType = 0x11 // QP
 	EventLastWQE        EventType = 0x13 // QP
@@ -92,6 +93,7 @@ type Event struct {
 	Object uint32
 	Vector uint32 // of a completion event: the CQ's
 	Up     bool   // of a port change
+	Page   PageFault
 }
 
 // Fabric joins devices. Its zero value is empty and ready.
@@ -136,6 +138,7 @@ type Device struct {
 	srqs     table[srq]
 	keys     table[MKey]
 	domains  table[domain]
+	faults   table[qp] // the requesters that wait for this device's pages
 	mischief Mischief
 	traffic  Traffic
 	// holds counts the reasons to keep completions back.
@@ -162,6 +165,7 @@ func (d *Device) Reset() {
 	defer d.unlock()
 	for _, q := range d.qps.objects {
 		q.stopWaiting()
+		q.endStall()
 	}
 	// The ranges start apart so that mistaking one kind of number for another
 	// shows. Keys start above the one that ends a scatter list.
@@ -170,6 +174,7 @@ func (d *Device) Reset() {
 	d.cqs = newTable[cq](0x400, 1<<LogMaxObjects)
 	d.srqs = newTable[srq](0x800, 1<<LogMaxObjects)
 	d.domains = newTable[domain](0xc00, 1<<LogMaxObjects)
+	d.faults = newTable[qp](1, indexMask)
 	d.keys = newTable[MKey](0x1000, 1<<LogMaxKeys)
 	d.mischief = Mischief{}
 	d.fabric.changed = true

@@ -36,6 +36,7 @@ const (
 	Physical KeyMode = 0 // addresses are bus addresses
 	Paged    KeyMode = 1 // through a list of pages (MTT)
 	Indirect KeyMode = 2 // through ranges of other keys (KLM), as memory windows do
+	Tiled    KeyMode = 3 // through ranges of one size (KSM), as an implicit region does
 )
 
 // AnyQP in [MKey.QP] lets every QP of the protection domain use the key.
@@ -45,8 +46,12 @@ const (
 	variantBits    = 8
 	pageEntrySize  = 8
 	pageEntryFlags = 0xff // the low bits of a page entry hold permissions
-	maxIndirection = 4
+	pageReadable   = 1 << 0
+	pageWritable   = 1 << 1
 )
+
+// MaxIndirection is how many keys can stand above the one that has the pages.
+const MaxIndirection = 4
 
 // MKey is a memory key: a region or a window.
 type MKey struct {
@@ -68,18 +73,18 @@ type MKey struct {
 	Capacity    uint64
 }
 
-// PageList encodes bus addresses as the Translation of a Paged key.
+// PageList encodes bus addresses as the Translation of a Paged key, all of them present.
 func PageList(pages ...uint64) []byte {
 	var list []byte
 	for _, page := range pages {
-		list = binary.BigEndian.AppendUint64(list, page)
+		list = binary.BigEndian.AppendUint64(list, page|pageReadable|pageWritable)
 	}
 	return list
 }
 
 // CreateMKey returns the new key as work requests name it.
 func (d *Device) CreateMKey(m MKey) (uint32, error) {
-	if m.Mode > Indirect {
+	if m.Mode > Tiled {
 		return 0, fmt.Errorf("%w: access mode %d", ErrParameter, m.Mode)
 	}
 	d.lock()
@@ -89,98 +94,24 @@ func (d *Device) CreateMKey(m MKey) (uint32, error) {
 	return index<<variantBits | uint32(m.Variant), err
 }
 
+// QueryMKey describes a key, whatever its variant has become.
+func (d *Device) QueryMKey(key uint32) (MKey, error) {
+	d.lock()
+	defer d.unlock()
+	m, err := d.keys.get(key >> variantBits)
+	if err != nil {
+		return MKey{}, err
+	}
+	described := *m
+	described.Translation = slices.Clone(m.Translation)
+	return described, nil
+}
+
 // DestroyMKey destroys a key, whatever its variant has become.
 func (d *Device) DestroyMKey(key uint32) error {
 	d.lock()
 	defer d.unlock()
 	return d.keys.remove(key >> variantBits)
-}
-
-// use is an attempt to reach memory.
-type use struct {
-	pd, qp uint32
-	right  Access
-	depth  int
-	// anyPD is for the QP that updates keys. Linux 5.10's mlx5_ib leaves that in one
-	// PD and reads page lists with a key of another, so an adapter cannot compare them.
-	anyPD bool
-}
-
-// usable returns the key if it is valid for u, or nil.
-func (d *Device) usable(key uint32, u use) *MKey {
-	m := d.keys.objects[key>>variantBits]
-	if m == nil || m.Free || m.Variant != uint8(key) || m.PD != u.pd && !u.anyPD ||
-		m.QP != AnyQP && m.QP != u.qp || m.Access&u.right != u.right {
-		return nil
-	}
-	return m
-}
-
-// translate appends to s the memory that r names, and reports whether its key
-// allows the use.
-func (d *Device) translate(s *spans, r pointer, u use) bool {
-	m := d.usable(r.key, u)
-	if m == nil {
-		return false
-	}
-	offset := r.address - m.Start
-	if !m.Unbounded && (r.address < m.Start || offset > m.Length || r.length > m.Length-offset) {
-		return false
-	}
-	switch m.Mode {
-	case Physical:
-		*s = append(*s, d.dma(r.address, int(r.length)))
-		return true
-	case Paged:
-		return d.walkPages(s, m, offset, r.length)
-	default:
-		return d.walkRanges(s, m, offset, r.length, u)
-	}
-}
-
-func (d *Device) walkPages(s *spans, m *MKey, offset, length uint64) bool {
-	pageSize := uint64(1) << m.PageShift
-	offset += m.Start % pageSize
-	for length > 0 {
-		index, within := offset/pageSize, offset%pageSize
-		if index >= uint64(len(m.Translation)/pageEntrySize) {
-			return false
-		}
-		page := binary.BigEndian.Uint64(m.Translation[index*pageEntrySize:])
-		if page == 0 {
-			return false // not present, and the model raises no page faults
-		}
-		n := min(length, pageSize-within)
-		*s = append(*s, d.dma(page&^pageEntryFlags+within, int(n)))
-		offset, length = offset+n, length-n
-	}
-	return true
-}
-
-func (d *Device) walkRanges(s *spans, m *MKey, offset, length uint64, u use) bool {
-	// A window grants the remote rights; the region under it needs only the local ones.
-	if u.right&(LocalRead|RemoteRead) != 0 {
-		u.right = LocalRead
-	} else {
-		u.right = LocalWrite
-	}
-	u.depth++
-	if u.depth > maxIndirection {
-		return false
-	}
-	for list := m.Translation; len(list) >= segmentSize && length > 0; list = list[segmentSize:] {
-		r := decodePointer(list)
-		if offset >= r.length {
-			offset -= r.length
-			continue
-		}
-		r.address, r.length = r.address+offset, min(length, r.length-offset)
-		if !d.translate(s, r, u) {
-			return false
-		}
-		offset, length = 0, length-r.length
-	}
-	return length == 0
 }
 
 // Bits of a UMR's mask: MLX5_MKEY_MASK_* in include/linux/mlx5/device.h.
@@ -235,6 +166,10 @@ func grant(right Access) func(*MKey, uint64) {
 // update sets the masked fields from a key context. It returns the bits of the
 // mask that it does not know.
 func (m *MKey) update(context []byte, mask uint64) uint64 {
+	// libmlx5 leaves this bit stale when it binds a window, which its list bounds anyway.
+	if mask&maskLength != 0 && m.Mode != Indirect {
+		m.Unbounded = ifc.MKeyUnbounded.Bool(context)
+	}
 	for _, f := range keyFields {
 		if mask&f.mask != 0 {
 			f.set(m, f.field.Get(context))
@@ -248,7 +183,6 @@ func (m *MKey) update(context []byte, mask uint64) uint64 {
 func DecodeMKey(context []byte) MKey {
 	m := MKey{
 		Mode:       KeyMode(ifc.MKeyModeHigh.Get(context)<<ifc.MKeyMode.Width | ifc.MKeyMode.Get(context)),
-		Unbounded:  ifc.MKeyUnbounded.Bool(context),
 		Modifiable: ifc.MKeyUMR.Bool(context),
 		Capacity:   ifc.MKeyOctowords.Get(context) * segmentSize,
 	}

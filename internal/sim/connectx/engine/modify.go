@@ -107,6 +107,7 @@ func (d *Device) ModifyQP(number uint32, t Transition, optional Optional, attr Q
 		return nil
 	case ToReset:
 		q.stopWaiting()
+		q.endStall()
 		q.releaseCompletions()
 		q.progress = progress{}
 		return nil

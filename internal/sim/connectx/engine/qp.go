@@ -102,6 +102,7 @@ type progress struct {
 	// These describe the WQE at the head of the send queue.
 	attempts, timeouts, rnrs int
 	target                   uint32 // the DC target that it names
+	stall                    stall
 
 	waiting bool
 	backoff time.Duration
@@ -219,6 +220,7 @@ func (d *Device) DestroyQP(number uint32) error {
 		return ErrState
 	}
 	q.stopWaiting()
+	q.endStall()
 	q.releaseCompletions()
 	q.countUses(-1)
 	for _, number := range []uint32{q.awaited, q.number} {

@@ -9,6 +9,7 @@ func (q *qp) respond(m *message) syndrome {
 		q.established = true
 		q.dev.raise(EventEstablished, q.number)
 	}
+	m.rnrTimer = q.attr.RNRTimer
 	ours, theirs := uint64(q.attr.MTU), uint64(m.from.attr.MTU)
 	switch {
 	case !q.admit(m),
@@ -16,6 +17,8 @@ func (q *qp) respond(m *message) syndrome {
 		q.attr.Access&m.right != m.right,
 		m.right == RemoteAtomic && (m.remote.address%atomicSize != 0 || q.dev.config.NoAtomics):
 		return q.refuse(remoteInvalid, EventInvalidRequest)
+	case m.from.stalled(true):
+		return paging
 	case m.right == 0:
 		return q.respondToSend(m)
 	}
@@ -23,8 +26,13 @@ func (q *qp) respond(m *message) syndrome {
 	// An empty transfer names no memory, so its key is not checked.
 	target := &q.dev.fabric.scratch.remote
 	*target = (*target)[:0]
-	allowed := m.length == 0 || q.dev.translate(target, m.remote, use{pd: m.pd, qp: q.number, right: m.right})
-	switch {
+	outcome := success
+	if m.length > 0 {
+		outcome = q.dev.translate(target, m.remote, use{pd: m.pd, qp: q.number, right: m.right})
+	}
+	switch allowed := outcome == success; {
+	case outcome == absent && q.awaitRemotePage(m):
+		return notReady
 	case m.opcode == opWriteImmediate && (allowed || q.Transport != UC):
 		return q.respondToWriteImmediate(m, *target, allowed)
 	case !allowed:
@@ -102,7 +110,6 @@ func (q *qp) swap(m *message, target spans) {
 func (q *qp) respondToWriteImmediate(m *message, target spans, allowed bool) syndrome {
 	r, ok := q.takeReceive(m.srq)
 	if !ok {
-		m.rnrTimer = q.attr.RNRTimer
 		return notReady
 	}
 	if !allowed {
@@ -118,10 +125,12 @@ func (q *qp) respondToWriteImmediate(m *message, target spans, allowed bool) syn
 func (q *qp) respondToSend(m *message) syndrome {
 	r, ok := q.takeReceive(m.srq)
 	if !ok {
-		m.rnrTimer = q.attr.RNRTimer
 		return notReady
 	}
 	target, s := q.scatter(r, m.length)
+	if s == absent && q.awaitReceivePage(m, r) {
+		return notReady
+	}
 	if s != success {
 		q.failReceive(r, s)
 		if s == localLength {
@@ -161,8 +170,8 @@ func (q *qp) scatter(r receive, length uint64) (spans, syndrome) {
 		}
 		p := decodePointer(list)
 		p.length = min(p.length, length)
-		if !q.dev.translate(target, p, use{pd: r.pd, qp: q.number, right: LocalWrite}) {
-			return nil, localProtection
+		if s := q.dev.translate(target, p, use{pd: r.pd, qp: q.number, right: LocalWrite}); s != success {
+			return nil, s
 		}
 		length -= p.length
 	}
@@ -170,6 +179,9 @@ func (q *qp) scatter(r receive, length uint64) (spans, syndrome) {
 }
 
 func (q *qp) failReceive(r receive, s syndrome) {
+	if s == absent {
+		s = localProtection
+	}
 	if q.Transport != DCT {
 		q.fail()
 	}

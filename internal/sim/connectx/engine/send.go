@@ -77,6 +77,7 @@ func (q *qp) runSends() {
 		}
 		q.sent += blocks
 		q.attempts, q.timeouts, q.rnrs = 0, 0, 0
+		q.endStall()
 	}
 }
 
@@ -99,6 +100,14 @@ func (q *qp) attempt(w wqe, e *completion) syndrome {
 		q.recordSend(w)
 	}
 	switch s := q.execute(w, e); s {
+	case absent:
+		if !q.awaitLocalPage(w) {
+			return localProtection
+		}
+		fallthrough
+	case paging:
+		q.awaitChange()
+		return s
 	case unanswered:
 		q.awaitAnswer()
 		return s
@@ -115,6 +124,9 @@ func (q *qp) execute(w wqe, e *completion) syndrome {
 	}
 	if q.timeouts > q.attr.Retries {
 		return retriesExceeded
+	}
+	if q.stalled(false) {
+		return paging
 	}
 	o := operations[w.opcode()]
 	switch {
@@ -220,8 +232,9 @@ func (q *qp) gather(s *spans, list []byte, right Access) (length uint64, _ syndr
 		if length > limit {
 			return 0, localLength
 		}
-		if !q.dev.translate(s, r, use{pd: q.attr.PD, qp: q.number, right: right, anyPD: q.Transport == KeyUpdates}) {
-			return 0, localProtection
+		u := use{pd: q.attr.PD, qp: q.number, right: right, anyPD: q.Transport == KeyUpdates}
+		if outcome := q.dev.translate(s, r, u); outcome != success {
+			return 0, outcome
 		}
 		if right == LocalRead {
 			q.bus.read(r.length)

@@ -17,6 +17,7 @@ var (
 const (
 	groupGeneral   = 0
 	groupEthernet  = 1
+	groupPaging    = 2
 	groupAtomic    = 3
 	groupRoCE      = 4
 	groupFlowTable = 7
@@ -65,7 +66,10 @@ func (f *Firmware) generalCapabilities() []byte {
 		{"relaxed_ordering_read_pci_enabled", 0xe9, 1, 1},
 		{"log_max_mkey", 0xea, 6, engine.LogMaxKeys},
 		{"log_max_eq", 0xfc, 4, logMaxEQs},
+		{"max_indirection", 0x100, 8, engine.MaxIndirection},
+		{"fixed_buffer_size", 0x108, 1, 1},
 		{"umr_extended_translation_offset", 0x118, 1, 1},
+		{"null_mkey", 0x119, 1, 1},
 		{"log_max_klm_list_size", 0x11a, 6, 16},
 		{"log_max_ra_req_dc", 0x12a, 6, engine.LogMaxReads},
 		{"log_max_ra_res_dc", 0x13a, 6, engine.LogMaxReads},
@@ -79,7 +83,7 @@ func (f *Firmware) generalCapabilities() []byte {
 		{"sctr_data_cqe", 0x215, 1, 1},
 		{"dct", 0x21a, 1, 1},
 		{"cq_resize", 0x221, 1, 1},
-		{"pg", 0x227, 1, 1}, // for dma-buf; no transport claims on-demand paging
+		{"pg", 0x227, 1, 1},
 		{"block_lb_mc", 0x228, 1, 1},
 		{"imaicl", 0x231, 1, 1}, // memory windows
 		{"xrc", 0x23c, 1, 1},
@@ -182,6 +186,8 @@ func (f *Firmware) queryCapabilities(r request) error {
 		group = f.general
 	case groupEthernet:
 		group = encode(ethernetOffloads)
+	case groupPaging:
+		group = encode(onDemandPaging)
 	case groupAtomic:
 		group = encode(when(!f.config.NoAtomics, atomics...), when(f.config.BusAtomics, busAtomics...))
 	case groupRoCE:

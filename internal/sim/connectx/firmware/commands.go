@@ -63,8 +63,10 @@ var commands = map[uint16]command{
 	0x80d: {"NOP", short, short, (*Firmware).nop},
 
 	0x200: {"CREATE_MKEY", withContext, short, (*Firmware).createMKey},
+	0x201: {"QUERY_MKEY", short, withContext, (*Firmware).queryMKey},
 	0x202: destroys("DESTROY_MKEY", func(d *engine.Device, index uint32) error { return d.DestroyMKey(index << variantBits) }),
-	0x203: accepted("QUERY_SPECIAL_CONTEXTS"),
+	0x203: {"QUERY_SPECIAL_CONTEXTS", short, nullKey.End(), (*Firmware).querySpecialKeys},
+	0x204: {"PAGE_FAULT_RESUME", short, short, (*Firmware).resumePageFault},
 	0x301: {"CREATE_EQ", withContext, short, (*Firmware).createEQ},
 	0x302: {"DESTROY_EQ", short, short, (*Firmware).destroyEQ},
 	0x400: {"CREATE_CQ", withContext, short, (*Firmware).createCQ},

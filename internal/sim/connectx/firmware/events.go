@@ -160,6 +160,8 @@ func (e *eventQueues) forward(event engine.Event) {
 	case engine.EventCompletion:
 		q = e.get(event.Vector)
 		eqeObject.Set(entry[:], uint64(event.Object))
+	case engine.EventPageFault:
+		encodePageFault(entry[:], event.Page)
 	case engine.EventCQOverrun:
 		eqeFailedCQ.Set(entry[:], uint64(event.Object))
 		eqeCQSyndrome.Set(entry[:], cqOverrunError)

@@ -41,10 +41,13 @@ func (f *Firmware) createMKey(r request) error {
 	context := mkeyContext.Bytes(r.in)
 	m := engine.DecodeMKey(context)
 	m.Translation = inPages.Bytes(r.in)
+	if m.Mode == engine.Paged && !mkeyPagePresence.Bool(r.in) {
+		m.Translation = engine.PageList(pages(r.in, 0, 0).Pages...)
+	}
 	key, err := f.device.CreateMKey(m)
 	// The kernel stocks up on blank keys when it sees fit. The UMR that puts
 	// one to use says all there is to know.
-	if blank := m.Free && m.Mode == engine.Paged; err == nil && !blank {
+	if blank := m.Free && m.Mode != engine.Indirect; err == nil && !blank {
 		f.record(r, ifc.MKey, context, objectField("mkey", key),
 			record.Field{Name: "pg_access", Value: mkeyPagePresence.Get(r.in)})
 	}
