@@ -12,7 +12,7 @@ import (
 // suiteGroups matches the groups that are run. The SRQ cases are in
 // parent_domain, and the window cases in mr.
 var suiteGroups = regexp.MustCompile(
-	`^tests\.test_(pd|mr|addr|cq|cq_events|cqex|qp|qpex|atomic|device|parent_domain|relaxed_ordering|odp|mlx5_cq|mlx5_dc|mlx5_timestamp)\.`)
+	`^tests\.test_(pd|mr|addr|cq|cq_events|cqex|qp|qpex|atomic|device|parent_domain|relaxed_ordering|odp|mlx5_cq|mlx5_dc|mlx5_mkey|mlx5_timestamp)\.`)
 
 // exclusions maps patterns of test names to why they are left out. Any other
 // test has to pass, and may not skip itself.
@@ -24,6 +24,7 @@ func (a adapter) exclusions() map[string]string {
 		`atomic_write`:             "mlx5 has no atomic write",
 		`dv_cq_(compression|padd)`: "the model neither compresses nor pads CQEs",
 		`dc_.*stream`:              "the model's DC initiators have one stream",
+		`mkey_sig`:                 "the model has no signature offload",
 		`ah_to_qp`:                 "the model has no congestion control",
 		`huge`:                     "guests reserve no huge pages",
 	}
@@ -32,6 +33,9 @@ func (a adapter) exclusions() map[string]string {
 	}
 	if a.InfiniBand {
 		left[`create_ah_roce`] = "is for RoCE"
+	}
+	if a.NoDEVX {
+		left[`mkey`] = "this profile has no user contexts"
 	}
 	if a.NoAtomics {
 		left[`atomic`] = "this profile has no atomics"

@@ -31,6 +31,7 @@ var (
 const (
 	LogMaxObjects   = 16 // QPs, CQs, SRQs and XRC domains, each
 	LogMaxKeys      = 20
+	LogMaxRanges    = 16 // of an indirect key
 	LogMaxQueueSize = 15
 	LogMaxCQSize    = 22
 	LogMaxMessage   = 30

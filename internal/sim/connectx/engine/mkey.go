@@ -87,6 +87,9 @@ func (d *Device) CreateMKey(m MKey) (uint32, error) {
 	if m.Mode > Tiled {
 		return 0, fmt.Errorf("%w: access mode %d", ErrParameter, m.Mode)
 	}
+	if m.Mode == Indirect && m.Capacity > segmentSize<<LogMaxRanges {
+		return 0, fmt.Errorf("%w: an indirect key of %d ranges", ErrParameter, m.Capacity/segmentSize)
+	}
 	d.lock()
 	defer d.unlock()
 	m.Translation = slices.Clone(m.Translation)

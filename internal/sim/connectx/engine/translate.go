@@ -1,6 +1,10 @@
 package engine
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+
+	"github.com/goverbs/goverbs/internal/sim/connectx/ifc"
+)
 
 // use is an attempt to reach memory.
 type use struct {
@@ -53,9 +57,11 @@ func (d *Device) translate(s *spans, r pointer, u use) syndrome {
 		return success
 	case Paged, Tiled:
 		return d.walkPages(s, m, offset, r.length, u)
-	default:
-		return d.walkRanges(s, m, offset, r.length, u.beneath())
 	}
+	if len(m.Translation) >= segmentSize && dataKey.Get(m.Translation) == repeatKey {
+		return d.walkRepeats(s, m.Translation, offset, r.length, u.beneath())
+	}
+	return d.walkRanges(s, m, offset, r.length, u.beneath())
 }
 
 func (d *Device) walkPages(s *spans, m *MKey, offset, length uint64, u use) syndrome {
@@ -110,6 +116,50 @@ func (d *Device) walkRanges(s *spans, m *MKey, offset, length uint64, u use) syn
 			return outcome
 		}
 		offset, length = 0, length-r.length
+	}
+	return success
+}
+
+// repeatKey, in place of the first key of an indirect list, makes that a pattern.
+const repeatKey = 0x400
+
+// libmlx5's struct mlx5_wqe_umr_repeat_block_seg and struct mlx5_wqe_umr_repeat_ent_seg.
+var (
+	repeatBytes   = ifc.Octets(0, 4)
+	repeatCount   = ifc.Octets(8, 4)
+	repeatEntries = ifc.Octets(14, 2)
+
+	strideStep  = ifc.Octets(0, 2)
+	strideBytes = ifc.Octets(2, 2)
+)
+
+// walkRepeats follows a pattern that takes some bytes from each entry in turn, and
+// then again one stride further on.
+func (d *Device) walkRepeats(s *spans, pattern []byte, offset, length uint64, u use) syndrome {
+	period, size := repeatBytes.Get(pattern), (1+repeatEntries.Int(pattern))*segmentSize
+	if size > len(pattern) {
+		return localProtection
+	}
+	var sum uint64
+	for list := pattern[segmentSize:size]; len(list) > 0; list = list[segmentSize:] {
+		sum += strideBytes.Get(list)
+	}
+	if total := period * repeatCount.Get(pattern); sum != period || offset >= total || length > total-offset {
+		return localProtection
+	}
+	for round, skip := offset/period, offset%period; length > 0; round++ {
+		for list := pattern[segmentSize:size]; len(list) > 0 && length > 0; list = list[segmentSize:] {
+			n := strideBytes.Get(list)
+			if skip >= n {
+				skip -= n
+				continue
+			}
+			r := pointer{dataKey.Uint32(list), dataAddress.Get(list) + round*strideStep.Get(list) + skip, min(length, n-skip)}
+			if outcome := d.translate(s, r, u); outcome != success {
+				return outcome
+			}
+			skip, length = 0, length-r.length
+		}
 	}
 	return success
 }

@@ -151,7 +151,7 @@ func TestDoorbellsDuringTeardown(t *testing.T) {
 func TestTranslationOfWholeBlocks(t *testing.T) {
 	for octowords, want := range map[byte]syndrome{4: success, 1: localOperation} {
 		r := newRig(t)
-		window := r.number(r.CreateMKey(MKey{PD: testPD, QP: AnyQP, Free: true, Modifiable: true, Capacity: 64}))
+		window := r.number(r.CreateMKey(MKey{Mode: Indirect, PD: testPD, QP: AnyQP, Free: true, Modifiable: true, Capacity: 64}))
 		control := make([]byte, 48)
 		control[0], control[5] = 0x80, octowords // inline
 		w := r.a.build(opUMR, control, make([]byte, 64), r.a.data(8), make([]byte, 48))

@@ -68,6 +68,10 @@ func (q *qp) loadTranslation(m *MKey, w wqe) syndrome {
 	if offset+size > uint64(blocksFor(int(m.Capacity)))*blockSize {
 		return bindError
 	}
+	// A list of bus addresses would open all memory.
+	if m.Mode != Indirect && !q.Kernel {
+		return bindError
+	}
 
 	source, rest := &q.dev.fabric.scratch.local, w[umrTranslationAt:]
 	available := uint64(len(rest))

@@ -72,11 +72,11 @@ var commands = map[uint16]command{
 	0x400: {"CREATE_CQ", withContext, short, (*Firmware).createCQ},
 	0x401: destroys("DESTROY_CQ", (*engine.Device).DestroyCQ),
 	0x403: {"MODIFY_CQ", withContext, short, (*Firmware).modifyCQ},
-	0x800: numbered("ALLOC_PD"),
-	0x801: accepted("DEALLOC_PD"),
+	0x800: {"ALLOC_PD", short, short, (*Firmware).allocPD},
+	0x801: {"DEALLOC_PD", short, short, (*Firmware).deallocPD},
 	0x802: {"ALLOC_UAR", short, short, func(f *Firmware, r request) error { return r.created(f.device.AllocUAR()) }},
 	0x803: destroys("DEALLOC_UAR", (*engine.Device).FreeUAR),
-	0xa04: numbered("CREATE_UCTX"),
+	0xa04: {"CREATE_UCTX", short, short, (*Firmware).createUser},
 	0xa06: accepted("DESTROY_UCTX"),
 
 	0x500: {"CREATE_QP", withContext, short, (*Firmware).createQP},
@@ -162,10 +162,19 @@ func accepted(name string) command {
 
 // numbered creates an object of which the model needs only the number.
 func numbered(name string) command {
-	return command{name, short, short, func(f *Firmware, r request) error {
-		f.lastID = f.lastID%(1<<outObject.Width-1) + 1
-		return r.created(f.lastID, nil)
-	}}
+	return command{name, short, short, func(f *Firmware, r request) error { return r.created(f.nextID(), nil) }}
+}
+
+func (f *Firmware) nextID() uint32 {
+	f.lastID = f.lastID%(1<<outObject.Width-1) + 1
+	return f.lastID
+}
+
+// createUser numbers user contexts apart, since a command has only 16 bits for one.
+// The highest number stands for all of them.
+func (f *Firmware) createUser(r request) error {
+	f.lastUser = f.lastUser%(1<<inUser.Width-2) + 1
+	return r.created(f.lastUser, nil)
 }
 
 func destroys(name string, destroy func(*engine.Device, uint32) error) command {

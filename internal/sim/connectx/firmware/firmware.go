@@ -26,6 +26,7 @@ type Profile struct {
 	NeedsGRH    bool // InfiniBand only
 	NoBlueFlame bool
 	NoAtomics   bool
+	NoDEVX      bool // there are no user contexts, and so no indirect keys but windows
 	BusAtomics  bool // atomics are PCIe's own, which only a user context can ask about
 	UAR4K       bool
 	RealTime    bool
@@ -53,12 +54,13 @@ type Firmware struct {
 
 // session is what a reset clears.
 type session struct {
-	commandQueue uint64
-	heartbeat    uint32
-	general      []byte // the general capabilities, as the driver has set them
-	frameSize    uint64
-	description  [64]byte
-	lastID       uint32
+	commandQueue     uint64
+	heartbeat        uint32
+	general          []byte // the general capabilities, as the driver has set them
+	frameSize        uint64
+	description      [64]byte
+	lastID, lastUser uint32
+	domains          map[uint32]*domain
 	// The contexts that objects were created with, for queries.
 	qpContexts, srqContexts, dctContexts map[uint32][]byte
 	tests                                remote.Server
@@ -98,6 +100,7 @@ func (f *Firmware) Reset() {
 		qpContexts:  make(map[uint32][]byte),
 		srqContexts: make(map[uint32][]byte),
 		dctContexts: make(map[uint32][]byte),
+		domains:     make(map[uint32]*domain),
 		ece:         make(map[uint32]uint32),
 	}
 	copy(f.description[:], "ConnectX model")

@@ -72,3 +72,22 @@ func TestFaults(t *testing.T) {
 		}
 	}
 }
+
+func TestKeysOfAUserContext(t *testing.T) {
+	f, _, _ := newFirmware(t, Profile{})
+	out := make([]byte, 16)
+	f.execute([]byte{0x08, 0x00, 0, 7, 15: 0}, out)
+	pd := out[11]
+	for name, test := range map[string]struct{ user, mode, entries, want byte }{
+		"indirect":          {7, 2, 4, 0x00},
+		"in another's PD":   {8, 2, 4, 0x05},
+		"physical":          {7, 0, 4, 0x03},
+		"part of one block": {7, 2, 3, 0x03},
+	} {
+		clear(out)
+		f.execute([]byte{0x02, 0x00, 0, test.user, 18: test.mode, 31: pd, 71: test.entries, 0x10f: 0}, out)
+		if out[0] != test.want {
+			t.Errorf("%s: status %#x, want %#x", name, out[0], test.want)
+		}
+	}
+}

@@ -40,6 +40,14 @@ func pages(in []byte, logPageSize int, offset uint64) engine.Buffer {
 func (f *Firmware) createMKey(r request) error {
 	context := mkeyContext.Bytes(r.in)
 	m := engine.DecodeMKey(context)
+	if ifc.MKeySignatures.Bool(context) {
+		return engine.ErrParameter
+	}
+	if user := inUser.Uint32(r.in); user != 0 {
+		if err := f.checkUserKey(user, m); err != nil {
+			return err
+		}
+	}
 	m.Translation = inPages.Bytes(r.in)
 	if m.Mode == engine.Paged && !mkeyPagePresence.Bool(r.in) {
 		m.Translation = engine.PageList(pages(r.in, 0, 0).Pages...)

@@ -117,6 +117,7 @@ var (
 	MKeyQP               = MKey.object("qpn", 0x20, 24)
 	MKeyVariant          = MKey.object("mkey_7_0", 0x38, 8)
 	MKeyUnbounded        = MKey.plain("length64", 0x60, 1)
+	MKeySignatures       = MKey.plain("bsf_en", 0x61, 1)
 	MKeyRemoteInvalidate = MKey.plain("en_rinval", 0x67, 1)
 	MKeyPD               = MKey.object("pd", 0x68, 24)
 	MKeyStart            = MKey.address("start_addr", 0x80, 64)
