@@ -1,6 +1,8 @@
 /* Completion queues on the ConnectX model, through libmlx5. */
 #include "model_common.h"
 
+#include <time.h>
+
 static void notified(struct end *e)
 {
 	struct ibv_cq *cq;
@@ -125,9 +127,31 @@ static void free_running_clock(void)
 	CHECK(ibv_wc_read_completion_ts(cq) < ticks());
 }
 
+/* The model keeps the host's time, which the guest's cannot fall behind by half. */
+static void moderation(void)
+{
+	enum { MICROSECONDS = 4000 };
+	struct ibv_modify_cq_attr attr = {.attr_mask = IBV_CQ_ATTR_MODERATE, .moderate = {.cq_count = 8, .cq_period = MICROSECONDS}};
+	struct timespec before, after;
+	struct ibv_cq *cq;
+	void *unused;
+
+	CHECK(a.channel = ibv_create_comp_channel(ctx));
+	pair(IBV_QPT_RC);
+	EQUAL(ibv_modify_cq(a.cq, &attr), 0);
+	EQUAL(ibv_req_notify_cq(a.cq, 0), 0);
+	clock_gettime(CLOCK_MONOTONIC, &before);
+	post(&a, request(IBV_WR_RDMA_WRITE, 1));
+	EQUAL(ibv_get_cq_event(a.channel, &cq, &unused), 0);
+	clock_gettime(CLOCK_MONOTONIC, &after);
+	CHECK((after.tv_sec - before.tv_sec) * 1000000 + (after.tv_nsec - before.tv_nsec) / 1000 > MICROSECONDS / 2);
+	EXPECT(&a, IBV_WC_SUCCESS);
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
+		CASE(moderation),
 		CASE(solicited_only), CASE(arm_sequence), CASE(vectors), CASE(resize), CASE(free_running_clock),
 	};
 	return run_case(argc, argv, cases, COUNT(cases));

@@ -215,12 +215,24 @@ static void dmabuf(void)
 	EQUAL(write_through(rkey, start, 1), IBV_WC_REM_ACCESS_ERR);
 }
 
+/* moved writes to a region at the address that it has been moved to, and then at the one that it has left. */
+static void moved(void)
+{
+	unsigned char *fresh = calloc(1, SIZE);
+
+	pair(IBV_QPT_RC);
+	EQUAL(ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, fresh, LENGTH, 0), 0);
+	EQUAL(write_through(b.mr->rkey, (uintptr_t)fresh, LENGTH), IBV_WC_SUCCESS);
+	CHECK(!memcmp(fresh, a.buf, LENGTH));
+	EQUAL(write_through(b.mr->rkey, (uintptr_t)b.buf, 1), IBV_WC_REM_ACCESS_ERR);
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
 		CASE(window_bounds), CASE(window_access), CASE(type1_rebind), CASE(type1_unbind),
 		CASE(type2_bound_twice), CASE(type2_other_qp), CASE(local_invalidate), CASE(send_with_invalidate),
-		CASE(send_with_invalidate_type1), CASE(iova), CASE(large_region), CASE(dmabuf),
+		CASE(send_with_invalidate_type1), CASE(iova), CASE(large_region), CASE(dmabuf), CASE(moved),
 	};
 	return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -3,6 +3,7 @@ package engine
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/sim/connectx/ifc"
 )
@@ -91,6 +92,7 @@ type CQConfig struct {
 	Record        uint64 // the doorbell record's bus address
 	UAR           uint32
 	Vector        uint32 // returned in its completion events
+	Moderation    Moderation
 	IgnoreOverrun bool
 	Kernel        bool // keeps it out of the log
 }
@@ -124,6 +126,9 @@ type cq struct {
 	armed          armState
 	events         uint32
 	overrun        bool
+	// unreported counts the entries past the index at which it was armed.
+	unreported int
+	timer      *time.Timer // runs while an event is held back
 	// held has the completions that are kept back.
 	held []completion
 }
@@ -171,8 +176,11 @@ func (d *Device) ResizeCQ(number uint32, ring CQRing) error {
 func (d *Device) DestroyCQ(number uint32) error {
 	d.lock()
 	defer d.unlock()
-	if c := d.cqs.objects[number]; c != nil && c.users > 0 {
-		return ErrInUse
+	if c := d.cqs.objects[number]; c != nil {
+		if c.users > 0 {
+			return ErrInUse
+		}
+		c.stopTimer()
 	}
 	return d.cqs.remove(number)
 }
@@ -211,8 +219,9 @@ func (c *cq) deliver(e *completion) {
 	if urgent {
 		c.sinceSolicited = 0
 	}
-	if c.armed == armedForAny || c.armed == armedForSolicited && urgent {
-		c.fire()
+	c.unreported++
+	if c.armed == armedForAny || c.armed == armedForSolicited && urgent || c.timer != nil {
+		c.notify()
 	}
 }
 
@@ -240,6 +249,7 @@ func (c *cq) write(e *completion) {
 }
 
 func (c *cq) fire() {
+	c.stopTimer()
 	c.armed = disarmed
 	c.events++
 	c.dev.config.Event(Event{Type: EventCompletion, Object: c.number, Vector: c.Vector})
@@ -276,13 +286,14 @@ func (d *Device) arm(uar uint32, doorbell []byte) {
 		d.faultf("CQ %#x armed with sequence number %d after %d events", c.number, armSequence.Get(doorbell), c.events)
 	default:
 		waiting := (c.producer - consumer) & indexMask
+		c.unreported = int(waiting)
 		if armSolicited.Bool(doorbell) {
 			c.armed = max(c.armed, armedForSolicited)
 		} else {
 			c.armed = armedForAny
 		}
 		if waiting > c.sinceSolicited || waiting > 0 && c.armed == armedForAny {
-			c.fire()
+			c.notify()
 		}
 	}
 }

@@ -168,6 +168,9 @@ func (d *Device) Reset() {
 		q.stopWaiting()
 		q.endStall()
 	}
+	for _, c := range d.cqs.objects {
+		c.stopTimer()
+	}
 	// The ranges start apart so that mistaking one kind of number for another
 	// shows. Keys start above the one that ends a scatter list.
 	d.uars = newTable[uar](d.config.FirstUAR, d.config.UARs)

@@ -83,6 +83,7 @@ func (f *Firmware) generalCapabilities() []byte {
 		{"sctr_data_cqe", 0x215, 1, 1},
 		{"dct", 0x21a, 1, 1},
 		{"cq_resize", 0x221, 1, 1},
+		{"cq_moderation", 0x222, 1, 1},
 		{"pg", 0x227, 1, 1},
 		{"block_lb_mc", 0x228, 1, 1},
 		{"imaicl", 0x231, 1, 1}, // memory windows

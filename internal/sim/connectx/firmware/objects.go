@@ -3,6 +3,7 @@ package firmware
 import (
 	"encoding/binary"
 	"slices"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/sim/connectx/engine"
 	"github.com/goverbs/goverbs/internal/sim/connectx/ifc"
@@ -15,7 +16,7 @@ var (
 	mkeyContext = ifc.Tail(0x80)
 	wqContext   = ifc.Tail(0x280) // inside an RMP's or SQ's context
 
-	cqResizeFields   = ifc.Bits(0x60, 32)
+	cqFields         = ifc.Bits(0x60, 32)
 	srqSetsLimit     = ifc.Bits(0xbf, 1)
 	srqState         = ifc.Bits(0x108, 4)
 	frameQueueIndex  = ifc.Bits(0x128, 24)
@@ -83,6 +84,7 @@ func (f *Firmware) createCQ(r request) error {
 		Record:        ifc.CQRecord.Get(context),
 		UAR:           ifc.CQUAR.Uint32(context),
 		Vector:        ifc.CQEQ.Uint32(context),
+		Moderation:    moderation(context),
 		IgnoreOverrun: ifc.CQIgnoreOverrun.Bool(context),
 	}
 	kernelUAR, err := f.events.uarOf(config.Vector)
@@ -97,14 +99,39 @@ func (f *Firmware) createCQ(r request) error {
 	return r.created(number, err)
 }
 
-// modifyCQ only resizes: the model does not offer moderation.
-func (f *Firmware) modifyCQ(r request) error {
-	const resize = 1
-	if inModifier.Get(r.in) != resize {
+func moderation(context []byte) engine.Moderation {
+	return engine.Moderation{Count: ifc.CQCount.Int(context), Period: time.Duration(ifc.CQPeriod.Get(context)) * time.Microsecond}
+}
+
+func (f *Firmware) moderateCQ(r request) error {
+	const setsPeriod, setsCount = 1 << 0, 1 << 1
+	config, err := f.device.QueryCQ(r.object())
+	if err != nil {
+		return err
+	}
+	context, fields := cqContext.Bytes(r.in), cqFields.Get(r.in)
+	if fields&^(setsPeriod|setsCount) != 0 {
 		return engine.ErrParameter
 	}
+	asked := moderation(context)
+	if fields&setsPeriod != 0 {
+		config.Moderation.Period = asked.Period
+	}
+	if fields&setsCount != 0 {
+		config.Moderation.Count = asked.Count
+	}
+	if !config.Kernel {
+		f.record(r, ifc.CQ, context, objectField("cqn", r.object()), record.Field{Name: "modify_field_select", Value: fields})
+	}
+	return f.device.ModerateCQ(r.object(), config.Moderation)
+}
+
+func (f *Firmware) modifyCQ(r request) error {
+	if resizes := inModifier.Bool(r.in); !resizes {
+		return f.moderateCQ(r)
+	}
 	f.record(r, ifc.CQ, cqContext.Bytes(r.in), objectField("cqn", r.object()),
-		record.Field{Name: "resize_field_select", Value: cqResizeFields.Get(r.in)})
+		record.Field{Name: "resize_field_select", Value: cqFields.Get(r.in)})
 	return f.device.ResizeCQ(r.object(), cqRing(r.in))
 }
 
