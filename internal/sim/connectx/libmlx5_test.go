@@ -22,7 +22,7 @@ func (a adapter) runCase(t *testing.T, program, gid, name string) string {
 func TestLibmlx5(t *testing.T) {
 	a := model(t)
 	gid := a.gid(t)
-	for _, program := range []string{"model_transport", "model_errors", "model_memory", "model_completions", "model_paging", "model_keys"} {
+	for _, program := range []string{"model_transport", "model_errors", "model_memory", "model_completions", "model_paging", "model_keys", "model_frames"} {
 		for _, name := range outside.Cases(t, program) {
 			t.Run(name, func(t *testing.T) {
 				if name == "dmabuf" && !testenv.KernelAtLeast(6, 12) {

@@ -12,13 +12,12 @@ import (
 // suiteGroups matches the groups that are run. The SRQ cases are in
 // parent_domain, and the window cases in mr.
 var suiteGroups = regexp.MustCompile(
-	`^tests\.test_(pd|mr|addr|cq|cq_events|cqex|qp|qpex|atomic|device|parent_domain|relaxed_ordering|odp|mlx5_cq|mlx5_dc|mlx5_mkey|mlx5_timestamp)\.`)
+	`^tests\.test_(pd|mr|addr|cq|cq_events|cqex|qp|qpex|atomic|device|parent_domain|relaxed_ordering|odp|flow|mlx5_cq|mlx5_dc|mlx5_mkey|mlx5_timestamp)\.`)
 
 // exclusions maps patterns of test names to why they are left out. Any other
 // test has to pass, and may not skip itself.
 func (a adapter) exclusions() map[string]string {
 	left := map[string]string{
-		`_raw_`:                    "the model carries no Ethernet frames",
 		`_dm($|_)`:                 "the model has no device memory",
 		`dmabuf`:                   "needs a GPU; model_memory.c uses a udmabuf",
 		`atomic_write`:             "mlx5 has no atomic write",
@@ -32,7 +31,8 @@ func (a adapter) exclusions() map[string]string {
 		left[`real_time`] = "this profile has no real-time clock"
 	}
 	if a.InfiniBand {
-		left[`create_ah_roce`] = "is for RoCE"
+		left[`create_ah_roce|_raw_|test_flow\.`] = "is for Ethernet"
+		left[`test_odp\.|mkey`] = "runs on RoCE, and the link has no bearing on it"
 	}
 	if a.NoDEVX {
 		left[`mkey`] = "this profile has no user contexts"

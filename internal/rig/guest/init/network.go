@@ -38,7 +38,7 @@ func setUpNetwork(adapters []control.Adapter) error {
 			return fmt.Errorf("set up %s: %w", a.Name, err)
 		}
 	}
-	// A modelled adapter carries no Ethernet frames, so nothing answers ARP.
+	// A modelled adapter's Ethernet interface carries no frames, so nothing answers ARP.
 	for i, from := range adapters {
 		for j, to := range adapters {
 			if i == j || from.Link != control.RoCE || to.Link != control.RoCE {

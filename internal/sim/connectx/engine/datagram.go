@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"encoding/binary"
 	"net/netip"
 
 	"github.com/goverbs/goverbs/internal/sim/connectx/ifc"
@@ -167,13 +166,4 @@ func (m *message) networkHeader(h []byte) uint8 {
 	copy(grhSource.Bytes(h), source.Address[:])
 	copy(grhDestination.Bytes(h), path.GID[:])
 	return kind
-}
-
-func internetChecksum(b []byte) uint16 {
-	var sum uint32
-	for ; len(b) > 0; b = b[2:] {
-		sum += uint32(binary.BigEndian.Uint16(b))
-		sum = sum&0xffff + sum>>16
-	}
-	return ^uint16(sum)
 }

@@ -120,6 +120,8 @@ type scratch struct {
 	small         [cqeSize]byte
 	local, remote spans
 	message       message
+	frame         [MaxFrame]byte
+	packet        packet
 	key           MKey
 	waiting       []*qp
 }
@@ -140,6 +142,8 @@ type Device struct {
 	keys     table[MKey]
 	domains  table[domain]
 	faults   table[qp] // the requesters that wait for this device's pages
+	flows    table[flowTable]
+	root     uint32 // the first flow table
 	mischief Mischief
 	traffic  Traffic
 	// holds counts the reasons to keep completions back.
@@ -179,6 +183,7 @@ func (d *Device) Reset() {
 	d.srqs = newTable[srq](0x800, 1<<LogMaxObjects)
 	d.domains = newTable[domain](0xc00, 1<<LogMaxObjects)
 	d.faults = newTable[qp](1, indexMask)
+	d.flows, d.root = newTable[flowTable](1, indexMask), 0
 	d.keys = newTable[MKey](0x1000, 1<<LogMaxKeys)
 	d.mischief = Mischief{}
 	d.fabric.changed = true

@@ -216,3 +216,38 @@ func TestRecordHidesWhatVaries(t *testing.T) {
 		t.Errorf("got  %x\nwant %x", got, want)
 	}
 }
+
+func TestOtherTransportsAllocateNothing(t *testing.T) {
+	frames, receiver, _, root := ethernet(t)
+	frames.number(0, frames.SetRule(root, 0, receiver.everything()))
+	r := newRig(t)
+	xrcd := r.number(r.AllocXRCD())
+	extended, _ := xrcPair(r, xrcd)
+	inbox, srq := r.newSRQ(xrcd)
+	dynamic, target := r.newInitiator(), r.newTarget(allRights)
+	for from, build := range map[*end]func() []byte{
+		extended: func() []byte { return extended.build(opWrite, xrcSegment(srq), inbox.remote(), extended.data(8)) },
+		dynamic:  func() []byte { return dynamic.build(opWrite, target.address(), target.remote(), dynamic.data(8)) },
+		frames: func() []byte {
+			receiver.receive(receiver.data(100))
+			return frames.build(opSend, []byte{4: 0xc0, 15: 0}, frames.data(uint32(len(testFrame))))
+		},
+	} {
+		// The first doorbell warms up, and the second is counted.
+		var doorbells [][]byte
+		for range 2 {
+			doorbells = append(doorbells, from.queue(build())[:8])
+		}
+		allocations := testing.AllocsPerRun(1, func() {
+			w := doorbells[0]
+			doorbells = doorbells[1:]
+			be.PutUint32(from.memory[from.record+4:], uint32(be.Uint16(w[1:]))+uint32(w[7]+3)/4)
+			from.WriteUAR(from.uar, 0x800, w)
+		})
+		from.expect(0)
+		from.expect(0)
+		if allocations != 0 {
+			t.Errorf("transport %#x: %v allocations", from.config.Transport, allocations)
+		}
+	}
+}

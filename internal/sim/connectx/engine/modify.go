@@ -97,7 +97,7 @@ func (d *Device) ModifyQP(number uint32, t Transition, optional Optional, attr Q
 	if err != nil {
 		return err
 	}
-	if q.Transport == DCT {
+	if q.Transport == DCT || q.Transport == Frames {
 		return ErrState
 	}
 	q.touch()
@@ -106,10 +106,7 @@ func (d *Device) ModifyQP(number uint32, t Transition, optional Optional, attr Q
 		q.fail()
 		return nil
 	case ToReset:
-		q.stopWaiting()
-		q.endStall()
-		q.releaseCompletions()
-		q.progress = progress{}
+		q.reset()
 		return nil
 	}
 
@@ -131,6 +128,13 @@ func (d *Device) ModifyQP(number uint32, t Transition, optional Optional, attr Q
 		q.port().gsi = q
 	}
 	return nil
+}
+
+func (q *qp) reset() {
+	q.stopWaiting()
+	q.endStall()
+	q.releaseCompletions()
+	q.progress = progress{}
 }
 
 func (a *QPAttr) takeRequired(t Transition, transport Transport, from QPAttr) {

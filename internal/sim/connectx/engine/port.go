@@ -16,12 +16,13 @@ const (
 
 // Port describes a port as it is after a reset.
 type Port struct {
-	Ethernet bool
-	MTU      int // the largest payload of a packet
-	GIDs     []GID
-	PKeys    []uint16
-	LID      uint16 // InfiniBand
-	NeedsGRH bool   // InfiniBand
+	Ethernet  bool
+	MTU       int // the largest payload of a packet
+	FrameSize int // Ethernet: see [Device.SetFrameSize]
+	GIDs      []GID
+	PKeys     []uint16
+	LID       uint16 // InfiniBand
+	NeedsGRH  bool   // InfiniBand
 	// ManagerLID is where the subnet administrator answers, or zero for nowhere. The
 	// ports of a fabric agree on it.
 	ManagerLID uint16

@@ -19,8 +19,7 @@ const (
 	SMI        Transport = 0x7 // QP 0
 	GSI        Transport = 0x8 // QP 1
 	KeyUpdates Transport = 0xc // the kernel's QP for registering memory
-	// Frames is an Ethernet send queue. It is born ready, and completes its
-	// work without sending anything.
+	// Frames is an Ethernet queue, which [Device.CreateFrameQueue] makes.
 	Frames Transport = 0xff
 )
 
@@ -82,6 +81,8 @@ type qp struct {
 	srq               *srq
 	domain            *domain
 	accessKey         uint64 // a DC target's
+	transportDomain   uint32 // an Ethernet send queue's
+	stripsVLAN        bool
 	timer             *time.Timer
 	bus               meter
 	// awaited is where the fabric lists q while it waits without a limit.
@@ -116,9 +117,6 @@ func (d *Device) CreateQP(config QPConfig) (uint32, error) {
 	if err := q.check(); err != nil {
 		return 0, err
 	}
-	if q.Transport == Frames {
-		q.state = StateRTS
-	}
 	return q.register()
 }
 
@@ -140,7 +138,7 @@ func (q *qp) register() (_ uint32, err error) {
 
 func (q *qp) check() error {
 	switch q.Transport {
-	case RC, UC, UD, SMI, GSI, KeyUpdates, Frames:
+	case RC, UC, UD, SMI, GSI, KeyUpdates:
 	case XRC, DCI:
 		if q.SRQ != 0 || q.RQ.Stride != 0 {
 			return fmt.Errorf("%w: transport %#x has no receive queue", ErrParameter, q.Transport)
@@ -148,6 +146,10 @@ func (q *qp) check() error {
 	default:
 		return fmt.Errorf("%w: transport %#x", ErrParameter, q.Transport)
 	}
+	return q.checkRings()
+}
+
+func (q *qp) checkRings() error {
 	if q.SendBlocks&(q.SendBlocks-1) != 0 || q.SendBlocks > 1<<LogMaxQueueSize {
 		return fmt.Errorf("%w: send ring of %d blocks", ErrParameter, q.SendBlocks)
 	}

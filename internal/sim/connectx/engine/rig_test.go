@@ -106,7 +106,11 @@ func (r *rig) newEndWith(adjust func(*QPConfig)) *end {
 		SendBlocks: ringBlocks, RQ: ReceiveRing{LogSize: 2, Stride: 32}, SendCQ: e.cqn, ReceiveCQ: e.cqn,
 	}
 	adjust(&e.config)
-	e.qpn = r.number(r.CreateQP(e.config))
+	if e.config.Transport == Frames {
+		e.qpn = r.number(r.CreateFrameQueue(FrameQueueConfig{QPConfig: e.config, PD: testPD, TransportDomain: 1, StripVLAN: true}))
+	} else {
+		e.qpn = r.number(r.CreateQP(e.config))
+	}
 	return e
 }
 

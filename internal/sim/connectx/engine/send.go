@@ -119,7 +119,7 @@ func (q *qp) attempt(w wqe, e *completion) syndrome {
 }
 
 func (q *qp) execute(w wqe, e *completion) syndrome {
-	if q.Transport == Frames {
+	if q.Transport == Frames && q.Kernel {
 		return success
 	}
 	if q.timeouts > q.attr.Retries {
@@ -150,6 +150,9 @@ func (q *qp) execute(w wqe, e *completion) syndrome {
 		return s
 	}
 	cqeByteCount.Set(e.entry[:], m.length)
+	if q.Transport == Frames {
+		return q.sendFrame(m, p.eth)
+	}
 	if q.Transport.datagram() {
 		q.sendDatagram(m, p.av)
 		return success

@@ -141,7 +141,7 @@ func (d *Device) writeWord(number uint32, u *uar, offset int, word []byte) {
 // the UAR mappings last (uverbs_destroy_ufile_hw).
 func (d *Device) tornDown(number uint32) bool {
 	if q := d.qps.objects[number]; q != nil {
-		return q.state == StateReset && q.Transport != Frames
+		return q.state == StateReset
 	}
 	return d.qps.destroyed(number)
 }
@@ -173,7 +173,7 @@ func (d *Device) checkDoorbell(r *register, uar uint32, word []byte) *qp {
 	w := q.fetch(index)
 	r.size = len(w)
 	copy(r.ring[:], w)
-	if q.Transport == Frames {
+	if q.Transport == Frames && q.Kernel {
 		return q
 	}
 	if !bytes.HasPrefix(w, word) {

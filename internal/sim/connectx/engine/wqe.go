@@ -128,9 +128,9 @@ var (
 	messaging = []Transport{RC, UC, XRC, DCI, UD, SMI, GSI}
 
 	operations = map[opcode]operation{
-		opNop:            {name: "NOP", transports: append([]Transport{KeyUpdates}, messaging...)},
+		opNop:            {name: "NOP", transports: append([]Transport{KeyUpdates, Frames}, messaging...)},
 		opUMR:            {name: "UMR", transports: append([]Transport{KeyUpdates}, writing...)},
-		opSend:           {name: "SEND", transports: messaging, received: cqeSend},
+		opSend:           {name: "SEND", transports: append([]Transport{Frames}, messaging...), received: cqeSend},
 		opSendImmediate:  {name: "SEND_IMM", transports: messaging, received: cqeSendImmediate},
 		opSendInvalidate: {name: "SEND_INVAL", transports: writing, received: cqeSendInvalidate},
 		opWrite:          {name: "RDMA_WRITE", transports: writing, right: RemoteWrite},
@@ -158,17 +158,19 @@ func (w wqe) opcode() opcode { return opcode(ctrlOpcode.Get(w)) }
 
 // parts is a WQE cut into its segments. Those that it does not have are empty.
 type parts struct {
-	av, xrc, remote, atomic, data []byte
+	av, xrc, eth, remote, atomic, data []byte
 }
 
 // split reports false if w is too short for its operation.
 func (w wqe) split(t Transport, o operation) (p parts, ok bool) {
-	var av, xrc, remote, atomic int
-	if t.addressed() {
+	var av, xrc, eth, remote, atomic int
+	switch {
+	case t.addressed():
 		av = avSize
-	}
-	if t == XRC {
+	case t == XRC:
 		xrc = segmentSize
+	case t == Frames:
+		eth = ethSize(w[segmentSize:])
 	}
 	if o.right != 0 {
 		remote = segmentSize
@@ -177,11 +179,12 @@ func (w wqe) split(t Transport, o operation) (p parts, ok bool) {
 		atomic = segmentSize
 	}
 	rest := w[segmentSize:]
-	if len(rest) < av+xrc+remote+atomic {
+	if len(rest) < av+xrc+eth+remote+atomic {
 		return parts{}, false
 	}
 	p.av, rest = rest[:av], rest[av:]
 	p.xrc, rest = rest[:xrc], rest[xrc:]
+	p.eth, rest = rest[:eth], rest[eth:]
 	p.remote, rest = rest[:remote], rest[remote:]
 	p.atomic, p.data = rest[:atomic], rest[atomic:]
 	return p, true

@@ -13,6 +13,8 @@ var inUser = ifc.Bits(0x10, 16)
 // domain is a protection domain.
 type domain struct {
 	user uint32
+	// kernel is whether it has had a key for bus addresses, which no program gets.
+	kernel bool
 }
 
 func (f *Firmware) allocPD(r request) error {

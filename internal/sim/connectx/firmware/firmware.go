@@ -61,6 +61,9 @@ type session struct {
 	description      [64]byte
 	lastID, lastUser uint32
 	domains          map[uint32]*domain
+	senders          map[uint32]uint32 // the transport domain of each TIS
+	receivers        map[uint32]engine.Receiver
+	flowGroups       map[uint32]flowGroup
 	// The contexts that objects were created with, for queries.
 	qpContexts, srqContexts, dctContexts map[uint32][]byte
 	tests                                remote.Server
@@ -101,6 +104,9 @@ func (f *Firmware) Reset() {
 		srqContexts: make(map[uint32][]byte),
 		dctContexts: make(map[uint32][]byte),
 		domains:     make(map[uint32]*domain),
+		senders:     make(map[uint32]uint32),
+		receivers:   make(map[uint32]engine.Receiver),
+		flowGroups:  make(map[uint32]flowGroup),
 		ece:         make(map[uint32]uint32),
 	}
 	copy(f.description[:], "ConnectX model")

@@ -91,3 +91,24 @@ func TestKeysOfAUserContext(t *testing.T) {
 		}
 	}
 }
+
+func TestFlowCommands(t *testing.T) {
+	f, _, _ := newFirmware(t, Profile{})
+	run := func(what string, want byte, in []byte) (number byte) {
+		out := make([]byte, 16)
+		f.execute(append(in, make([]byte, 0x400-len(in))...), out)
+		if out[0] != want {
+			t.Errorf("%s: status %#x, want %#x", what, out[0], want)
+		}
+		return out[11]
+	}
+	run("a table for sent frames", 0x03, []byte{0x09, 0x30, 16: 1})
+	table := run("a table", 0, []byte{0x09, 0x30})
+	run("a group on a flow label", 0x03, []byte{0x09, 0x33, 23: table, 63: 2})
+	group := run("a group of four", 0, []byte{0x09, 0x33, 23: table, 39: 3, 63: 1})
+	run("a drop", 0, []byte{0x09, 0x36, 23: table, 35: 3, 71: group, 79: 2})
+	run("a drop past the group", 0x03, []byte{0x09, 0x36, 23: table, 35: 4, 71: group, 79: 2})
+	run("a rewrite", 0x03, []byte{0x09, 0x36, 23: table, 71: group, 79: 0x44})
+	run("a forward to no TIR", 0x05, []byte{0x09, 0x36, 23: table, 71: group, 79: 4, 83: 1, 0x340: 2, 0x343: 99})
+	run("deleting no entry", 0x05, []byte{0x09, 0x38, 23: table, 35: 2})
+}

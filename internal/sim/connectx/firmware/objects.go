@@ -14,13 +14,11 @@ import (
 var (
 	cqContext   = ifc.Tail(0x80)
 	mkeyContext = ifc.Tail(0x80)
-	wqContext   = ifc.Tail(0x280) // inside an RMP's or SQ's context
+	wqContext   = ifc.Tail(0x280) // inside an RMP's, SQ's or RQ's context
 
 	cqFields         = ifc.Bits(0x60, 32)
 	srqSetsLimit     = ifc.Bits(0xbf, 1)
 	srqState         = ifc.Bits(0x108, 4)
-	frameQueueIndex  = ifc.Bits(0x128, 24)
-	frameQueueCQ     = ifc.Bits(0x148, 24)
 	mkeyPagePresence = ifc.Bits(0x60, 1)
 )
 
@@ -52,6 +50,9 @@ func (f *Firmware) createMKey(r request) error {
 	m.Translation = inPages.Bytes(r.in)
 	if m.Mode == engine.Paged && !mkeyPagePresence.Bool(r.in) {
 		m.Translation = engine.PageList(pages(r.in, 0, 0).Pages...)
+	}
+	if pd := f.domains[m.PD]; pd != nil && m.Mode == engine.Physical {
+		pd.kernel = true
 	}
 	key, err := f.device.CreateMKey(m)
 	// The kernel stocks up on blank keys when it sees fit. The UMR that puts
@@ -188,20 +189,4 @@ func (f *Firmware) destroySRQ(r request) error {
 		delete(f.srqContexts, r.object())
 	}
 	return err
-}
-
-// createFrameQueue creates an Ethernet send queue. Linux 6.12 also probes for
-// write combining on one.
-func (f *Firmware) createFrameQueue(r request) error {
-	context := wqContext.Bytes(r.in)
-	return r.created(f.device.CreateQP(engine.QPConfig{
-		Transport:  engine.Frames,
-		Buffer:     wqPages(r.in),
-		Record:     ifc.WQRecord.Get(context),
-		UAR:        ifc.WQUAR.Uint32(context),
-		UserIndex:  frameQueueIndex.Uint32(r.in),
-		SendBlocks: 1 << ifc.WQLogSize.Get(context),
-		SendCQ:     frameQueueCQ.Uint32(r.in),
-		Kernel:     true,
-	}))
 }

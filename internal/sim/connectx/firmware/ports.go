@@ -13,7 +13,6 @@ const (
 	maxMTU = 4096
 
 	defaultFrameSize = 1522
-	maxFrameSize     = 10000
 	// frameOverhead is what a frame holds besides an RDMA payload: Ethernet's
 	// 22 bytes, and the 96 that iboe_get_mtu allows for.
 	frameOverhead = 22 + 96
@@ -53,7 +52,7 @@ func payloadOf(frameSize uint64) int {
 
 func (f *Firmware) ports() []engine.Port {
 	if !f.config.InfiniBand {
-		return []engine.Port{{Ethernet: true, MTU: payloadOf(defaultFrameSize), PKeys: infiniBandPKeys[:1]}}
+		return []engine.Port{{Ethernet: true, MTU: payloadOf(defaultFrameSize), FrameSize: defaultFrameSize, PKeys: infiniBandPKeys[:1]}}
 	}
 	var ports []engine.Port
 	for port := 1; port <= f.portCount(); port++ {

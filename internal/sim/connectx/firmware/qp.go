@@ -47,7 +47,7 @@ func (f *Firmware) createQP(r request) error {
 		BlockLoopback:  ifc.QPBlockLoopback.Bool(context),
 		Kernel:         kernelQP(context),
 	}
-	if ifc.QPSignature.Bool(context) || config.Transport == engine.Frames {
+	if ifc.QPSignature.Bool(context) {
 		return engine.ErrParameter
 	}
 	if !ifc.QPNoSQ.Bool(context) {

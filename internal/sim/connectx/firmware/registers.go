@@ -1,6 +1,8 @@
 package firmware
 
 import (
+	"errors"
+
 	"github.com/goverbs/goverbs/internal/sim/connectx/engine"
 	"github.com/goverbs/goverbs/internal/sim/connectx/ifc"
 )
@@ -89,10 +91,10 @@ func (f *Firmware) accessMTU(data []byte, write bool) error {
 	limit, current := uint64(maxMTU), uint64(maxMTU)
 	if !f.config.InfiniBand {
 		if write {
-			f.frameSize = min(mtuAdmin.Get(data), maxFrameSize)
+			f.frameSize = min(mtuAdmin.Get(data), engine.MaxFrame)
 		}
-		limit, current = maxFrameSize, f.frameSize
-		if err := f.device.SetMTU(1, payloadOf(current)); err != nil {
+		limit, current = engine.MaxFrame, f.frameSize
+		if err := errors.Join(f.device.SetMTU(1, payloadOf(current)), f.device.SetFrameSize(1, int(current))); err != nil {
 			return err
 		}
 	}

@@ -127,9 +127,9 @@ var (
 	MKeyLogPageSize      = MKey.address("log_page_size", 0x1da, 6)
 )
 
-// Fields of the work queue inside an SRQ (an RMP) or an Ethernet send queue.
+// Fields of the work queue inside an SRQ (an RMP) or an Ethernet queue.
 var (
-	_             = WQ.plain("wq_type", 0x0, 4)
+	WQType        = WQ.plain("wq_type", 0x0, 4)
 	WQSignature   = WQ.plain("wq_signature", 0x4, 1)
 	WQPageOffset  = WQ.address("page_offset", 0x2b, 5)
 	WQLimit       = WQ.plain("lwm", 0x30, 16)
