@@ -32,6 +32,7 @@ func (a adapter) exclusions() map[string]string {
 	}
 	if a.InfiniBand {
 		left[`create_ah_roce|_raw_|test_flow\.`] = "is for Ethernet"
+		left[`query_gid_ex_bad_flow`] = "needs an empty GID entry, and unused ones hold the subnet prefix"
 		left[`test_odp\.|mkey`] = "runs on RoCE, and the link has no bearing on it"
 	}
 	if a.NoDEVX {
