@@ -28,13 +28,16 @@ const (
 	// the bus, which is faster on some machines. Completions still follow their
 	// data. Devices that cannot do so ignore it.
 	RelaxedOrdering Access = abi.IB_UVERBS_ACCESS_RELAXED_ORDERING
+	// OnDemand pins nothing: the device asks the kernel for each page as it needs it, which
+	// delays that request. Not every queue can wait so; one that cannot refuses such a region.
+	OnDemand Access = abi.IB_UVERBS_ACCESS_ON_DEMAND
 	// NoAccess grants a peer nothing, where zero would mean unknown or a default.
 	NoAccess Access = 1 << 31
 )
 
 const (
 	remoteAccess = RemoteWrite | RemoteRead | RemoteAtomic | RemoteFlush | RemoteFlushPersistent
-	regionAccess = remoteAccess | LocalWrite | WindowBind | RelaxedOrdering
+	regionAccess = remoteAccess | LocalWrite | WindowBind | RelaxedOrdering | OnDemand
 	windowAccess = RemoteWrite | RemoteRead | RemoteAtomic
 	// modifying needs memory that can be written.
 	modifying = RemoteWrite | RemoteAtomic
@@ -43,7 +46,7 @@ const (
 var accessNames = []flagName[Access]{
 	{LocalWrite, "LocalWrite"}, {RemoteWrite, "RemoteWrite"}, {RemoteRead, "RemoteRead"}, {RemoteAtomic, "RemoteAtomic"},
 	{WindowBind, "WindowBind"}, {RemoteFlush, "RemoteFlush"}, {RemoteFlushPersistent, "RemoteFlushPersistent"},
-	{RelaxedOrdering, "RelaxedOrdering"}, {NoAccess, "NoAccess"},
+	{RelaxedOrdering, "RelaxedOrdering"}, {OnDemand, "OnDemand"}, {NoAccess, "NoAccess"},
 }
 
 func (a Access) String() string { return flagNames(accessNames, a) }
@@ -73,9 +76,9 @@ func (d *Device) checkAccess(a, allowed Access) error {
 	return d.require(needs)
 }
 
-// optionalAccess has the rights that only a device with some feature can grant.
+// optionalAccess has the flags that need a feature.
 var optionalAccess = map[Access]Features{
-	RemoteAtomic: FeatureAtomics, RemoteFlush: FeatureFlush, RemoteFlushPersistent: FeatureFlushPersistent,
+	RemoteAtomic: FeatureAtomics, RemoteFlush: FeatureFlush, RemoteFlushPersistent: FeatureFlushPersistent, OnDemand: FeatureOnDemand,
 }
 
 // remoteAccess is all that the device can let a peer do.
@@ -83,7 +86,7 @@ func (d *Device) remoteAccess() Access {
 	a := RemoteWrite | RemoteRead
 	for access, feature := range optionalAccess {
 		if d.Supports(feature) {
-			a |= access
+			a |= access & remoteAccess
 		}
 	}
 	return a

@@ -67,7 +67,7 @@ func (qp *QP) allowOperations(readDepth int) {
 			why = refusedNoReads
 		}
 		s.refused[op], s.fastRules[op] = why, fastRule{}
-		if why == accepted && rule.fast && s.providerFast.Has(op) && s.ordered {
+		if why == accepted && rule.fast && s.providerFast.Has(op) && s.ordered && s.addressing != driver.Frame {
 			s.fastRules[op] = s.newFastRule(rule)
 		}
 	}
@@ -129,8 +129,19 @@ func (s *sendQueue) admitOperands(slot uint32, wr *SendWR) reason {
 		}
 	}
 	s.receipts[slot].length = uint32(length)
-	if s.datagram {
+	return s.admitAddress(slot, wr, length)
+}
+
+func (s *sendQueue) admitAddress(slot uint32, wr *SendWR, length uint64) reason {
+	switch {
+	case s.addressing == driver.Datagram:
 		return s.admitDestination(slot, &wr.To)
+	case s.addressing == driver.ConnectedToSRQ && !wr.SRQ.valid():
+		return refusedNoSRQ
+	case s.addressing == driver.Frame && length < driver.FrameHeader:
+		return refusedShortFrame
+	case s.addressing == driver.Frame && wr.Flags&Checksum != 0 && !s.owner.dev.Supports(FeatureChecksum):
+		return refusedNoChecksum
 	}
 	return accepted
 }
@@ -138,7 +149,7 @@ func (s *sendQueue) admitOperands(slot uint32, wr *SendWR) reason {
 func (s *sendQueue) admitLocal(slot uint32, wr *SendWR, shape shape) (uint64, reason) {
 	need := permitRights &^ s.sinkExcused
 	if shape == shapeSource || shape == shapeBare {
-		need = 0
+		need = permitRights &^ s.sourceExcused
 	}
 	length, entries, why := s.gather(slot, &wr.Local, wr.SGL, need)
 	inline := uint64(len(wr.Inline))

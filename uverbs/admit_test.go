@@ -21,12 +21,12 @@ func bareQP(transport QPType, readDepth int) (*QP, []*MR) {
 	qp.res.init(d, qp, "QP")
 	qp.send.init("send", &qp.res, pd, 4, 2, nil, new(progress))
 	qp.recv.init("receive", &qp.res, pd, 4, 2, nil, new(progress))
-	qp.send.maxInline, qp.send.maxReadSGEs, qp.send.datagram = 8, 2, transport == UD
+	qp.send.maxInline, qp.send.maxReadSGEs, qp.send.addressing = 8, 2, qp.transport.Addressing
 	qp.send.providerFast = math.MaxUint32
 	qp.send.maxLength.Store(64)
 	qp.allowOperations(readDepth)
 	var regions []*MR
-	for i, allowed := range []permit{pd.permit() | permitRights, pd.permit() | permitWrite, pd.permit(), 0, other.permit() | permitRights} {
+	for i, allowed := range []permit{pd.permit() | permitRights, pd.permit() | permitWrite | permitPinned, pd.permit() | permitPinned, pd.permit() | permitWrite, 0, other.permit() | permitRights} {
 		mr := &MR{tag: tag(i + 1)}
 		mr.permit.Store(uint64(allowed))
 		regions = append(regions, mr)
@@ -39,10 +39,12 @@ func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN
 func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	sends, receives, kinds := 0, 0, map[Opcode]bool{}
-	for range 400 {
-		qp, regions := bareQP(pick(random, RC, RC, UC, UD), 0)
+	for range 700 {
+		qp, regions := bareQP(pick(random, RC, RC, UC, UD, XRCSend, DCInitiator, RawPacket), 0)
 		s, r := &qp.send, &qp.recv
 		s.sinkExcused, r.sinkExcused = pick(random, 0, permitCPU), pick(random, 0, permitCPU)
+		s.allowPaging(random.IntN(2) == 0)
+		r.allowPaging(random.IntN(2) == 0)
 		qp.allowOperations(random.IntN(2))
 		addresses := []*AH{nil}
 		for _, mr := range regions {
@@ -60,7 +62,7 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 			wr := SendWR{
 				ID: random.Uint64(), Op: pick(random, Opcode(random.IntN(9)), Opcode(random.IntN(2*int(driver.Opcodes)))), Flags: SendFlags(random.IntN(8)),
 				Local: slice(), SGL: pick(random, nil, nil, []Slice{slice()}), Inline: make([]byte, pick(random, 0, 0, 1, 8, 9)),
-				To:     Destination{AH: pick(random, addresses...), QP: pick[QPN](random, 1, 1, 1<<24)},
+				To: Destination{AH: pick(random, addresses...), QP: pick[QPN](random, 1, 1, 1<<24)}, SRQ: pick[SRQN](random, 0, 1, 1, 1<<24),
 				Remote: Remote{Addr: pick[uint64](random, 0, 0, 4), Len: pick[uint64](random, 0, 7, 8, 64), Key: pick[RKey](random, 0, 1, 1), Access: pick(random, 0, NoAccess, RemoteRead, RemoteWrite, RemoteAtomic)},
 			}
 			if s.admitFast([]SendWR{wr}) {

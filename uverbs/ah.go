@@ -7,7 +7,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel"
 )
 
-// AH is an address handle: a resolved [Path] for datagrams. It is safe for
+// AH is an address handle: a resolved [Path] for datagrams and DC. It is safe for
 // concurrent use.
 type AH struct {
 	// address comes first: providers see a *AH as a *driver.Address.
@@ -68,10 +68,12 @@ func (ah *AH) destroy() error { return ah.res.dev.kernel.DestroyAH(ah.res.handle
 
 func (ah *AH) free() { ah.pd.uses.freeTag(ah.tag) }
 
-// Destination is where a datagram goes. Whoever made the AH closes it.
+// Destination is where a datagram or a DC request goes. Whoever made the AH closes it.
 type Destination struct {
-	_    struct{}
-	AH   *AH
-	QP   QPN
-	QKey QKey
+	_  struct{}
+	AH *AH
+	QP QPN
+	// QKey is for a UD QP, and DCKey for a DC target.
+	QKey  QKey
+	DCKey DCKey
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
@@ -45,6 +46,24 @@ const (
 	FeatureRealTimeClock Features = Features(driver.FeatureRealTimeClock)
 	// FeatureStateSQD is the move to [StateSQD].
 	FeatureStateSQD Features = Features(driver.FeatureStateSQD)
+	// FeatureXRC is [Device.NewXRCDomain], [XRCSend] and [XRCRecv].
+	FeatureXRC Features = Features(driver.FeatureXRC)
+	// FeatureDC is [DCInitiator] and [DCTarget].
+	FeatureDC Features = Features(driver.FeatureDC)
+	// FeatureRawPacket is [RawPacket] and [QP.NewFlow].
+	FeatureRawPacket Features = Features(driver.FeatureRawPacket)
+	// FeatureChecksum is [Checksum] and [ChecksumOK].
+	FeatureChecksum Features = Features(driver.FeatureChecksum)
+	// FeatureOnDemand is regions with [OnDemand].
+	FeatureOnDemand Features = Features(driver.FeatureOnDemand)
+	// FeatureImplicit is [PD.RegisterImplicit].
+	FeatureImplicit Features = Features(driver.FeatureImplicit)
+	// FeatureWindowList is [PD.NewMW] with [WindowList].
+	FeatureWindowList Features = Features(driver.FeatureWindowList)
+	// FeatureReregister is [MR.Reregister].
+	FeatureReregister Features = Features(driver.FeatureReregister)
+	// FeatureModeration is [CQ.Moderate].
+	FeatureModeration Features = Features(driver.FeatureModeration)
 )
 
 var featureNames = []flagName[Features]{
@@ -52,7 +71,9 @@ var featureNames = []flagName[Features]{
 	{FeatureFlush, "flush"}, {FeatureFlushPersistent, "flush-persistent"}, {FeatureSRQ, "srq"},
 	{FeatureWindowType1, "window-type-1"}, {FeatureWindowType2, "window-type-2"}, {FeatureMulticast, "multicast"},
 	{FeatureDMABuf, "dma-buf"}, {FeatureWideEntries, "wide-entries"}, {FeatureFreeRunningClock, "free-running-clock"},
-	{FeatureRealTimeClock, "real-time-clock"}, {FeatureStateSQD, "state-sqd"},
+	{FeatureRealTimeClock, "real-time-clock"}, {FeatureStateSQD, "state-sqd"}, {FeatureXRC, "xrc"}, {FeatureDC, "dc"},
+	{FeatureRawPacket, "raw-packet"}, {FeatureChecksum, "checksum"}, {FeatureOnDemand, "on-demand"}, {FeatureImplicit, "implicit-region"},
+	{FeatureWindowList, "window-list"}, {FeatureReregister, "reregister"}, {FeatureModeration, "moderation"},
 }
 
 func (f Features) String() string { return flagNames(featureNames, f) }
@@ -76,7 +97,7 @@ type DeviceAttr struct {
 	// of them at once may be refused, with the limit that applies.
 	MaxCQDepth, MaxQPDepth, MaxSRQDepth int
 	MaxSGEs, MaxReadSGEs, MaxSRQSGEs    int
-	MaxInline                           int
+	MaxInline, MaxBindSGEs              int
 
 	// MaxReadDepth is how many reads and atomics one QP can have in flight, and
 	// MaxResponderDepth how many it can serve.
@@ -87,6 +108,9 @@ type DeviceAttr struct {
 	Vectors int
 	// ClockKHz is the rate of the free-running clock, or zero.
 	ClockKHz uint64
+	// MaxModerationCount and MaxModerationPeriod are the limits of [CQ.Moderate].
+	MaxModerationCount  int
+	MaxModerationPeriod time.Duration
 }
 
 // Attr returns the device's identity and limits.
@@ -123,11 +147,13 @@ func newDeviceAttr(reported *abi.ExQueryDeviceResp, caps driver.Capabilities, ve
 		MaxCQs: count(base.MaxCQ), MaxQPs: count(base.MaxQP), MaxSRQs: count(base.MaxSRQ),
 		MaxCQDepth: count(base.MaxCQE), MaxQPDepth: count(base.MaxQPWR), MaxSRQDepth: count(base.MaxSRQWR),
 		MaxSGEs: min(count(base.MaxSGE), maxReceiptSGEs), MaxReadSGEs: count(base.MaxSGERd), MaxSRQSGEs: min(count(base.MaxSRQSGE), maxReceiptSGEs),
-		MaxInline:    caps.MaxInline,
+		MaxInline: caps.MaxInline, MaxBindSGEs: caps.MaxBindSGEs,
 		MaxReadDepth: count(base.MaxQPInitRdAtom), MaxResponderDepth: count(base.MaxQPRdAtom),
 		MaxMulticastGroups: count(base.MaxMcastGrp), MaxQPsPerGroup: count(base.MaxMcastQPAttach),
-		Vectors:  count(vectors),
-		ClockKHz: reported.HCACoreClock,
+		Vectors:             count(vectors),
+		ClockKHz:            reported.HCACoreClock,
+		MaxModerationCount:  int(reported.CQModerationCaps.MaxCQModerationCount),
+		MaxModerationPeriod: time.Duration(reported.CQModerationCaps.MaxCQModerationPeriod) * time.Microsecond,
 	}
 }
 
@@ -150,6 +176,11 @@ func features(reported *abi.ExQueryDeviceResp) Features {
 		// The kernel maps dma-bufs with the machinery of on-demand paging.
 		FeatureDMABuf:           reported.ODPCaps.GeneralCaps != 0,
 		FeatureFreeRunningClock: reported.TimestampMask != 0,
+		FeatureXRC:              has(abi.IB_UVERBS_DEVICE_XRC),
+		FeatureChecksum:         has(abi.IB_UVERBS_DEVICE_RAW_IP_CSUM),
+		FeatureOnDemand:         reported.ODPCaps.GeneralCaps&pagesExplicitly != 0,
+		FeatureImplicit:         reported.ODPCaps.GeneralCaps&pagesImplicitly != 0,
+		FeatureModeration:       reported.CQModerationCaps.MaxCQModerationCount != 0,
 	} {
 		if present {
 			set |= feature

@@ -75,9 +75,13 @@ const (
 	HasInvalidated CompletionFlags = CompletionFlags(driver.HasInvalidated)
 	// HasGRH says that a datagram's buffer starts with a header for [ParseGRH].
 	HasGRH CompletionFlags = CompletionFlags(driver.HasGRH)
+	// ChecksumOK says that a raw frame has TCP or UDP over IP, whose checksums the adapter found right.
+	ChecksumOK CompletionFlags = CompletionFlags(driver.ChecksumOK)
 )
 
-var completionFlagNames = []flagName[CompletionFlags]{{HasImm, "HasImm"}, {HasInvalidated, "HasInvalidated"}, {HasGRH, "HasGRH"}}
+var completionFlagNames = []flagName[CompletionFlags]{
+	{HasImm, "HasImm"}, {HasInvalidated, "HasInvalidated"}, {HasGRH, "HasGRH"}, {ChecksumOK, "ChecksumOK"},
+}
 
 func (f CompletionFlags) String() string { return flagNames(completionFlagNames, f) }
 

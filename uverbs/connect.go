@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 )
@@ -32,7 +31,7 @@ type ConnectOptions struct {
 	// region; [NoAccess] allows only sends.
 	Access Access
 
-	// The rest is for RC only.
+	// The rest is for the reliable transports.
 
 	// ReadDepth is by default what the peer serves, 16 for this package, if the
 	// device can do that. More is refused.
@@ -60,30 +59,37 @@ func (d *Device) responderDepth() int { return min(d.attr.MaxResponderDepth, def
 // Endpoint returns what the peer needs to reach this QP.
 func (qp *QP) Endpoint() (endpoint Endpoint, err error) {
 	err = qp.control("describe "+qp.res.name, func() error {
-		d, c := qp.res.dev, &qp.config
-		port, err := d.queryPort(int(qp.port.Load()))
-		if err != nil {
-			return err
+		if qp.transport.Unstoppable && qp.state < StateRTR {
+			return fmt.Errorf("%w: a %v has no number yet; call Activate", ErrState, qp.config.Type)
 		}
-		if qp.presented, err = d.findGID(port.Number, qp.source(), GID{}); err != nil {
-			return err
-		}
-		endpoint = Endpoint{
-			QP: qp.number, PSN: qp.psn, Type: c.Type, MTU: d.mtuFrom(port, qp.presented), LID: port.LID,
-			GID: qp.presented.GID, GIDType: qp.presented.Type, GRHRequired: port.GRHRequired,
-		}
-		if qp.transport.Takes(kernel.AttrResponderDepth) {
-			endpoint.ReadDepth = d.responderDepth()
-		}
-		if qp.transport.Takes(kernel.AttrQKey) {
-			reported, err := qp.query()
-			endpoint.QKey = QKey(reported.Qkey)
-			return err
-		}
-		return nil
+		endpoint, err = qp.endpoint()
+		return err
 	})
+	return endpoint, err
+}
+
+func (qp *QP) endpoint() (Endpoint, error) {
+	d, c := qp.res.dev, &qp.config
+	port, err := d.queryPort(int(qp.port.Load()))
 	if err != nil {
 		return Endpoint{}, err
+	}
+	if qp.presented, err = d.findGID(port.Number, qp.source(), GID{}); err != nil {
+		return Endpoint{}, err
+	}
+	endpoint := Endpoint{
+		QP: qp.Number(), PSN: qp.psn, Type: c.Type, MTU: d.mtuFrom(port, qp.presented), LID: port.LID,
+		GID: qp.presented.GID, GIDType: qp.presented.Type, GRHRequired: port.GRHRequired, DCKey: c.DCKey,
+	}
+	if qp.transport.Takes(kernel.AttrResponderDepth) {
+		endpoint.ReadDepth = d.responderDepth()
+	}
+	if qp.transport.Takes(kernel.AttrQKey) {
+		reported, err := qp.query()
+		if err != nil {
+			return Endpoint{}, err
+		}
+		endpoint.QKey = QKey(reported.Qkey)
 	}
 	return endpoint, nil
 }
@@ -91,7 +97,7 @@ func (qp *QP) Endpoint() (endpoint Endpoint, err error) {
 // source selects the address that a peer may already know, or else the configured one.
 func (qp *QP) source() GIDEntry { return cmp.Or(qp.presented, qp.config.Source) }
 
-// Connect connects an RC or UC QP to the peer's, and leaves it in [StateRTS]. The
+// Connect connects an RC, UC or XRC QP to the peer's, and leaves it in [StateRTS]. The
 // peer must do the same; Connect sends nothing, and an RC send that arrives
 // before the peer is ready is retried only until the retries run out. On RoCE,
 // Connect may block for a second while the kernel looks for the peer's MAC address.
@@ -100,7 +106,7 @@ func (qp *QP) Connect(peer Endpoint) error { return qp.ConnectWithOptions(peer, 
 // ConnectWithOptions is [QP.Connect] with options.
 func (qp *QP) ConnectWithOptions(peer Endpoint, options ConnectOptions) error {
 	return qp.control("connect "+qp.res.name, func() error {
-		if qp.transport.Addressing != driver.Connected {
+		if !qp.transport.Addressing.HasPeer() {
 			return invalid.Errorf("a %v QP has no connection; call Activate", qp.config.Type)
 		}
 		rtr, rts, err := qp.planConnection(peer, options)
@@ -111,13 +117,34 @@ func (qp *QP) ConnectWithOptions(peer Endpoint, options ConnectOptions) error {
 	})
 }
 
-// Activate makes a UD QP send and receive, in [StateRTS].
-func (qp *QP) Activate() error {
+// Activate makes a QP that has no connection send and receive, in [StateRTS], or for a DC
+// target in [StateRTR].
+func (qp *QP) Activate() error { return qp.ActivateWithOptions(ConnectOptions{}) }
+
+// ActivateWithOptions is [QP.Activate] with options for DC, which other types ignore. An
+// initiator's MTU must not be above its targets'.
+func (qp *QP) ActivateWithOptions(options ConnectOptions) error {
 	return qp.control("activate "+qp.res.name, func() error {
-		if qp.transport.Addressing == driver.Connected {
+		if qp.transport.Addressing.HasPeer() {
 			return invalid.Errorf("this %v QP needs a peer; call Connect", qp.config.Type)
 		}
-		return qp.bringUp(QPChange{State: StateRTR}, QPChange{State: StateRTS, SendPSN: &qp.psn})
+		if !qp.transport.Takes(kernel.AttrPath) {
+			return qp.bringUp(QPChange{State: StateRTR}, QPChange{State: StateRTS, SendPSN: &qp.psn})
+		}
+		if options.Access != 0 {
+			return invalid.Errorf("a %v takes no Access here; its regions decide", qp.config.Type)
+		}
+		// Of the path, only its source and its quality of service count.
+		own, err := qp.endpoint()
+		if err != nil {
+			return err
+		}
+		own.Type, own.ReadDepth = 0, qp.res.dev.responderDepth()
+		rtr, rts, err := qp.planConnection(own, options)
+		if err != nil {
+			return err
+		}
+		return qp.bringUp(rtr, rts)
 	})
 }
 
@@ -125,6 +152,7 @@ func (qp *QP) bringUp(rtr, rts QPChange) error {
 	if qp.state > StateInit {
 		return fmt.Errorf("%w: the QP is in state %v; call Reset first", ErrState, qp.state)
 	}
+	rtr, rts = rtr.within(qp.transport, StateInit), rts.within(qp.transport, StateRTR)
 	// A bad value for the second move must not leave the QP half way.
 	if _, err := rts.encodeNumbers(qp.res.dev); err != nil {
 		return err
@@ -134,7 +162,7 @@ func (qp *QP) bringUp(rtr, rts QPChange) error {
 			return err
 		}
 	}
-	if err := qp.modify(rtr); err != nil {
+	if err := qp.modify(rtr); err != nil || qp.transport.Unstoppable {
 		return err
 	}
 	return qp.modify(rts)
@@ -145,7 +173,7 @@ func (qp *QP) planConnection(peer Endpoint, o ConnectOptions) (rtr, rts QPChange
 	if err := peer.check(); err != nil {
 		return rtr, rts, fmt.Errorf("the peer's endpoint: %w", err)
 	}
-	if peer.Type != 0 && peer.Type != qp.config.Type {
+	if peer.Type != 0 && peer.Type != QPType(qp.transport.Peer) {
 		return rtr, rts, invalid.Errorf("this QP is %v, and the peer's is %v", qp.config.Type, peer.Type)
 	}
 	path, err := qp.planPath(peer, o)
@@ -170,12 +198,8 @@ func (qp *QP) planConnection(peer Endpoint, o ConnectOptions) (rtr, rts QPChange
 	if o.Access != 0 {
 		rtr.Access = &o.Access
 	}
-	if !qp.transport.Takes(kernel.AttrReadDepth) {
-		return rtr, rts, nil
-	}
-
 	readDepth := min(d.attr.MaxReadDepth, max(peer.ReadDepth, 1))
-	if peer.ReadDepth != 0 && o.ReadDepth > readDepth {
+	if peer.ReadDepth != 0 && o.ReadDepth > readDepth && qp.transport.Takes(kernel.AttrReadDepth) {
 		return rtr, rts, invalid.Errorf("ReadDepth is %d, but the two ends have only %d in common", o.ReadDepth, readDepth)
 	}
 	rtr.ResponderDepth, rtr.RNRTimer = new(d.responderDepth()), new(cmp.Or(o.RNRTimer, defaultRNRTimer))

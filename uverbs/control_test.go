@@ -37,9 +37,9 @@ type negotiator struct {
 	options uint32
 }
 
-func (n negotiator) Modify(change driver.Change, modify driver.Command) (uint32, error) {
+func (n negotiator) Modify(change driver.Change, modify driver.Command) (driver.Moved, error) {
 	_, err := n.QP.Modify(change, modify)
-	return change.Offer.Options & n.options, err
+	return driver.Moved{Taken: change.Offer.Options & n.options}, err
 }
 
 // The next peer may have the options that the last one lacked.

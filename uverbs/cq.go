@@ -91,16 +91,21 @@ var errOverrunAdvice = fmt.Errorf("%w: completions were lost; create a deeper CQ
 // NewCQ creates a completion queue.
 func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
 	config.Depth = cmp.Or(config.Depth, min(2*defaultDepth, d.attr.MaxCQDepth))
+	cq := d.newCQ(config)
+	if err := cq.res.create("create CQ", cq.create); err != nil {
+		return nil, err
+	}
+	return cq, nil
+}
+
+func (d *Device) newCQ(config CQConfig) *CQ {
 	pollError := func(cause error) Error { return Error{Op: "poll CQ", Device: d.info.Name, Err: cause} }
 	cq := &CQ{
 		locked: !config.SingleOwner, qps: &d.qps.Table, latest: &noLanes, config: config,
 		errClosed: pollError(errClosed), errRemoved: pollError(ErrDeviceRemoved), errOverrun: pollError(errOverrunAdvice),
 	}
 	cq.res.init(d, cq, "CQ")
-	if err := cq.res.create("create CQ", cq.create); err != nil {
-		return nil, err
-	}
-	return cq, nil
+	return cq
 }
 
 func (c CQConfig) check(d *Device) error {
@@ -146,8 +151,22 @@ func (cq *CQ) Config() CQConfig { return cq.config }
 // Depth returns how many completions the queue holds, which may be more than was asked for.
 func (cq *CQ) Depth() int { return int(cq.depth.Load()) }
 
+// Moderate has the device wake a sleeping [CQ.Wait] only after count completions, or a period
+// after the first, which trades latency for fewer interrupts. The period is rounded up to
+// microseconds. Zero for either ends that. Polling sees completions at once either way.
+func (cq *CQ) Moderate(count int, period time.Duration) error {
+	return cq.res.control("moderate CQ", func() error {
+		d := cq.res.dev
+		if err := firstError(d.require(FeatureModeration),
+			invalid.Range("count", count, d.attr.MaxModerationCount), invalid.Range("period", period, d.attr.MaxModerationPeriod)); err != nil {
+			return err
+		}
+		return d.kernel.ModerateCQ(cq.res.handle, uint16(count), uint16((period+time.Microsecond-1)/time.Microsecond))
+	})
+}
+
 // Close closes the queue, drops its completions and wakes its waiters. It returns
-// [ErrInUse] while a QP uses it.
+// [ErrInUse] while a QP or an SRQ uses it.
 func (cq *CQ) Close() error { return cq.res.close() }
 
 func (cq *CQ) shut() {

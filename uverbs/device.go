@@ -47,6 +47,7 @@ type Device struct {
 	attr     DeviceAttr
 	// reported has the features that the kernel reports, whatever the provider makes of them.
 	reported Features
+	paging   map[QPType]paging
 	// ports is as at Open, and serves for what never changes.
 	ports []Port
 
@@ -133,6 +134,11 @@ func (d *Device) start(f found, options OpenOptions) error {
 			return err
 		}
 	}
+	d.paging = newPaging(&reported)
+	if d.ports[0].LinkLayer != Ethernet {
+		d.attr.Features &^= FeatureRawPacket | FeatureChecksum
+		d.reported &^= FeatureChecksum
+	}
 	return nil
 }
 
@@ -162,6 +168,7 @@ func (d *Device) close() error {
 	for _, r := range leftovers {
 		if mr, ok := r.object.(*MR); ok {
 			// What the kernel refused to destroy has its memory until the context is closed.
+			defer r.announceRelease()
 			defer mr.free()
 		} else {
 			r.object.free()

@@ -8,6 +8,7 @@ import (
 
 var (
 	errMovedToError = errors.New("the program moved the QP to the error state")
+	errForgotten    = errors.New("the cause is no longer known, since the QP has been reset or closed")
 	errNoReason     = errors.New("the device failed the QP and gave no reason; Soft-RoCE does so " +
 		"after a bad request from the peer, and if its interface drops a packet")
 	errOwnRequest = errors.New("the device gave no reason, which Soft-RoCE does when a QP refuses its own request: " +
@@ -23,7 +24,9 @@ func (cq *CQ) Explain(wc Completion) error {
 	}
 	qp := cq.res.dev.numberedQP(wc.QP)
 	switch {
-	case qp == nil, wc.Status == StatusFlushed && !qp.failure.known():
+	case wc.Status == StatusFlushed && (qp == nil || !qp.failure.known()):
+		return &Error{Op: wc.describe(), Device: cq.res.dev.info.Name, Err: flushed{errForgotten}}
+	case qp == nil:
 		return wc.Err()
 	case wc.Status == StatusFlushed:
 		return qp.wrap(wc, qp.whyFlushed(qp.cause()))
@@ -48,7 +51,7 @@ func (qp *QP) noteConnection(change QPChange, source GIDEntry) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.source = source
-	if change.Path == nil {
+	if change.Path == nil || !qp.transport.Addressing.HasPeer() {
 		f.peer = nil
 		return
 	}
@@ -56,7 +59,7 @@ func (qp *QP) noteConnection(change QPChange, source GIDEntry) {
 	if change.PeerQP != nil {
 		p.qp = *change.PeerQP
 	}
-	p.itself = p.qp == qp.number && !source.GID.IsZero() && source.GID == p.path.GID
+	p.itself = p.qp == qp.Number() && !source.GID.IsZero() && source.GID == p.path.GID
 	f.peer = &p
 }
 

@@ -15,6 +15,8 @@ import (
 type format struct {
 	name          string
 	kind, version byte
+	// newest is the last version that there is.
+	newest byte
 }
 
 const headerLen = 2
@@ -39,7 +41,7 @@ func decode[Fields, Value any](f format, data []byte, into *Value, convert func(
 	case len(data) < headerLen || data[0] != f.kind:
 		err = invalid.Errorf("these %d bytes are something else", len(data))
 	case data[1] != f.version:
-		err = invalid.Errorf("format version %d is unknown; this program reads version %d", data[1], f.version)
+		err = invalid.Errorf("format version %d is unknown; this program reads up to version %d", data[1], f.newest)
 	case len(data) < body+crc32.Size || len(bytes.TrimRight(data, "\x00")) > body+crc32.Size:
 		err = invalid.Errorf("got %d bytes, want %d", len(data), body+crc32.Size)
 	case crc32.ChecksumIEEE(data[:body]) != binary.BigEndian.Uint32(data[body:]):

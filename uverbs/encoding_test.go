@@ -16,6 +16,7 @@ import (
 // They were made with Python's struct and zlib from the layout in docs/connections.md.
 const (
 	endpointV1Hex = "450100010203000405061122334400000000000000000000ffffc0000201070804000203100155dfe104"
+	endpointV2Hex = "450200010203000405061122334400000000000000000000ffffc00002010708040002031001000a0b0c111213141516171887a4ef13"
 	remoteV1Hex   = "520101020304050607080000000000001000a1b2c3d4000000067336f00e"
 )
 
@@ -72,12 +73,18 @@ func checkEncoding[T comparable, P encodable[T]](t *testing.T, value T, golden s
 	}
 }
 
-func TestEndpointEncoding(t *testing.T) { checkEncoding(t, goldenEndpoint, endpointV1Hex) }
-func TestRemoteEncoding(t *testing.T)   { checkEncoding(t, goldenRemote, remoteV1Hex) }
+func TestEndpointEncoding(t *testing.T) {
+	checkEncoding(t, goldenEndpoint, endpointV1Hex)
+	larger := goldenEndpoint
+	larger.SRQ, larger.DCKey = 0x0a0b0c, 0x1112131415161718
+	checkEncoding(t, larger, endpointV2Hex)
+}
+
+func TestRemoteEncoding(t *testing.T) { checkEncoding(t, goldenRemote, remoteV1Hex) }
 
 func TestInvalidValuesAreNotMarshalled(t *testing.T) {
 	for field, value := range map[string]encoding.BinaryMarshaler{
-		"QP": Endpoint{QP: 1 << 24}, "PSN": Endpoint{PSN: 1 << 24}, "MTU": Endpoint{MTU: 1500}, "Type": Endpoint{Type: 9},
+		"QP": Endpoint{QP: 1 << 24}, "PSN": Endpoint{PSN: 1 << 24}, "MTU": Endpoint{MTU: 1500}, "Type": Endpoint{Type: 99}, "SRQ": Endpoint{SRQ: 1 << 24},
 		"ReadDepth": Endpoint{ReadDepth: 256}, "GIDType": Endpoint{GIDType: 4}, "address space": Remote{Addr: 1 << 63, Len: 1 << 63},
 	} {
 		if _, err := value.MarshalBinary(); err == nil || !strings.Contains(err.Error(), field) {

@@ -18,11 +18,19 @@ type PSN = netlink.PSN
 // one with the top bit set may need CAP_NET_RAW.
 type QKey uint32
 
+// DCKey is the key that a request must carry for a DC target to accept it.
+type DCKey uint64
+
+// SRQN is the number of an SRQ in an XRC domain. It has 24 bits, and is never zero.
+type SRQN uint32
+
+func (n SRQN) valid() bool { return n-1 < max24 }
+
 const controlledQKey QKey = 1 << 31
 
 const max24 = 1<<24 - 1
 
-func check24[T QPN | PSN](field string, value T) error {
+func check24[T QPN | PSN | SRQN](field string, value T) error {
 	if value > max24 {
 		return invalid.Errorf("%s is %#x, which does not fit 24 bits", field, uint32(value))
 	}
@@ -50,6 +58,9 @@ type Endpoint struct {
 	// ReadDepth is how many reads and atomics the QP serves at once. Unknown counts as 1.
 	ReadDepth int
 	QKey      QKey
+	// DCKey is a DC target's. SRQ is for the program to set, if it wants to name one with an XRC QP.
+	DCKey DCKey
+	SRQ   SRQN
 }
 
 // Path returns the default way to e.
@@ -62,7 +73,8 @@ func (e Endpoint) String() string {
 }
 
 func (e Endpoint) check() error {
-	err := firstError(check24("QP", e.QP), check24("PSN", e.PSN), invalid.Range("ReadDepth", e.ReadDepth, math.MaxUint8))
+	err := firstError(check24("QP", e.QP), check24("PSN", e.PSN), check24("SRQ", e.SRQ),
+		invalid.Range("ReadDepth", e.ReadDepth, math.MaxUint8))
 	if e.Type != 0 {
 		err = firstError(err, e.Type.check())
 	}
@@ -86,15 +98,28 @@ type endpointV1 struct {
 	GRHRequired bool
 }
 
-var endpointFormat = format{name: "endpoint", kind: 'E', version: 1}
+// endpointV2 is for those that version 1 cannot hold.
+type endpointV2 struct {
+	V1    endpointV1
+	SRQ   SRQN
+	DCKey DCKey
+}
+
+func endpointFormat(version byte) format {
+	return format{name: "endpoint", kind: 'E', version: version, newest: 2}
+}
 
 // MarshalBinary returns bytes that every later version of this package decodes.
-// In this version there are 42.
+// There are 42, which every earlier version decodes too, or 54 with a DCKey or an SRQ.
 func (e Endpoint) MarshalBinary() ([]byte, error) {
-	return encode(endpointFormat, endpointV1{
+	v1 := endpointV1{
 		QP: e.QP, PSN: e.PSN, QKey: e.QKey, GID: e.GID, LID: e.LID, MTU: uint16(e.MTU),
 		Type: e.Type, GIDType: e.GIDType, ReadDepth: uint8(e.ReadDepth), GRHRequired: e.GRHRequired,
-	}, e.check())
+	}
+	if e.SRQ == 0 && e.DCKey == 0 {
+		return encode(endpointFormat(1), v1, e.check())
+	}
+	return encode(endpointFormat(2), endpointV2{v1, e.SRQ, e.DCKey}, e.check())
 }
 
 // AppendBinary appends the result of MarshalBinary to b.
@@ -106,17 +131,23 @@ func (e Endpoint) AppendBinary(b []byte) ([]byte, error) {
 // UnmarshalBinary decodes the result of MarshalBinary, and refuses a damaged one.
 // Zeros may follow it, as they do in a connection's private data.
 func (e *Endpoint) UnmarshalBinary(data []byte) error {
-	return decode(endpointFormat, data, e, func(v endpointV1) (Endpoint, error) {
-		decoded := Endpoint{
-			QP: v.QP, PSN: v.PSN, QKey: v.QKey, GID: v.GID, LID: v.LID, MTU: MTU(v.MTU),
-			Type: v.Type, GIDType: v.GIDType, ReadDepth: int(v.ReadDepth), GRHRequired: v.GRHRequired,
-		}
-		return decoded, decoded.check()
-	})
+	if len(data) >= headerLen && data[1] == 2 {
+		return decode(endpointFormat(2), data, e, endpointV2.endpoint)
+	}
+	return decode(endpointFormat(1), data, e, func(v endpointV1) (Endpoint, error) { return endpointV2{V1: v}.endpoint() })
+}
+
+func (v2 endpointV2) endpoint() (Endpoint, error) {
+	v := v2.V1
+	e := Endpoint{
+		QP: v.QP, PSN: v.PSN, QKey: v.QKey, GID: v.GID, LID: v.LID, MTU: MTU(v.MTU),
+		Type: v.Type, GIDType: v.GIDType, ReadDepth: int(v.ReadDepth), GRHRequired: v.GRHRequired, SRQ: v2.SRQ, DCKey: v2.DCKey,
+	}
+	return e, e.check()
 }
 
 // MarshalText returns the binary form in hexadecimal, which is also e's JSON.
 func (e Endpoint) MarshalText() ([]byte, error) { return toHex(e.MarshalBinary()) }
 
 // UnmarshalText decodes the result of MarshalText.
-func (e *Endpoint) UnmarshalText(text []byte) error { return fromHex(endpointFormat, text, e) }
+func (e *Endpoint) UnmarshalText(text []byte) error { return fromHex(endpointFormat(1), text, e) }

@@ -94,7 +94,7 @@ func (d *Device) fail(op string, err error) error {
 	switch {
 	case err == nil:
 		return nil
-	case errors.Is(err, ErrDeviceRemoved):
+	case errors.Is(err, ErrDeviceRemoved), errors.Is(err, errRawPrivilege):
 	case d.isRemoval(err):
 		err = ErrDeviceRemoved
 	case errors.Is(err, syscall.EPROTONOSUPPORT):

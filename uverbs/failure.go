@@ -162,7 +162,8 @@ func (qp *QP) noteFailure(q *workQueue, wc *Completion) {
 	if wc.Op != opNop {
 		q.tally.failures++
 	}
-	if qp.transport.Order == driver.Slotted && wc.Status != StatusFlushed {
+	// If the QP has failed with it after all, flushes will follow.
+	if (qp.transport.Order == driver.Slotted || qp.transport.Addressing == driver.Frame && wc.Op == OpRecv) && wc.Status != StatusFlushed {
 		return // The request has failed alone.
 	}
 	f := &qp.failure

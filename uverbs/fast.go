@@ -12,18 +12,18 @@ type fastRule struct {
 	maxLength, maxInline uint32
 	// excused has the bits of a permit that the slice's region need not have.
 	excused uint8
-	// special says that the operation is an atomic or a datagram, with more to check.
-	special bool
-	remote  Access
+	// special says that there is more to check: the request is an atomic, or has an address.
+	special, atomic bool
+	remote          Access
 }
 
 func (s *sendQueue) newFastRule(op operation) fastRule {
-	rule := fastRule{maxLength: s.maxLength.Load(), excused: uint8(s.sinkExcused), special: s.datagram, remote: op.remote}
+	rule := fastRule{maxLength: s.maxLength.Load(), excused: uint8(s.sinkExcused), special: s.addressing != driver.Connected, remote: op.remote}
 	switch op.shape {
 	case shapeSource:
-		rule.maxInline, rule.excused = min(s.maxInline, rule.maxLength), uint8(permitRights)
+		rule.maxInline, rule.excused = min(s.maxInline, rule.maxLength), uint8(s.sourceExcused)
 	case shapeResult:
-		rule.special = true
+		rule.special, rule.atomic = true, true
 	default:
 	}
 	return rule
@@ -86,9 +86,13 @@ func (s *sendQueue) admitFast(wrs []SendWR) bool {
 		if !rule.special {
 			continue
 		}
+		if rule.atomic && (length != wordSize || wr.Remote.Addr%wordSize != 0) {
+			return false
+		}
 		switch ah := wr.To.AH; {
-		case !s.datagram:
-			if length != wordSize || wr.Remote.Addr%wordSize != 0 {
+		case s.addressing == driver.Connected:
+		case s.addressing == driver.ConnectedToSRQ:
+			if !wr.SRQ.valid() {
 				return false
 			}
 		case ah == nil || wr.To.QP > max24 || permit(ah.permit.Load())|permitRights != s.permit:

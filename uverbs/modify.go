@@ -21,6 +21,8 @@ import (
 //	reset to init: Port, PKeyIndex, and Access or for UD QKey
 //	init to RTR:   RC and UC: Path, MTU, PeerQP, RecvPSN; RC also: ResponderDepth, RNRTimer
 //	RTR to RTS:    SendPSN; RC also: AckTimeout, Retries, RNRRetries, ReadDepth
+//
+// For other types, a refusal names what is missing.
 type QPChange struct {
 	_ [0]func()
 	// State is the state to move to. Zero means the present one.
@@ -64,14 +66,12 @@ func (qp *QP) Modify(change QPChange) error {
 // initialize moves the QP from the reset state to the one it is created in.
 func (qp *QP) initialize() error {
 	c := &qp.config
-	change := QPChange{State: StateInit, Port: &c.Port, PKeyIndex: &c.PKeyIndex}
-	if qp.transport.Takes(kernel.AttrAccess) {
-		change.Access = new(qp.res.dev.remoteAccess() & servedAccess(qp.transport))
+	served := qp.transport
+	if served.Operations == 0 {
+		served = RC.transport() // It only responds, as RC does.
 	}
-	if qp.transport.Takes(kernel.AttrQKey) {
-		change.QKey = &c.QKey
-	}
-	return qp.modify(change)
+	change := QPChange{State: StateInit, Port: &c.Port, PKeyIndex: &c.PKeyIndex, QKey: &c.QKey, Access: new(qp.res.dev.remoteAccess() & servedAccess(served))}
+	return qp.modify(change.within(qp.transport, StateReset))
 }
 
 // servedAccess is all that a transport's operations may need of a peer.
@@ -122,11 +122,14 @@ func (qp *QP) modify(change QPChange) error {
 		qp.failure.mu.Unlock()
 	}
 	result, err := qp.command(m, mask, encoded.request, valueOf(change.ECE))
+	if result.moved && result.Number != 0 {
+		qp.setNumber(QPN(result.Number))
+	}
 	if result.moved {
 		qp.moved(m, change, &encoded)
 	}
 	if result.moved && change.ECE != nil {
-		qp.ece.Options = result.taken
+		qp.ece.Options = result.Taken
 	}
 	qp.openGates()
 	if m.to == StateError && result.moved {
@@ -145,15 +148,14 @@ func (qp *QP) modify(change QPChange) error {
 // outcome is what came of a move. A provider may fail after the kernel has made it.
 type outcome struct {
 	moved bool
-	// taken has the options of the offer that the device took.
-	taken uint32
+	driver.Moved
 }
 
 // command gives the provider its turn at a move.
 func (qp *QP) command(m move, mask kernel.AttrMask, request abi.ModifyQP, offer ECE) (result outcome, err error) {
 	request.QPState = m.to.code()
 	change := driver.Change{Move: m.forProvider(), Offer: driver.ECE{Vendor: offer.Vendor, Options: offer.Options}}
-	result.taken, err = qp.provider.Modify(change, func(data kernel.DriverData) (driver.Reply, error) {
+	result.Moved, err = qp.provider.Modify(change, func(data kernel.DriverData) (driver.Reply, error) {
 		err := qp.res.dev.kernel.ModifyQP(qp.res.handle, mask|kernel.AttrState, request, data)
 		result.moved = result.moved || err == nil
 		return driver.Reply{}, err
@@ -184,6 +186,9 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 		qp.recv.gate.And(^gateShutdown)
 		qp.presented, qp.ece = GIDEntry{}, qp.offered
 		qp.lastReceive.clear()
+		qp.res.dev.ledger.mu.Lock()
+		qp.announceDrop()
+		qp.res.dev.ledger.mu.Unlock()
 	}
 	if m.to == StateReset || m.from == StateSQE && m.to == StateRTS {
 		qp.recovered()
@@ -199,21 +204,47 @@ func (qp *QP) openGates() {
 	}
 }
 
-func (c *QPChange) mask() kernel.AttrMask {
-	var mask kernel.AttrMask
-	for attr, given := range map[kernel.AttrMask]bool{
-		kernel.AttrPort: c.Port != nil, kernel.AttrPKeyIndex: c.PKeyIndex != nil, kernel.AttrQKey: c.QKey != nil,
-		kernel.AttrAccess: c.Access != nil, kernel.AttrPath: c.Path != nil, kernel.AttrMTU: c.MTU != nil,
-		kernel.AttrPeerQP: c.PeerQP != nil, kernel.AttrRecvPSN: c.RecvPSN != nil, kernel.AttrSendPSN: c.SendPSN != nil,
-		kernel.AttrReadDepth: c.ReadDepth != nil, kernel.AttrResponderDepth: c.ResponderDepth != nil,
-		kernel.AttrAckTimeout: c.AckTimeout != nil, kernel.AttrRNRTimer: c.RNRTimer != nil,
-		kernel.AttrRetries: c.Retries != nil, kernel.AttrRNRRetries: c.RNRRetries != nil, kernel.AttrNotifyDrained: c.NotifyDrained,
-	} {
-		if given {
-			mask |= attr
+// attribute is one of a QPChange's.
+type attribute struct {
+	given bool
+	drop  func()
+}
+
+func attributeAt[T comparable](field *T) attribute {
+	var zero T
+	return attribute{*field != zero, func() { *field = zero }}
+}
+
+func (c *QPChange) attributes() map[kernel.AttrMask]attribute {
+	return map[kernel.AttrMask]attribute{
+		kernel.AttrPort: attributeAt(&c.Port), kernel.AttrPKeyIndex: attributeAt(&c.PKeyIndex), kernel.AttrQKey: attributeAt(&c.QKey),
+		kernel.AttrAccess: attributeAt(&c.Access), kernel.AttrPath: attributeAt(&c.Path), kernel.AttrMTU: attributeAt(&c.MTU),
+		kernel.AttrPeerQP: attributeAt(&c.PeerQP), kernel.AttrRecvPSN: attributeAt(&c.RecvPSN), kernel.AttrSendPSN: attributeAt(&c.SendPSN),
+		kernel.AttrReadDepth: attributeAt(&c.ReadDepth), kernel.AttrResponderDepth: attributeAt(&c.ResponderDepth),
+		kernel.AttrAckTimeout: attributeAt(&c.AckTimeout), kernel.AttrRNRTimer: attributeAt(&c.RNRTimer),
+		kernel.AttrRetries: attributeAt(&c.Retries), kernel.AttrRNRRetries: attributeAt(&c.RNRRetries),
+		kernel.AttrNotifyDrained: attributeAt(&c.NotifyDrained),
+	}
+}
+
+func (c QPChange) mask() (mask kernel.AttrMask) {
+	for bit, attr := range c.attributes() {
+		if attr.given {
+			mask |= bit
 		}
 	}
 	return mask
+}
+
+// within returns c without the attributes that a transport does not take in that move.
+func (c QPChange) within(transport *driver.Transport, from QPState) QPChange {
+	rule := transport.Moves[move{from, c.State}.forProvider()]
+	for bit, attr := range c.attributes() {
+		if (rule.Required|rule.Optional)&bit == 0 {
+			attr.drop()
+		}
+	}
+	return c
 }
 
 // valueOf returns what p points to, or zero.

@@ -36,8 +36,7 @@ type MR struct {
 	mapping *mapping
 	res     resource
 	// start is the address in this process, or the offset in a dma-buf.
-	start    uint64
-	released chan struct{}
+	start uint64
 
 	// The ledger's mutex guards these.
 	inRevoked link[*MR]
@@ -130,7 +129,6 @@ func (mr *MR) free() {
 	defer l.mu.Unlock()
 	mr.inRevoked.leave()
 	mr.freed = true
-	close(mr.released)
 }
 
 // Slice is a range of a region. The zero Slice is empty. Requests refuse one whose

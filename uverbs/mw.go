@@ -22,7 +22,14 @@ const (
 	// WindowType2 serves only the peer of the QP that bound it. It must be
 	// invalidated, from either end, before it is bound again.
 	WindowType2 WindowType = 2
+	// WindowList shows the slices of a [QP.BindList] as one range from address zero, to the
+	// peers of every QP in its PD. A bind replaces the last one, and either end can invalidate it.
+	WindowList WindowType = 3
 )
+
+func (t WindowType) name() string {
+	return nameOf([]string{"", "type 1", "type 2", "list"}, "WindowType", t)
+}
 
 // MW is a memory window: a key for part of a region, which can be granted and
 // revoked at the speed of a post. It is safe for concurrent use.
@@ -48,6 +55,8 @@ type MW struct {
 	revoked uint32
 	// abandoned changes hold their regions for as long as the window exists.
 	abandoned []windowChange
+	// lists has a WindowList's room for the regions of further binds.
+	lists [][]*MR
 }
 
 // The low byte of a window's key changes with each bind.
@@ -62,14 +71,18 @@ func (pd *PD) NewMW(kind WindowType) (*MW, error) {
 	mw.res.init(d, mw, "window", &pd.res)
 	mw.permit.Store(uint64(pd.permit()))
 	err := mw.res.create("create window", func() error {
-		feature, known := map[WindowType]Features{WindowType1: FeatureWindowType1, WindowType2: FeatureWindowType2}[kind]
+		feature, known := map[WindowType]Features{WindowType1: FeatureWindowType1, WindowType2: FeatureWindowType2, WindowList: FeatureWindowList}[kind]
 		if !known {
-			return invalid.Errorf("the window type is %d, not 1 or 2", kind)
+			return invalid.Errorf("the window type is %d, not 1, 2 or WindowList", kind)
 		}
 		if err := d.require(feature); err != nil {
 			return err
 		}
-		config := driver.MWConfig{PD: pd.provider, Type2: kind == WindowType2}
+		config := driver.MWConfig{PD: pd.provider, Type2: kind != WindowType1, List: kind == WindowList}
+		// One is for the bind in force, and the others for those outstanding.
+		for i := 0; config.List && i < 4; i++ {
+			mw.lists = append(mw.lists, make([]*MR, 0, d.attr.MaxBindSGEs))
+		}
 		if err := d.provider.NewMW(config, mw.res.creating(mw.createInKernel)); err != nil {
 			return err
 		}
@@ -86,7 +99,7 @@ func (pd *PD) NewMW(kind WindowType) (*MW, error) {
 }
 
 func (mw *MW) createInKernel(data kernel.DriverData) (driver.Reply, error) {
-	response, err := mw.res.dev.kernel.AllocMW(abi.AllocMW{PDHandle: uint32(mw.pd.res.handle), MWType: uint8(mw.kind)}, data)
+	response, err := mw.res.dev.kernel.AllocMW(abi.AllocMW{PDHandle: uint32(mw.pd.res.handle), MWType: uint8(min(mw.kind, WindowType2))}, data)
 	mw.key = RKey(response.Rkey)
 	return driver.Reply{Handle: kernel.Handle(response.MWHandle)}, err
 }
@@ -123,8 +136,9 @@ func (mw *MW) free() {
 type windowChange struct {
 	// window is nil for the invalidation of a key that no window has.
 	window *MW
-	// region is held from the post on.
+	// region, or for a WindowList those in list, are held from the post on.
 	region *MR
+	list   []*MR
 	// through is set for the bind of a type 2 window.
 	through     *QP
 	key         RKey
@@ -146,9 +160,19 @@ func (d *Device) invalidation(key RKey) windowChange {
 	return windowChange{window: mw, number: mw.binds - uint32((mw.key-key)&keyVariant), invalidates: true}
 }
 
+func (c windowChange) holds(mr *MR) bool { return c.region == mr || slices.Contains(c.list, mr) }
+
+// letGo runs under the window's mutex.
 func (c windowChange) letGo() {
 	if c.region != nil {
 		c.region.res.letGo()
+	}
+	if c.list != nil {
+		for _, mr := range c.list {
+			mr.res.letGo()
+		}
+		clear(c.list)
+		c.window.lists = append(c.window.lists, c.list[:0])
 	}
 }
 

@@ -45,14 +45,16 @@ func (pd *PD) destroy() error { return pd.res.dev.kernel.DestroyPD(pd.res.handle
 func (pd *PD) free()          {}
 
 // permit says in one word where and how the data path may use an object: it is
-// the token of its PD, and bits for who may write it. A closed object has none.
+// the token of its PD, and bits for what it allows. A closed object has none.
 type permit uint64
 
 const (
-	// permitWrite lets the device write, and permitCPU says that the CPU can too.
+	// permitWrite lets the device write. permitCPU says that the CPU can do what the device
+	// may, and permitPinned that the device never has to wait for a page.
 	permitWrite permit = 1 << iota
 	permitCPU
-	permitRights = permitWrite | permitCPU
+	permitPinned
+	permitRights = permitWrite | permitCPU | permitPinned
 )
 
-func (pd *PD) permit() permit { return permit(pd.res.token) << 2 }
+func (pd *PD) permit() permit { return permit(pd.res.token) << 3 }

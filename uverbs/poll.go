@@ -170,7 +170,7 @@ func (cq *CQ) retire(wc *Completion) *workQueue {
 		return nil
 	}
 	qp := l.owner
-	wc.QP = qp.number
+	wc.QP = qp.Number()
 	q := &qp.recv
 	var deliver bool
 	switch {

@@ -8,15 +8,11 @@ import (
 	"github.com/goverbs/goverbs/internal/driver"
 )
 
-// These accept whatever a QP does as it fails or is closed.
-type (
-	idleQP struct{ driver.QP }
-	idleCQ struct{ driver.CQ }
-)
+// idleQP accepts whatever a QP does as it fails or is closed.
+type idleQP struct{ driver.QP }
 
-func (idleQP) Modify(driver.Change, driver.Command) (uint32, error) { return 0, nil }
-func (idleQP) Close()                                               {}
-func (idleCQ) Poll([]driver.Completion) int                         { return 0 }
+func (idleQP) Modify(driver.Change, driver.Command) (driver.Moved, error) { return driver.Moved{}, nil }
+func (idleQP) Close()                                                     {}
 
 // bareCQ is a CQ with no device behind it, and the QPs that complete there.
 func bareCQ(count int) (*CQ, []*QP) {
@@ -24,8 +20,9 @@ func bareCQ(count int) (*CQ, []*QP) {
 	var qps []*QP
 	for i := range count {
 		qp, _ := bareQP(RC, 1)
-		qp.provider, qp.number, qp.state = idleQP{}, QPN(100+i), StateRTS
-		qp.send.cq, qp.recv.cq, qp.send.qp, qp.recv.qp = cq, cq, qp.number, qp.number
+		qp.provider, qp.state = idleQP{}, StateRTS
+		qp.number.Store(uint32(100 + i))
+		qp.send.cq, qp.recv.cq, qp.send.qp, qp.recv.qp = cq, cq, qp.Number(), qp.Number()
 		cq.res.dev = qp.res.dev
 		qp.config.SendCQ, qp.config.RecvCQ = cq, cq
 		l := &lanes{send: *qp.send.progress, recv: *qp.recv.progress, owner: qp}
@@ -188,10 +185,10 @@ func TestClosingSparesTheNextOwnerOfItsNumber(t *testing.T) {
 	cq, qps := bareCQ(1)
 	qp, d := qps[0], qps[0].res.dev
 	qp.index, _ = d.qps.reserve()
-	cq.backlog.add(&Completion{ID: 1, QP: qp.number}, qp.send.claim)
+	cq.backlog.add(&Completion{ID: 1, QP: qp.Number()}, qp.send.claim)
 	qp.shut()
 	// The kernel has destroyed the QP, and given its number to another.
-	cq.backlog.add(&Completion{ID: 2, QP: qp.number}, new(claim))
+	cq.backlog.add(&Completion{ID: 2, QP: qp.Number()}, new(claim))
 	qp.free()
 	wcs := make([]Completion, 2)
 	if n := cq.backlog.take(wcs); n != 1 || wcs[0].ID != 2 {

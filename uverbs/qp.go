@@ -10,7 +10,7 @@ import (
 	"github.com/goverbs/goverbs/internal/invalid"
 )
 
-// QPType is a transport, numbered as in libibverbs.
+// QPType is a transport. Those below 128 are numbered as in libibverbs.
 type QPType uint8
 
 // The transports.
@@ -21,6 +21,20 @@ const (
 	UC QPType = QPType(driver.UC)
 	// UD is unreliable datagrams: sends of one packet, to any number of peers.
 	UD QPType = QPType(driver.UD)
+	// RawPacket sends whole Ethernet frames, and receives those that [QP.NewFlow] steers to
+	// it. It needs CAP_NET_RAW.
+	RawPacket QPType = QPType(driver.RawPacket)
+	// XRCSend is one direction of a reliable connection, to all the SRQs in the domain of
+	// the peer's XRCRecv. It has no receive queue.
+	XRCSend QPType = QPType(driver.XRCSend)
+	// XRCRecv is the other end. It has no queues, and needs no CQ.
+	XRCRecv QPType = QPType(driver.XRCRecv)
+	// DCInitiator sends reliably to any number of DC targets, by connecting to each in
+	// turn. It has no receive queue. One request's failure flushes those to every target.
+	DCInitiator QPType = QPType(driver.DCInitiator)
+	// DCTarget serves any number of initiators, and needs an SRQ. It has no send queue, and gets
+	// its number from [QP.Activate]. It never fails, and cannot be failed or reset.
+	DCTarget QPType = QPType(driver.DCTarget)
 )
 
 // transport returns nil for an unknown type.
@@ -50,9 +64,10 @@ func transportNames[V any](table map[driver.QPType]V) string {
 }
 
 const (
-	defaultDepth  = driver.DefaultDepth
-	defaultSGEs   = 2
-	defaultInline = 64
+	defaultDepth    = driver.DefaultDepth
+	defaultSGEs     = 2
+	defaultInline   = 64
+	defaultBindSGEs = 4
 )
 
 // QPConfig describes a queue pair. Only one of the CQs is required. The queues
@@ -66,15 +81,20 @@ type QPConfig struct {
 	SendCQ, RecvCQ *CQ
 	// SRQ, if set, supplies the receives, and RecvDepth and RecvSGEs must be zero.
 	SRQ *SRQ
+	// XRCDomain is for an XRCRecv.
+	XRCDomain *XRCDomain
 
 	// SendDepth and RecvDepth are how many requests can be outstanding. The default is 128.
+	// RecvDepth may be [None].
 	SendDepth, RecvDepth int
 	// SendSGEs and RecvSGEs are how many slices a request can have. The default is 2.
 	SendSGEs, RecvSGEs int
-	// MaxInline is how many inline bytes a request can have. The default is 64.
+	// MaxInline is how many inline bytes a request can have, or None. The default is 64.
 	MaxInline int
 	// Windows makes room in the send queue for [QP.Bind] and [OpLocalInvalidate].
 	Windows bool
+	// BindSGEs is how many slices [QP.BindList] can take, with Windows. The default is 4.
+	BindSGEs int
 	// ScatterToCQE lets the adapter put a short payload into the completion itself,
 	// which spares it a write on the bus: a message, or the result of a read or an
 	// atomic, of up to 32 bytes, or 64 with [CQConfig.WideEntries]. Polling then copies
@@ -95,6 +115,8 @@ type QPConfig struct {
 	PKeyIndex int
 	// QKey is what datagrams to a UD QP must carry.
 	QKey QKey
+	// DCKey is what requests to a DC target must carry.
+	DCKey DCKey
 }
 
 // lanes is what Poll's fast path needs of a QP. It has an allocation of its own, of
@@ -113,7 +135,7 @@ type lanes struct {
 // QP is a queue pair. It is safe for concurrent use, unless created with SingleOwner.
 type QP struct {
 	provider driver.QP
-	number   QPN
+	number   atomic.Uint32
 	// failed says that the QP is known to be in the error state.
 	failed atomic.Bool
 	config QPConfig
@@ -138,6 +160,8 @@ type QP struct {
 	// The ledger's mutex guards these. bound has the type 2 windows bound through the QP.
 	inAiling link[*QP]
 	bound    list[*MW]
+	dropped  chan struct{}
+	freed    bool
 
 	// controlMu orders the control calls on this QP, and guards the rest.
 	controlMu sync.Mutex
@@ -153,8 +177,8 @@ type QP struct {
 	res         resource
 }
 
-// Number returns the QP's number, which its completions carry.
-func (qp *QP) Number() QPN { return qp.number }
+// Number returns the QP's number, which its completions carry. A DC target's is zero until it is active.
+func (qp *QP) Number() QPN { return QPN(qp.number.Load()) }
 
 // PD returns the domain that the QP was made from.
 func (qp *QP) PD() *PD { return qp.pd }

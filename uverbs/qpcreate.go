@@ -12,22 +12,35 @@ import (
 )
 
 // NewQP creates a queue pair in [StateInit], so that receives can be posted at
-// once. It sends after [QP.Connect], or for UD after [QP.Activate].
+// once. It works after [QP.Connect], or if it has no connection after [QP.Activate].
 func (pd *PD) NewQP(config QPConfig) (*QP, error) {
-	const op = "create QP"
+	return pd.newQP("create QP", config, (*QP).create)
+}
+
+func (pd *PD) newQP(op string, config QPConfig, create func(*QP) error) (*QP, error) {
 	d := pd.res.dev
 	config.Type = cmp.Or(config.Type, RC)
 	config.SendCQ, config.RecvCQ = cmp.Or(config.SendCQ, config.RecvCQ), cmp.Or(config.RecvCQ, config.SendCQ)
-	if config.SendCQ == nil {
+	qp := &QP{config: config, transport: config.Type.transport(), pd: pd, state: StateReset, psn: rand.N[PSN](max24 + 1)}
+	needs := []*resource{&pd.res}
+	switch {
+	case config.SendCQ != nil:
+		qp.send.cq, qp.recv.cq = config.SendCQ, config.RecvCQ
+		needs = append(needs, &config.SendCQ.res, &config.RecvCQ.res)
+	case qp.transport != nil && qp.transport.Receiving == driver.FromDomain:
+		idle := d.newIdleCQ(config.SingleOwner)
+		qp.send.cq, qp.recv.cq = idle, idle
+	default:
 		return nil, d.fail(op, invalid.Errorf("neither SendCQ nor RecvCQ is set"))
 	}
-	needs := []*resource{&pd.res, &config.SendCQ.res, &config.RecvCQ.res}
 	if config.SRQ != nil {
 		needs = append(needs, &config.SRQ.res)
 	}
-	qp := &QP{config: config, transport: config.Type.transport(), pd: pd, state: StateReset, psn: rand.N[PSN](max24 + 1)}
+	if config.XRCDomain != nil {
+		needs = append(needs, &config.XRCDomain.res)
+	}
 	qp.res.init(d, qp, "QP", needs...)
-	if err := qp.res.create(op, qp.create); err != nil {
+	if err := qp.res.create(op, func() error { return create(qp) }); err != nil {
 		return nil, err
 	}
 	// An overrun from now on finds the QP among the CQ's users.
@@ -35,52 +48,92 @@ func (pd *PD) NewQP(config QPConfig) (*QP, error) {
 	return qp, nil
 }
 
-func (c *QPConfig) check(d *Device) error {
+func (qp *QP) check() error {
+	d, c := qp.res.dev, &qp.config
 	if err := c.Type.check(); err != nil {
 		return err
 	}
-	owner, send, recv := c.SingleOwner, &c.SendCQ.config, &c.RecvCQ.config
+	if err := firstError(d.require(Features(qp.transport.Feature)), c.checkQueues(qp.transport)); err != nil {
+		return err
+	}
+	owner, send, recv := c.SingleOwner, &qp.send.cq.config, &qp.recv.cq.config
 	_, provided := d.caps.Transports[driver.QPType(c.Type)]
 	switch {
 	case !provided:
 		return driver.TheDevice.Lacks(fmt.Sprintf("%v QPs; use %s", c.Type, transportNames(d.caps.Transports)))
 	case send.SingleOwner != owner, recv.SingleOwner != owner, c.SRQ != nil && c.SRQ.config.SingleOwner != owner:
 		return invalid.Errorf("SingleOwner must be the same for a QP, its CQs and its SRQ")
-	case c.SRQ != nil && (c.RecvDepth != 0 || c.RecvSGEs != 0):
-		return invalid.Errorf("a QP with an SRQ has no RecvDepth or RecvSGEs")
 	case c.ScatterToCQE && c.SRQ != nil && !c.SRQ.config.ScatterToCQE:
 		return invalid.Errorf("a QP with ScatterToCQE needs an SRQ that has it too")
 	case (send.Clock == RealTimeClock) != (recv.Clock == RealTimeClock):
 		return invalid.Errorf("if one of SendCQ and RecvCQ has the real-time clock, both must")
-	case c.Windows && !c.Type.transport().Operations.Has(driver.OpBind):
+	case c.Windows && !qp.transport.Operations.Has(driver.OpBind):
 		return invalid.Errorf("a %v QP cannot bind windows", c.Type)
 	case c.Windows && d.attr.Features&(FeatureWindowType1|FeatureWindowType2) == 0:
 		return d.require(FeatureWindowType2)
-	case c.SendCQ.overrun(), c.RecvCQ.overrun():
+	case c.DCKey != 0 && qp.transport.Receiving != driver.SharedOnly:
+		return invalid.Errorf("a %v QP has no DCKey; an initiator gives it in each request", c.Type)
+	case qp.send.cq.overrun(), qp.recv.cq.overrun():
 		return errOverrunAdvice
 	}
 	return nil
 }
 
-// sizes lists them in the order of [driver.Sizes].
-func (c *QPConfig) sizes(limits *DeviceAttr) []size {
-	recvDepth, recvSGEs := defaultDepth, defaultSGEs
-	if c.SRQ != nil {
-		recvDepth, recvSGEs = 0, 0
+// checkQueues refuses sizes and objects for queues that the QP will not have.
+func (c *QPConfig) checkQueues(t *driver.Transport) error {
+	switch {
+	case c.SRQ != nil && c.SRQ.config.XRCDomain != nil:
+		return invalid.Errorf("an SRQ in an XRC domain belongs to no QP; peers name it in their requests")
+	case c.SRQ != nil && t.Receiving != driver.OwnOrShared && t.Receiving != driver.SharedOnly:
+		return invalid.Errorf("a %v QP takes no SRQ", c.Type)
+	case c.SRQ == nil && t.Receiving == driver.SharedOnly:
+		return invalid.Errorf("a %v QP needs an SRQ", c.Type)
+	case (c.XRCDomain != nil) != (t.Receiving == driver.FromDomain):
+		return invalid.Errorf("an XRCRecv QP needs an XRCDomain, and no other type takes one")
+	case c.SRQ != nil && (c.RecvDepth > 0 || c.RecvSGEs != 0):
+		return invalid.Errorf("a QP with an SRQ has no RecvDepth or RecvSGEs")
+	case !c.hasReceives(t) && (c.RecvDepth > 0 || c.RecvSGEs != 0):
+		return invalid.Errorf("this %v QP has no receive queue, so no RecvDepth or RecvSGEs", c.Type)
+	case t.Operations == 0 && (c.SendDepth != 0 || c.SendSGEs != 0 || c.MaxInline > 0):
+		return invalid.Errorf("a %v QP has no send queue, so no SendDepth, SendSGEs or MaxInline", c.Type)
 	}
+	return nil
+}
+
+func (c *QPConfig) hasReceives(t *driver.Transport) bool {
+	return c.SRQ == nil && c.RecvDepth != None && (t.Receiving == driver.OwnOrShared || t.Receiving == driver.OwnOnly)
+}
+
+// sizes lists them in the order of [driver.Sizes], and then BindSGEs.
+func (c *QPConfig) sizes(t *driver.Transport, limits *DeviceAttr) []size {
+	when := func(present bool, size int) int {
+		if present {
+			return size
+		}
+		return 0
+	}
+	sends, receives := t.Operations != 0, c.hasReceives(t)
 	return []size{
-		{name: "SendDepth", value: &c.SendDepth, byDefault: defaultDepth, limit: limits.MaxQPDepth},
-		{name: "RecvDepth", value: &c.RecvDepth, byDefault: recvDepth, limit: limits.MaxQPDepth},
-		{name: "SendSGEs", value: &c.SendSGEs, byDefault: defaultSGEs, limit: limits.MaxSGEs},
-		{name: "RecvSGEs", value: &c.RecvSGEs, byDefault: recvSGEs, limit: limits.MaxSGEs},
-		{name: "MaxInline", value: &c.MaxInline, byDefault: defaultInline, limit: limits.MaxInline},
+		{name: "SendDepth", value: &c.SendDepth, byDefault: when(sends, defaultDepth), limit: limits.MaxQPDepth},
+		{name: "RecvDepth", value: &c.RecvDepth, byDefault: when(receives, defaultDepth), limit: limits.MaxQPDepth, optional: true},
+		{name: "SendSGEs", value: &c.SendSGEs, byDefault: when(sends, defaultSGEs), limit: limits.MaxSGEs},
+		{name: "RecvSGEs", value: &c.RecvSGEs, byDefault: when(receives, defaultSGEs), limit: limits.MaxSGEs},
+		{name: "MaxInline", value: &c.MaxInline, byDefault: when(sends, defaultInline), limit: limits.MaxInline, optional: true},
+		{name: "BindSGEs", value: &c.BindSGEs, byDefault: when(c.Windows, defaultBindSGEs), limit: max(limits.MaxBindSGEs, 1)},
 	}
 }
 
 func (qp *QP) create() (err error) {
 	d, c := qp.res.dev, &qp.config
-	sizes := c.sizes(&d.attr)
-	if err := firstError(c.check(d), ask(sizes)); err != nil {
+	if err := qp.check(); err != nil {
+		return err
+	}
+	// A Config of a QP with list windows stays good for one without.
+	if !c.Windows || !d.Supports(FeatureWindowList) {
+		c.BindSGEs = 0
+	}
+	sizes := c.sizes(qp.transport, &d.attr)
+	if err := ask(sizes); err != nil {
 		return err
 	}
 	if c.Port, err = d.choosePort(c.Port); err != nil {
@@ -93,8 +146,8 @@ func (qp *QP) create() (err error) {
 		Sizes: driver.Sizes{
 			SendDepth: c.SendDepth, RecvDepth: c.RecvDepth, SendSGEs: c.SendSGEs, RecvSGEs: c.RecvSGEs, MaxInline: c.MaxInline,
 		},
-		PD: qp.pd.provider, Index: qp.index, Transport: qp.transport, Windows: c.Windows,
-		ScatterToCQE: c.ScatterToCQE, WideSendCQ: c.SendCQ.config.WideEntries,
+		PD: qp.pd.provider, Index: qp.index, Type: driver.QPType(c.Type), Transport: qp.transport, BindSGEs: c.BindSGEs, DCKey: uint64(c.DCKey),
+		ScatterToCQE: c.ScatterToCQE, WideSendCQ: qp.send.cq.config.WideEntries,
 		SendSlots: newSlots(qp.transport.Order, c.SendDepth, 0), RecvSlots: newSlots(qp.transport.Order, c.RecvDepth, 0),
 	}
 	if c.SRQ != nil {
@@ -106,7 +159,7 @@ func (qp *QP) create() (err error) {
 		return err
 	}
 	g := info.Granted
-	err = accept(sizes, g.SendDepth, g.RecvDepth, g.SendSGEs, g.RecvSGEs, g.MaxInline)
+	err = accept(sizes, g.SendDepth, g.RecvDepth, g.SendSGEs, g.RecvSGEs, g.MaxInline, c.BindSGEs)
 	qp.provider = provider
 	qp.startQueues(config, info)
 	if err == nil {
@@ -122,7 +175,7 @@ func (qp *QP) create() (err error) {
 func (qp *QP) createInKernel(data kernel.DriverData) (driver.Reply, error) {
 	c := &qp.config
 	request := kernel.QPRequest{
-		Token: qp.res.token, Type: qp.transport.KernelType, PD: qp.pd.res.handle, SendCQ: c.SendCQ.res.handle, RecvCQ: c.RecvCQ.res.handle,
+		Token: qp.res.token, Type: qp.transport.KernelType, PD: qp.pd.res.handle, SendCQ: qp.send.cq.res.handle, RecvCQ: qp.recv.cq.res.handle,
 		Cap: abi.QPCap{
 			MaxSendWR: uint32(c.SendDepth), MaxRecvWR: uint32(c.RecvDepth),
 			MaxSendSGE: uint32(c.SendSGEs), MaxRecvSGE: uint32(c.RecvSGEs), MaxInlineData: uint32(c.MaxInline),
@@ -131,8 +184,16 @@ func (qp *QP) createInKernel(data kernel.DriverData) (driver.Reply, error) {
 	if c.SRQ != nil {
 		request.SRQ, request.HasSRQ = c.SRQ.res.handle, true
 	}
+	if c.XRCDomain != nil {
+		request.Domain, request.HasDomain = c.XRCDomain.res.handle, true
+	}
 	handle, number, granted, err := qp.res.dev.kernel.CreateQP(request, data)
-	qp.number = QPN(number)
+	if !qp.transport.Unstoppable {
+		qp.number.Store(number)
+	}
+	if qp.transport.Addressing == driver.Frame {
+		err = explainRawPrivilege(err)
+	}
 	return driver.Reply{Handle: handle, QPN: driver.QPN(number), Sizes: driver.Sizes{
 		SendDepth: count(granted.MaxSendWR), RecvDepth: count(granted.MaxRecvWR),
 		SendSGEs: count(granted.MaxSendSGE), RecvSGEs: count(granted.MaxRecvSGE), MaxInline: count(granted.MaxInlineData),
@@ -141,7 +202,10 @@ func (qp *QP) createInKernel(data kernel.DriverData) (driver.Reply, error) {
 
 func (qp *QP) startQueues(config driver.QPConfig, info driver.QPInfo) {
 	d, c, s, r := qp.res.dev, &qp.config, &qp.send, &qp.recv
-	qp.res.name = fmt.Sprintf("QP %d", qp.number)
+	qp.res.name = fmt.Sprintf("QP %d", qp.Number())
+	if qp.transport.Unstoppable {
+		qp.res.name = qp.transport.Name
+	}
 	qp.ece = ECE{Vendor: info.ECE.Vendor, Options: info.ECE.Options}
 	qp.offered = qp.ece
 	l := &lanes{requests: info.Requests, srq: c.SRQ, owner: qp}
@@ -153,29 +217,47 @@ func (qp *QP) startQueues(config driver.QPConfig, info driver.QPInfo) {
 		s.scatterToCQE()
 		r.scatterToCQE()
 	}
-	s.cq, r.cq, s.qp, r.qp = c.SendCQ, c.RecvCQ, qp.number, qp.number
+	s.allowPaging(d.paging[c.Type]&pagesForSends != 0)
+	r.allowPaging(d.paging[c.Type]&pagesForReceives != 0)
+	if s.addressing = qp.transport.Addressing; s.addressing == driver.Frame {
+		s.sourceExcused &^= permitCPU
+	}
 	s.index, s.sends = qp.index, true
 	s.locked, r.locked = !c.SingleOwner, !c.SingleOwner
 	s.maxInline, s.maxReadSGEs = uint32(c.MaxInline), uint32(d.attr.MaxReadSGEs)
-	s.requests, s.providerFast, s.datagram = info.Requests, info.Fast, qp.transport.Addressing == driver.Datagram
+	s.requests, s.providerFast = info.Requests, info.Fast
 	if s.ordered && !info.SignalsAll {
 		s.maxSilent = s.depth / 2
 	}
-	s.gate.Store(gateState)
-	r.gate.Store(gateState)
+	s.gate.Or(gateState)
+	r.gate.Or(gateState)
 	if c.SRQ != nil {
 		r.gate.Or(gateShared)
 		qp.lastReceive = newSignal()
 	}
 	if c.Windows {
-		s.changes = make([]windowChange, len(s.receipts))
+		s.changes, s.binding = make([]windowChange, len(s.receipts)), make([]Slice, 0, c.BindSGEs)
 	}
 	qp.allowOperations(0)
 	qp.addDemand(+1)
+	if !qp.transport.Unstoppable {
+		qp.setNumber(qp.Number())
+	}
 	d.qps.Set(qp.index, l)
-	d.ledger.mu.Lock()
-	defer d.ledger.mu.Unlock()
-	d.ledger.qps[qp.number] = qp
+}
+
+func (qp *QP) setNumber(number QPN) {
+	qp.number.Store(uint32(number))
+	for _, q := range []*workQueue{&qp.send.workQueue, &qp.recv} {
+		// No completion names the QP yet, so a single owner does not look.
+		q.freeze()
+		q.qp = number
+		q.thaw()
+	}
+	l := &qp.res.dev.ledger
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.qps[number] = qp
 }
 
 // addDemand counts, or with sign -1 discounts, the QP's queues in their CQs.
@@ -185,6 +267,6 @@ func (qp *QP) addDemand(sign int64) {
 	if c.SRQ != nil {
 		receives = c.SRQ.config.Depth
 	}
-	c.SendCQ.demand.Add(sign * int64(c.SendDepth))
-	c.RecvCQ.demand.Add(sign * int64(receives))
+	qp.send.cq.demand.Add(sign * int64(c.SendDepth))
+	qp.recv.cq.demand.Add(sign * int64(receives))
 }

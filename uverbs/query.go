@@ -55,7 +55,10 @@ func (qp *QP) Query() (attr QPAttr, err error) {
 
 // query also takes note of a state that the QP has entered by itself.
 func (qp *QP) query() (abi.QueryQPResp, error) {
-	reported, err := qp.res.dev.kernel.QueryQP(qp.res.handle)
+	if qp.transport.Unstoppable && qp.state < StateRTR {
+		return abi.QueryQPResp{}, nil // The device has yet to hear of it.
+	}
+	reported, err := qp.res.dev.kernel.QueryQP(qp.res.handle, qp.transport.Attrs())
 	if err == nil {
 		qp.state = decodeState(reported.QPState)
 		qp.openGates()
@@ -68,7 +71,7 @@ func (qp *QP) query() (abi.QueryQPResp, error) {
 
 func (qp *QP) decodeAttr(r *abi.QueryQPResp) QPAttr {
 	attr := QPAttr{State: qp.state}
-	if attr.State == StateReset {
+	if attr.State == StateReset || qp.transport.Unstoppable && attr.State < StateRTR {
 		return attr
 	}
 	has := func(a kernel.AttrMask, from QPState) bool { return attr.State >= from && qp.transport.Takes(a) }

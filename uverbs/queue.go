@@ -36,6 +36,7 @@ const maxReceiptSGEs = 1<<8 - 1
 const (
 	gateState uint32 = 1 << iota
 	gateShared
+	gateAbsent
 	gateShutdown
 	gateOverrun
 	gateRemoved
@@ -59,16 +60,16 @@ type workQueue struct {
 	// head is the next request's number. It may reach limit without a look at tail.
 	head, limit uint32
 	// permit is that of a region of the queue's PD with all rights, of which a
-	// request that fills a slice can do without sinkExcused.
-	permit, sinkExcused permit
-	refusals            [reasons]refusal
+	// request can do without sinkExcused to fill a slice, and sourceExcused to read one.
+	permit, sinkExcused, sourceExcused permit
+	refusals                           [reasons]refusal
 
 	receipts []receipt
 	// requests is a send queue's [driver.QPInfo.Requests].
 	requests []uint16
 	*progress
 	mask uint32
-	// ordered is false if the queue has slots, and for the unused one of a QP with an SRQ.
+	// ordered is false if the queue has slots, and for one that its QP lacks.
 	ordered, sends bool
 	depth, maxSGEs uint32
 	maxInline      uint32
@@ -117,7 +118,7 @@ type progress struct {
 func (q *workQueue) init(kind string, owner *resource, pd *PD, depth, sges int, slots driver.Slots, p *progress) {
 	count := max(driver.CeilPow2(depth), slots.Count())
 	q.kind, q.owner, q.pd, q.permit = kind, owner, pd, pd.permit()|permitRights
-	q.progress, q.sinkExcused = p, permitCPU
+	q.progress, q.sinkExcused, q.sourceExcused = p, permitCPU, permitCPU|permitWrite
 	q.depth, q.maxSGEs, q.slots, q.ordered = uint32(depth), uint32(sges), slots, slots == nil && depth > 0
 	q.maxLength.Store(maxRecvLength)
 	q.receipts, q.mask = make([]receipt, count), uint32(count-1)
@@ -128,13 +129,16 @@ func (q *workQueue) init(kind string, owner *resource, pd *PD, depth, sges int, 
 	if slots != nil {
 		q.pool.reset(slots)
 	}
+	if depth == 0 {
+		q.gate.Or(gateAbsent)
+	}
 	for why := range reasons {
 		q.refusals[why] = refusal{q, why}
 	}
 }
 
 func (q *workQueue) scatterToCQE() {
-	q.sinkExcused = 0
+	q.sinkExcused &^= permitCPU
 	q.pd.scatters.Store(true)
 }
 
@@ -183,6 +187,8 @@ func (q *workQueue) whyShut() reason {
 		return refusedOverrun
 	case gate&gateShared != 0:
 		return refusedShared
+	case gate&gateAbsent != 0:
+		return refusedAbsent
 	case gate&gateShutdown != 0:
 		return refusedShutdown
 	default:
@@ -241,6 +247,8 @@ func (q *workQueue) allows(has uint64, need permit) reason {
 		return refusedForeign
 	case need&^p&permitWrite != 0:
 		return refusedReadOnly
+	case need&^p&permitPinned != 0:
+		return refusedOnDemand
 	case need&^p != 0:
 		return refusedNotCPU
 	}

@@ -19,6 +19,7 @@ const (
 	refusedState
 	refusedShutdown
 	refusedShared
+	refusedAbsent
 	refusedFull
 	refusedOpcode
 	refusedTransport
@@ -36,12 +37,18 @@ const (
 	refusedForeign
 	refusedReadOnly
 	refusedNotCPU
+	refusedOnDemand
+	refusedShortFrame
+	refusedNoChecksum
 	refusedNoRemote
 	refusedRange
 	refusedRights
 	refusedAtomic
 	refusedNoAH
+	refusedNoSRQ
 	refusedBind
+	refusedList
+	refusedBinds
 	refusedDoorbell
 	// refusedLacking, plus an opcode, means that the device or the provider lacks it.
 	refusedLacking
@@ -60,6 +67,7 @@ var explanations = [reasons]struct {
 	refusedState:          {ErrState, "a QP takes receives from the init state on, and sends once it is connected"},
 	refusedShutdown:       {ErrState, "the QP has been shut down; close it, or reset it"},
 	refusedShared:         {syscall.EINVAL, "the QP takes its receives from an SRQ"},
+	refusedAbsent:         {syscall.EINVAL, "the QP has no such queue"},
 	refusedFull:           {ErrQueueFull, "all %d slots are taken until the CQ is polled"},
 	refusedOpcode:         {syscall.EINVAL, "Op is not an operation that can be posted"},
 	refusedTransport:      {syscall.EINVAL, "this type of QP does not have the operation"},
@@ -75,14 +83,19 @@ var explanations = [reasons]struct {
 	refusedUsedAfterClose: {errClosed, "a region, window or address handle of the request is closed"},
 	refusedForeign:        {syscall.EINVAL, "a region, window or address handle of the request belongs to another PD"},
 	refusedReadOnly:       {ErrAccess, "the local region lacks LocalWrite"},
-	refusedNotCPU:         {ErrAccess, "with ScatterToCQE, the CPU must be able to write the local region, which a dma-buf or a GPU's memory does not allow"},
+	refusedNotCPU:         {ErrAccess, "with ScatterToCQE, and for a raw frame, the CPU must be able to use the local region, which a dma-buf, a GPU's memory and OnDemand do not allow"},
+	refusedOnDemand:       {errors.ErrUnsupported, "the local region has OnDemand, and the device cannot wait for pages on this kind of queue"},
+	refusedShortFrame:     {ErrMessageSize, "a frame needs at least 18 bytes"},
 	refusedNoRemote:       {ErrAccess, "the Remote is zero; set it to a range from the peer"},
 	refusedRange:          {ErrOutOfRange, "the request is longer than its Remote"},
 	refusedRights:         {ErrAccess, "the Remote is empty or does not allow the operation"},
 	refusedAtomic:         {syscall.EINVAL, "an atomic needs a Remote aligned to 8 bytes, and a Local of exactly 8 for any result"},
-	refusedNoAH:           {syscall.EINVAL, "a datagram needs To.AH, and a To.QP of 24 bits"},
+	refusedNoAH:           {syscall.EINVAL, "a datagram or DC request needs To.AH, and a To.QP of 24 bits"},
+	refusedNoSRQ:          {syscall.EINVAL, "an XRC request needs SRQ, the number of one of the peer's"},
+	refusedList:           {ErrTooManySGEs, "a WindowList takes the QP's BindSGEs, which is %d, and another window one"},
+	refusedBinds:          {ErrQueueFull, "a WindowList keeps track of four binds, the one in force included, until the CQ is polled"},
 	refusedBind: {syscall.EINVAL, "a bind needs a Window, a region with WindowBind, only remote write, read and atomic " +
-		"access, and from 1 byte (0 for type 1) to 2 GiB"},
+		"access, and from 1 byte (0 for type 1) to 2 GiB in each slice"},
 	refusedDoorbell: {syscall.EIO, "the requests are queued, but the kernel refused the doorbell"},
 }
 
@@ -103,7 +116,7 @@ func (q *workQueue) refuse(why reason) error {
 func (r *refusal) Error() string { return r.expand().Error() }
 func (r *refusal) Unwrap() error {
 	switch {
-	case r.reason >= refusedLacking, r.reason == refusedNoPersistence:
+	case r.reason >= refusedLacking, r.reason == refusedNoPersistence, r.reason == refusedNoChecksum:
 		return errors.ErrUnsupported
 	case r.reason == refusedDoorbell:
 		return r.cause()
@@ -133,6 +146,8 @@ func (r *refusal) cause() error {
 		return firstError(d.require(operations[op].feature), driver.TheProvider.Lacks(fmt.Sprintf("%v on this type of QP", op)))
 	case r.reason == refusedNoPersistence:
 		return d.require(FeatureFlushPersistent)
+	case r.reason == refusedNoChecksum:
+		return d.require(FeatureChecksum)
 	case r.reason == refusedDoorbell:
 		q.doorbellMu.Lock()
 		defer q.doorbellMu.Unlock()
@@ -152,6 +167,8 @@ func (r *refusal) limit() (uint32, bool) {
 		return q.maxSGEs, true
 	case refusedReadSGEs:
 		return uint32(q.owner.dev.attr.MaxReadSGEs), true
+	case refusedList:
+		return uint32(q.owner.object.(*QP).config.BindSGEs), true
 	case refusedInlineSize:
 		return q.maxInline, true
 	case refusedTooLong:

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -51,7 +52,7 @@ func (pd *PD) Alloc(size int, access Access) (*MR, error) {
 
 // AllocWithOptions is [PD.Alloc] with options.
 func (pd *PD) AllocWithOptions(size int, access Access, options AllocOptions) (*MR, error) {
-	return pd.newMR("allocate region", size, access, func(mr *MR) error {
+	return pd.newMR("allocate region", size, access, nil, func(mr *MR) error {
 		if err := mr.allocate(size, options); err != nil {
 			return err
 		}
@@ -63,7 +64,11 @@ func (pd *PD) AllocWithOptions(size int, access Access, options AllocOptions) (*
 }
 
 func (mr *MR) allocate(size int, options AllocOptions) error {
-	if err := firstError(invalid.Range("size", size, maxAlloc), checkMemory(size)); err != nil {
+	if err := invalid.Range("size", size, maxAlloc); err != nil {
+		return err
+	}
+	// A mapping that is never pinned takes only the pages that are touched.
+	if err := checkMemory(size); err != nil && (mr.access&OnDemand == 0 || options.Memory != OffHeap) {
 		return err
 	}
 	switch options.Memory {
@@ -124,7 +129,7 @@ func checkMemory(size int) error {
 // caller must not unmap, truncate or discard a mapping until the region is released.
 // The bytes of another region will do too, and stay mapped for as long as either needs them.
 func (pd *PD) Register(memory []byte, access Access) (*MR, error) {
-	return pd.newMR("register region", len(memory), access, func(mr *MR) error {
+	return pd.newMR("register region", len(memory), access, nil, func(mr *MR) error {
 		mr.borrow(memory)
 		return mr.register(abi.Address(mr.memory))
 	})
@@ -133,7 +138,7 @@ func (pd *PD) Register(memory []byte, access Access) (*MR, error) {
 // RegisterAt is like [PD.Register], but peers address the first byte as iova,
 // which must have the same offset within a page as the memory.
 func (pd *PD) RegisterAt(memory []byte, iova uint64, access Access) (*MR, error) {
-	return pd.newMR("register region", len(memory), access, func(mr *MR) error {
+	return pd.newMR("register region", len(memory), access, nil, func(mr *MR) error {
 		mr.borrow(memory)
 		return mr.register(iova)
 	})
@@ -144,7 +149,7 @@ func (pd *PD) RegisterAt(memory []byte, iova uint64, access Access) (*MR, error)
 // separately, and the memory lives until the last is released. A dma-buf is refused:
 // give its file to each PD's [PD.RegisterDMABuf].
 func (pd *PD) Share(source *MR, access Access) (*MR, error) {
-	return pd.newMR("share "+source.res.name, source.Len(), access, func(mr *MR) error {
+	return pd.newMR("share "+source.res.name, source.Len(), access, nil, func(mr *MR) error {
 		if source.memory == nil {
 			return invalid.Errorf("a dma-buf is shared by calling RegisterDMABuf with its file")
 		}
@@ -161,18 +166,14 @@ func (pd *PD) Share(source *MR, access Access) (*MR, error) {
 // [PD.RegisterAt]. This is how a GPU's memory is registered. The file may be closed
 // afterwards.
 func (pd *PD) RegisterDMABuf(file *os.File, offset uint64, length int, iova uint64, access Access) (*MR, error) {
-	return pd.newMR("register dma-buf", length, access, func(mr *MR) error {
+	return pd.newMR("register dma-buf", length, access, nil, func(mr *MR) error {
 		d := pd.res.dev
-		if err := firstError(d.require(FeatureDMABuf), checkIOVA(offset, iova, mr.length)); err != nil {
-			return err
-		}
-		conn, err := file.SyscallConn()
-		if err != nil {
+		if err := firstError(d.require(FeatureDMABuf), d.checkAccess(access, regionAccess&^OnDemand), checkIOVA(offset, iova, mr.length)); err != nil {
 			return err
 		}
 		config := driver.MRConfig{Start: offset, IOVA: iova, DMABuf: true}
 		return mr.create(config, func(request abi.RegMR, data kernel.DriverData) (response abi.RegMRResp, err error) {
-			closed := conn.Control(func(fd uintptr) { response, err = d.kernel.RegisterDMABuf(fd, request, data) })
+			closed := d.kernel.Lend(file, func(fd uintptr) { response, err = d.kernel.RegisterDMABuf(fd, request, data) })
 			if errors.Is(err, syscall.EINVAL) {
 				err = fmt.Errorf("%w; the file must be a dma-buf that holds the whole range", err)
 			}
@@ -181,30 +182,44 @@ func (pd *PD) RegisterDMABuf(file *os.File, offset uint64, length int, iova uint
 	})
 }
 
-func (pd *PD) newMR(op string, length int, access Access, register func(*MR) error) (*MR, error) {
-	d := pd.res.dev
-	mr := &MR{pd: pd, length: uint64(length), access: access &^ NoAccess, released: make(chan struct{})}
+// newMR makes a region, which stands on parent, or if that is nil on the PD itself.
+func (pd *PD) newMR(op string, length int, access Access, parent *resource, register func(*MR) error) (*MR, error) {
+	mr := pd.initMR(length, access, parent)
+	if err := pd.res.dev.control(op, func() error { return mr.build(access, register) }, mr.res.needs...); err != nil {
+		return nil, err
+	}
+	return mr, nil
+}
+
+func (pd *PD) initMR(length int, access Access, parent *resource) *MR {
+	mr := &MR{pd: pd, length: uint64(length), access: access &^ NoAccess}
 	if access&modifying != 0 {
 		mr.access |= LocalWrite
 	}
-	mr.res.init(d, mr, "region", &pd.res)
-	err := mr.res.create(op, func() error {
-		if length <= 0 {
-			return invalid.Errorf("the length is %d; a region needs at least one byte", length)
+	mr.res.init(pd.res.dev, mr, "region", cmp.Or(parent, &pd.res))
+	mr.res.released = make(chan struct{})
+	return mr
+}
+
+// build runs inside a control call that keeps open what the region needs.
+func (mr *MR) build(asked Access, register func(*MR) error) error {
+	d := mr.res.dev
+	err := mr.res.build(func() error {
+		switch {
+		case mr.Len() <= 0:
+			return invalid.Errorf("the length is %d; a region needs at least one byte", mr.Len())
+		case mr.length > d.attr.MaxMRSize:
+			return invalid.Errorf("the length is %d, above the device's limit of %d", mr.length, d.attr.MaxMRSize)
 		}
-		if mr.length > d.attr.MaxMRSize {
-			return invalid.Errorf("the length is %d, above the device's limit of %d", length, d.attr.MaxMRSize)
-		}
-		if err := d.checkAccess(access, regionAccess); err != nil {
+		if err := d.checkAccess(asked, regionAccess); err != nil {
 			return err
 		}
 		return register(mr)
 	})
 	if err != nil {
 		mr.free()
-		return nil, err
 	}
-	return mr, nil
+	return err
 }
 
 func checkIOVA(start, iova, length uint64) error {
@@ -214,7 +229,12 @@ func checkIOVA(start, iova, length uint64) error {
 	return Remote{Addr: iova, Len: length}.check()
 }
 
-func (mr *MR) register(iova uint64) error {
+func (mr *MR) register(iova uint64) error { return mr.registerBy(iova, mr.res.dev.kernel.RegisterMR) }
+
+// registrar is one of the kernel's ways to register.
+type registrar func(abi.RegMR, kernel.DriverData) (abi.RegMRResp, error)
+
+func (mr *MR) registerBy(iova uint64, register registrar) error {
 	// Pinning does nothing to memory outside the Go heap.
 	mr.pinner.Pin(&mr.memory[0])
 	start := abi.Address(mr.memory)
@@ -222,13 +242,15 @@ func (mr *MR) register(iova uint64) error {
 		return err
 	}
 	return mr.create(driver.MRConfig{Start: start, IOVA: iova}, func(request abi.RegMR, data kernel.DriverData) (abi.RegMRResp, error) {
-		response, err := mr.res.dev.kernel.RegisterMR(request, data)
+		response, err := register(request, data)
 		return response, mr.explainRefusal(err)
 	})
 }
 
 func (mr *MR) explainRefusal(err error) error {
 	switch {
+	case mr.access&OnDemand != 0:
+		return err
 	case errors.Is(err, syscall.EFAULT) && !reachable(mr.memory):
 		return fmt.Errorf("%w: the CPU cannot read this memory; if it is a GPU's, use RegisterDMABuf, "+
 			"or load the vendor's peer-memory module, such as nvidia-peermem", err)
@@ -242,8 +264,8 @@ func (mr *MR) explainRefusal(err error) error {
 	return nil
 }
 
-// create gives the provider its turn at one of the kernel's ways to register.
-func (mr *MR) create(config driver.MRConfig, register func(abi.RegMR, kernel.DriverData) (abi.RegMRResp, error)) (err error) {
+// create gives the provider its turn.
+func (mr *MR) create(config driver.MRConfig, register registrar) (err error) {
 	pd := mr.pd
 	config.PD, config.Length, mr.start = pd.provider, mr.length, config.Start
 	if err := mr.checkRevoked(config); err != nil {
@@ -261,19 +283,26 @@ func (mr *MR) create(config driver.MRConfig, register func(abi.RegMR, kernel.Dri
 		// A region may have been revoked meanwhile.
 		return reply, firstError(err, mr.checkRevoked(config))
 	})
-	if err != nil {
-		return err
+	if err == nil {
+		mr.open(config.IOVA)
 	}
-	mr.addr, mr.tag, mr.res.name = config.IOVA, pd.uses.newTag(), fmt.Sprintf("region %#x", mr.region.LKey)
-	allowed := pd.permit()
+	return err
+}
+
+// open lets requests use a region that has its keys.
+func (mr *MR) open(iova uint64) {
+	mr.addr, mr.tag, mr.res.name = iova, mr.pd.uses.newTag(), fmt.Sprintf("region %#x", mr.region.LKey)
+	allowed := mr.pd.permit()
 	if mr.access&LocalWrite != 0 {
 		allowed |= permitWrite
 	}
-	if mr.access&LocalWrite != 0 && reachable(mr.memory) {
-		allowed |= permitCPU
+	if mr.access&OnDemand == 0 {
+		allowed |= permitPinned
+		if reachable(mr.memory) {
+			allowed |= permitCPU
+		}
 	}
 	mr.permit.Store(uint64(allowed))
-	return nil
 }
 
 // reachable reports whether the CPU can read memory, by trying its first byte. It

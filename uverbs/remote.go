@@ -55,7 +55,7 @@ type remoteV1 struct {
 	Access    Access
 }
 
-var remoteFormat = format{name: "remote range", kind: 'R', version: 1}
+var remoteFormat = format{name: "remote range", kind: 'R', version: 1, newest: 1}
 
 // MarshalBinary returns bytes that every later version of this package decodes.
 // In this version there are 30.

@@ -88,7 +88,7 @@ func (qp *QP) NewRemoteIO(remote Remote, config RemoteIOConfig) (*RemoteIO, erro
 func (c *conduit) attach() error {
 	switch config := &c.qp.config; {
 	case !c.qp.transport.Operations.Has(driver.OpRead), c.qp.transport.Addressing != driver.Connected, !c.qp.send.ordered:
-		return invalid.Errorf("the QP is %v; only RC has reads, and acknowledges writes", config.Type)
+		return invalid.Errorf("the QP is %v; only RC has reads, and one peer that acknowledges writes", config.Type)
 	case config.SingleOwner:
 		return invalid.Errorf("the QP has SingleOwner, so it lacks the locks that concurrent calls need")
 	case c.remote.Len == 0 && c.remote.Access != NoAccess:

@@ -6,7 +6,8 @@ import "github.com/goverbs/goverbs/internal/driver"
 // The numbers are not those of libibverbs.
 type Opcode uint8
 
-// The operations of a [SendWR], with the transports that have them.
+// The operations of a [SendWR], with the transports that have them. XRC and DC have
+// RC's sends, writes, reads and two atomics, and a [RawPacket] QP has OpSend.
 const (
 	// OpSend delivers a message to the peer's next receive. RC, UC, UD.
 	OpSend Opcode = Opcode(driver.OpSend)
@@ -74,11 +75,13 @@ const (
 	FlushPersistent SendFlags = SendFlags(driver.FlushPersistent)
 	// FlushRegion makes OpFlush cover the whole region that Remote lies in.
 	FlushRegion SendFlags = SendFlags(driver.FlushRegion)
+	// Checksum has the adapter fill in a raw frame's IPv4 checksum, and its TCP or UDP one.
+	Checksum SendFlags = SendFlags(driver.Checksum)
 )
 
 var sendFlagNames = []flagName[SendFlags]{
 	{Unsignaled, "Unsignaled"}, {Solicited, "Solicited"}, {Fence, "Fence"},
-	{FlushPersistent, "FlushPersistent"}, {FlushRegion, "FlushRegion"},
+	{FlushPersistent, "FlushPersistent"}, {FlushRegion, "FlushRegion"}, {Checksum, "Checksum"},
 }
 
 func (f SendFlags) String() string { return flagNames(sendFlagNames, f) }
@@ -110,7 +113,9 @@ type SendWR struct {
 	Compare, Value uint64
 	// Invalidate is the key of the window to unbind.
 	Invalidate RKey
-	// To is the destination on a UD QP.
+	// SRQ is the receiver on an XRC connection. Every operation needs one, whose PD must have the Remote.
+	SRQ SRQN
+	// To is the destination on a UD QP or a DC initiator.
 	To Destination
 }
 

@@ -34,6 +34,8 @@ type resource struct {
 	needs    []*resource
 	once     sync.Once
 	holds    atomic.Int32
+	// released, if not nil, is closed last of all.
+	released chan struct{}
 
 	// events has the unread ones about the object, under the event queue's mutex.
 	events list[*queuedEvent]
@@ -58,20 +60,23 @@ func (r *resource) init(d *Device, o object, name string, needs ...*resource) {
 	r.token, r.asUser = kernel.Token(lastToken.Add(1)), make([]link[*resource], len(needs))
 }
 
-// create runs the control call that makes r, and enters r in the ledger. If the
-// call fails after the kernel has done its part, that is undone.
+// create runs the control call that makes r.
 func (r *resource) create(op string, call func() error) error {
-	return r.dev.control(op, func() error {
-		if err := call(); err != nil {
-			_ = r.destroy()
-			return err
-		}
-		r.dev.ledger.add(r)
-		if r.dev.removed.Load() {
-			r.markRemoved()
-		}
-		return nil
-	}, r.needs...)
+	return r.dev.control(op, func() error { return r.build(call) }, r.needs...)
+}
+
+// build enters r in the ledger once call has made it. If the call fails after the
+// kernel has done its part, that is undone.
+func (r *resource) build(call func() error) error {
+	if err := call(); err != nil {
+		_ = r.destroy()
+		return err
+	}
+	r.dev.ledger.add(r)
+	if r.dev.removed.Load() {
+		r.markRemoved()
+	}
+	return nil
 }
 
 // creating wraps the kernel's command that creates r, for the provider's turn.
@@ -149,8 +154,15 @@ func (r *resource) release() error {
 	})
 	if err == nil {
 		l.remove(r)
+		r.announceRelease()
 	}
 	return err
+}
+
+func (r *resource) announceRelease() {
+	if r.released != nil {
+		close(r.released)
+	}
 }
 
 // alone runs step outside the ledger's mutex, which the caller holds, while r's other closers wait.

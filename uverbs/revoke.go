@@ -3,6 +3,7 @@ package uverbs
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/goverbs/goverbs/internal/driver"
@@ -11,6 +12,9 @@ import (
 // Revoke is [MR.Close], but ends the peers' access before it returns, whatever uses
 // the region. Windows that are bound to it, or have a bind to it outstanding, are closed.
 // It may follow a Close that gave [ErrInUse].
+//
+// The device may give a later region of the PD the same key, and that may get the same
+// addresses. To keep a peer out of that one too, close its QPs first, or give it a PD of its own.
 //
 // Outstanding requests that use the region may fail, and with them their QP. The memory
 // stays in place until they have ended, which [MR.Released] tells. Until then, a region
@@ -26,7 +30,7 @@ func (mr *MR) Revoke() error {
 		}
 	}
 	d.ledger.mu.Lock()
-	if !mr.freed {
+	if !mr.freed && mr.res.holds.Load() != 0 {
 		d.ledger.revoked.push(&mr.inRevoked, mr)
 	}
 	d.ledger.mu.Unlock()
@@ -34,8 +38,9 @@ func (mr *MR) Revoke() error {
 }
 
 // Released returns a channel that is closed once the region has been closed or revoked,
-// and its last request has ended. The device then has no use for the memory.
-func (mr *MR) Released() <-chan struct{} { return mr.released }
+// and its last request has ended. The device then has no use for the memory,
+// unless another region has it too.
+func (mr *MR) Released() <-chan struct{} { return mr.res.released }
 
 // revoke closes r, and destroys the kernel's object at once. Only the rest of the
 // release waits for r's holds.
@@ -63,7 +68,7 @@ func (mr *MR) windows() (found []*MW) {
 	if mr.access&WindowBind == 0 || mr.res.holds.Load() == 0 {
 		return nil
 	}
-	ours := func(change windowChange) bool { return change.region == mr }
+	ours := func(change windowChange) bool { return change.holds(mr) }
 	users := mr.res.dev.ledger.snapshot(&mr.pd.res.users)
 	for _, user := range users {
 		if qp, ok := user.object.(*QP); ok && qp.config.Windows {
@@ -99,6 +104,8 @@ func (mr *MR) checkRevoked(config driver.MRConfig) error {
 	for old := range l.revoked.all() {
 		alike := old.memory != nil && mr.memory != nil && old.start-old.addr == config.Start-config.IOVA
 		overlaps := old.pd == mr.pd && old.addr < config.IOVA+mr.length && config.IOVA < old.addr+old.length
+		// An implicit key has no memory of its own, but its addresses are the process's.
+		alike = alike || mr.length == math.MaxUint64 && old.memory != nil && old.start == old.addr
 		if !alike && (overlaps || old.pd.scatters.Load()) {
 			return fmt.Errorf("its addresses may be %w by requests on the revoked %s; wait for MR.Released", ErrInUse, old.res.name)
 		}

@@ -18,10 +18,12 @@ type sendQueue struct {
 	// refused holds, for each opcode, why it cannot be posted now.
 	refused      [driver.Opcodes]reason
 	maxReadSGEs  uint32
-	datagram     bool
+	addressing   driver.Addressing
 	providerFast driver.Operations
 	fastRules    [driver.Opcodes]fastRule
 	workQueue
+	// binding has the slices of the bind that is being posted.
+	binding []Slice
 }
 
 // PostSend posts requests in order, with one doorbell, and returns how many it

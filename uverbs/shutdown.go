@@ -20,7 +20,7 @@ func (qp *QP) Shutdown(ctx context.Context) error {
 	const op = "shut down"
 	s := &qp.send
 	var goal drainGoal
-	var inReset bool
+	var idle bool
 	err := qp.control(op+" "+qp.res.name, func() error {
 		if qp.config.SingleOwner {
 			return invalid.Errorf("nobody else may poll with SingleOwner; call Fail, and poll until Stats shows nothing outstanding")
@@ -28,13 +28,13 @@ func (qp *QP) Shutdown(ctx context.Context) error {
 		qp.recv.quiesce(gateShutdown)
 		s.quiesce(gateShutdown)
 		goal = s.goal(0)
-		inReset = qp.state == StateReset
-		if inReset {
+		idle = qp.state == StateReset || qp.transport.Unstoppable
+		if idle {
 			return nil
 		}
 		return qp.fail(errShutdown)
 	})
-	if err != nil || inReset {
+	if err != nil || idle {
 		return err
 	}
 	return qp.pursue(ctx, op, []*CQ{s.cq, qp.recv.cq}, func() (drainProgress, error) {

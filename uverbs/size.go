@@ -6,6 +6,10 @@ import (
 	"github.com/goverbs/goverbs/internal/invalid"
 )
 
+// None asks for none of [QPConfig.RecvDepth] or [QPConfig.MaxInline], where zero means the
+// default. [QP.Config] then gives zero.
+const None = -1
+
 // size is one size of a queue, on its way from a configuration to the device and back.
 type size struct {
 	name             string
@@ -13,12 +17,18 @@ type size struct {
 	byDefault, limit int
 	// given is what the program asked for, which is zero for the default.
 	given int
+	// optional says that the program may ask for None.
+	optional bool
 }
 
 // ask checks the sizes, and fills in the defaults.
 func ask(sizes []size) error {
 	for i := range sizes {
 		s := &sizes[i]
+		if s.optional && *s.value == None {
+			*s.value = 0
+			continue
+		}
 		if err := invalid.Range(s.name, *s.value, s.limit); err != nil {
 			return err
 		}

@@ -20,6 +20,10 @@ type SRQConfig struct {
 	// SingleOwner must be as in the CQs of the QPs that use the queue, and all of
 	// them must have the same owner. See [CQConfig.SingleOwner].
 	SingleOwner bool
+	// XRCDomain, if set, makes the queue one that XRC peers name by its [SRQ.Number], and that no QP
+	// has as its own. Its receives then complete on CQ.
+	XRCDomain *XRCDomain
+	CQ        *CQ
 }
 
 // SRQ is a shared receive queue: a pool of receives for many QPs. It is safe for
@@ -27,6 +31,7 @@ type SRQConfig struct {
 type SRQ struct {
 	queue    workQueue
 	index    driver.Index
+	number   SRQN
 	provider driver.SRQ
 	config   SRQConfig
 	res      resource
@@ -35,11 +40,25 @@ type SRQ struct {
 // NewSRQ creates a shared receive queue.
 func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 	srq := &SRQ{config: config}
-	srq.res.init(pd.res.dev, srq, "SRQ", &pd.res)
+	needs := []*resource{&pd.res}
+	if config.XRCDomain != nil && config.CQ != nil {
+		needs = append(needs, &config.XRCDomain.res, &config.CQ.res)
+	}
+	srq.res.init(pd.res.dev, srq, "SRQ", needs...)
 	if err := srq.res.create("create SRQ", func() error { return srq.create(pd) }); err != nil {
 		return nil, err
 	}
 	return srq, nil
+}
+
+func (c *SRQConfig) check() error {
+	switch {
+	case (c.XRCDomain == nil) != (c.CQ == nil):
+		return invalid.Errorf("an SRQ has both an XRCDomain and a CQ, or neither")
+	case c.CQ != nil && c.CQ.config.SingleOwner != c.SingleOwner:
+		return invalid.Errorf("SingleOwner must be the same for an SRQ and its CQ")
+	}
+	return nil
 }
 
 func (srq *SRQ) create(pd *PD) (err error) {
@@ -48,7 +67,7 @@ func (srq *SRQ) create(pd *PD) (err error) {
 		{name: "Depth", value: &c.Depth, byDefault: defaultDepth, limit: d.attr.MaxSRQDepth},
 		{name: "SGEs", value: &c.SGEs, byDefault: defaultSGEs, limit: d.attr.MaxSRQSGEs},
 	}
-	if err := firstError(d.require(FeatureSRQ), ask(sizes)); err != nil {
+	if err := firstError(d.require(FeatureSRQ), c.check(), ask(sizes)); err != nil {
 		return err
 	}
 	if srq.index, err = d.srqs.reserve(); err != nil {
@@ -57,12 +76,17 @@ func (srq *SRQ) create(pd *PD) (err error) {
 	config := driver.SRQConfig{
 		Sizes: driver.Sizes{RecvDepth: c.Depth, RecvSGEs: c.SGEs},
 		PD:    pd.provider, Index: driver.FirstSRQ + srq.index, Slots: newSlots(driver.Slotted, c.Depth, d.attr.MaxSRQDepth),
+		XRC: c.XRCDomain != nil,
 	}
 	provider, granted, err := d.provider.NewSRQ(config, srq.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
 		// The kernel rounds the depth up to the number of slots.
 		request := kernel.SRQRequest{Token: srq.res.token, PD: pd.res.handle, Depth: uint32(max(c.Depth, config.Slots.Count()/2)), SGEs: uint32(c.SGEs)}
-		handle, depth, sges, err := d.kernel.CreateSRQ(request, data)
-		return driver.Reply{Handle: handle, Sizes: driver.Sizes{RecvDepth: count(depth), RecvSGEs: count(sges)}}, err
+		if config.XRC {
+			request.XRC, request.Domain, request.CQ = true, c.XRCDomain.res.handle, c.CQ.res.handle
+		}
+		reply, err := d.kernel.CreateSRQ(request, data)
+		srq.number = SRQN(reply.Number)
+		return driver.Reply{Handle: reply.Handle, Sizes: driver.Sizes{RecvDepth: count(reply.Depth), RecvSGEs: count(reply.SGEs)}}, err
 	}))
 	if err != nil {
 		d.srqs.vacate(srq.index)
@@ -74,6 +98,12 @@ func (srq *SRQ) create(pd *PD) (err error) {
 	if c.ScatterToCQE {
 		srq.queue.scatterToCQE()
 	}
+	served := RC
+	if config.XRC {
+		served = XRCSend
+		c.CQ.demand.Add(int64(c.Depth))
+	}
+	srq.queue.allowPaging(d.paging[served]&pagesForShared != 0)
 	srq.queue.locked, srq.queue.claim = !c.SingleOwner, nil
 	d.srqs.Set(srq.index, srq)
 	if err != nil {
@@ -82,6 +112,9 @@ func (srq *SRQ) create(pd *PD) (err error) {
 	}
 	return err
 }
+
+// Number returns what XRC requests call the queue, or zero if it is in no domain.
+func (srq *SRQ) Number() SRQN { return srq.number }
 
 // Config returns the queue's configuration, with the defaults filled in.
 func (srq *SRQ) Config() SRQConfig { return srq.config }
@@ -148,18 +181,46 @@ func (srq *SRQ) retire(wc *Completion, position uint32, qp *QP) *workQueue {
 	if q.locked {
 		q.mu.Lock()
 	}
-	rec, found := q.retire(position, wc)
+	var rec receipt
+	var found bool
+	if wc.Status == Status(driver.StatusFaulted) {
+		srq.repost(position & q.mask)
+	} else {
+		rec, found = q.retire(position, wc)
+	}
 	if q.locked {
 		q.mu.Unlock()
 	}
 	if !found {
 		return nil
 	}
-	if qp == nil {
+	// In a domain, the QP may be another process's.
+	if qp == nil && srq.config.XRCDomain == nil {
 		qp = d.numberedQP(wc.QP)
 	}
 	d.received(wc, rec.id, qp)
 	return q
+}
+
+// repost moves a receive that the device has given up to the end of the queue.
+func (srq *SRQ) repost(slot uint32) {
+	q := &srq.queue
+	if q.receipts[slot].op == 0 || q.gate.Load() != 0 {
+		return
+	}
+	// The next request has its slot already, so that cannot be this one.
+	next := q.slots.Of(q.head)
+	q.receipts[next], q.receipts[slot].watched = q.receipts[slot], false
+	copy(q.overflow[next*q.maxSGEs:][:q.maxSGEs], q.overflow[slot*q.maxSGEs:])
+	if q.receipts[next].watched {
+		q.holds[next] = q.holds[slot]
+		delete(q.holds, slot)
+	}
+	q.vacate(slot)
+	q.raiseLimit()
+	q.head++
+	race.ToDevice()
+	srq.provider.Repost(slot)
 }
 
 // SetLimit asks for one [EventSRQLimit] when fewer than limit receives remain.
@@ -184,7 +245,7 @@ func (srq *SRQ) Limit() (limit int, err error) {
 	return limit, err
 }
 
-// Close closes the queue and drops its receives. It returns [ErrInUse] while a QP uses it.
+// Close closes the queue and drops the receives that have not completed. It returns [ErrInUse] while a QP uses it.
 func (srq *SRQ) Close() error { return srq.res.close() }
 
 func (srq *SRQ) shut()          { srq.queue.quiesce(gateClosed) }
@@ -193,6 +254,15 @@ func (srq *SRQ) destroy() error { return srq.res.dev.kernel.DestroySRQ(srq.res.h
 func (srq *SRQ) free() {
 	q := &srq.queue
 	q.pd.uses.forget(q)
+	if cq := srq.config.CQ; cq != nil {
+		// Its completions name it by its index, which another SRQ may have next.
+		cq.ringMu.Lock()
+		cq.mu.Lock()
+		cq.collect()
+		cq.mu.Unlock()
+		cq.ringMu.Unlock()
+		cq.demand.Add(-int64(srq.config.Depth))
+	}
 	srq.provider.Close()
 	srq.res.dev.srqs.vacate(srq.index)
 	q.freeze()

@@ -61,8 +61,9 @@ func (m move) forProvider() driver.Move {
 // the kernel would answer with a bare EINVAL.
 func (m move) check(transport *driver.Transport, given kernel.AttrMask) error {
 	rule, valid := transport.Moves[m.forProvider()]
-	if !valid && m.to != StateReset && (m.to != StateError || m.from == StateReset) {
-		return fmt.Errorf("%w: there is no move from %v to %v", ErrState, m.from, m.to)
+	stops := m.to == StateReset || m.to == StateError && m.from != StateReset
+	if !valid && (!stops || transport.Unstoppable) {
+		return fmt.Errorf("%w: there is no move from %v to %v for this %s QP", ErrState, m.from, m.to, transport.Name)
 	}
 	if missing := rule.Required &^ given; missing != 0 {
 		return invalid.Errorf("moving this %s QP from %v to %v needs %s", transport.Name, m.from, m.to, flagNames(attrNames, missing))

@@ -29,8 +29,32 @@ func (qp *QP) Reset() error {
 // flushes its requests. If a CQ might overrun from that, the library enlarges it.
 //
 // Some windows are closed with it: those whose bind or invalidation is dropped,
-// and those of type 2 that are still bound through it.
+// and those of type 2 that are still bound through it. So are its flows.
 func (qp *QP) Close() error { return qp.res.close() }
+
+// Dropped returns a channel that is closed once the QP has been reset or closed, and the
+// device has let go of its requests. They have no completions, so whoever waits for them needs
+// to know. After a reset, ask for it again.
+func (qp *QP) Dropped() <-chan struct{} {
+	l := &qp.res.dev.ledger
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if qp.dropped == nil {
+		qp.dropped = make(chan struct{})
+		if qp.freed {
+			close(qp.dropped)
+		}
+	}
+	return qp.dropped
+}
+
+// announceDrop runs under the ledger's mutex.
+func (qp *QP) announceDrop() {
+	if qp.dropped != nil {
+		close(qp.dropped)
+		qp.dropped = nil
+	}
+}
 
 func (qp *QP) shut() {
 	qp.stop(gateClosed)
@@ -40,6 +64,7 @@ func (qp *QP) shut() {
 		q.thaw()
 	}
 	qp.waiters.wake()
+	qp.closeFlows()
 	// Windows must go before the QP, and only once their binds have stopped.
 	if !qp.config.Windows {
 		return
@@ -61,7 +86,7 @@ func (qp *QP) stop(gate uint32) {
 	// for a message in progress, which would otherwise be lost for good. A draining QP
 	// may allow no other move.
 	draining := qp.state == StateSQD
-	if !draining && (qp.config.SRQ == nil || qp.state < StateRTR || qp.res.dev.ledger.isClosed()) {
+	if !draining && (qp.config.SRQ == nil || qp.transport.Unstoppable || qp.state < StateRTR || qp.res.dev.ledger.isClosed()) {
 		return
 	}
 	if qp.state != StateError {
@@ -112,9 +137,11 @@ func (qp *QP) free() {
 
 	d.ledger.mu.Lock()
 	defer d.ledger.mu.Unlock()
+	qp.freed = true
+	qp.announceDrop()
 	// A new QP may have the number already.
-	if d.ledger.qps[qp.number] == qp {
-		delete(d.ledger.qps, qp.number)
+	if d.ledger.qps[qp.Number()] == qp {
+		delete(d.ledger.qps, qp.Number())
 	}
 }
 

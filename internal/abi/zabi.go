@@ -634,6 +634,11 @@ const (
 	MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_MKEY_UPDATE_TAG   = 0x20
 	MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE               = 0x1
 	MLX5_USER_CMDS_SUPP_UHW_CREATE_AH                  = 0x2
+	MLX5_USER_INLINE_MODE_NA                           = 0x0
+	MLX5_USER_INLINE_MODE_NONE                         = 0x1
+	MLX5_USER_INLINE_MODE_L2                           = 0x2
+	MLX5_USER_INLINE_MODE_IP                           = 0x3
+	MLX5_USER_INLINE_MODE_TCP_UDP                      = 0x4
 	MLX5_IB_CREATE_CQ_FLAGS_CQE_128B_PAD               = 0x1
 	MLX5_IB_CREATE_CQ_FLAGS_UAR_PAGE_INDEX             = 0x2
 	MLX5_IB_CREATE_CQ_FLAGS_REAL_TIME_TS               = 0x4
@@ -767,6 +772,14 @@ type ODPCaps struct {
 	_                [4]byte
 }
 
+// CQModerationCaps is struct ib_uverbs_cq_moderation_caps.
+type CQModerationCaps struct {
+	_                     structs.HostLayout
+	MaxCQModerationCount  uint16
+	MaxCQModerationPeriod uint16
+	_                     [4]byte
+}
+
 // ExQueryDeviceResp is struct ib_uverbs_ex_query_device_resp.
 type ExQueryDeviceResp struct {
 	_                structs.HostLayout
@@ -781,9 +794,9 @@ type ExQueryDeviceResp struct {
 	MaxWqTypeRQ      uint32
 	RawPacketCaps    uint32
 	TmCaps           [24]byte
-	CQModerationCaps [8]byte
+	CQModerationCaps CQModerationCaps
 	MaxDmSize        uint64
-	XrcODPCaps       uint32
+	XRCODPCaps       uint32
 	_                [4]byte
 }
 
@@ -862,6 +875,34 @@ type RegMRResp struct {
 	MRHandle uint32
 	Lkey     uint32
 	Rkey     uint32
+}
+
+// ReregMR is struct ib_uverbs_rereg_mr.
+type ReregMR struct {
+	_           structs.HostLayout
+	Response    uint64
+	MRHandle    uint32
+	Flags       uint32
+	Start       uint64
+	Length      uint64
+	HCAVA       uint64
+	PDHandle    uint32
+	AccessFlags uint32
+}
+
+// ReregMRResp is struct ib_uverbs_rereg_mr_resp.
+type ReregMRResp struct {
+	_    structs.HostLayout
+	Lkey uint32
+	Rkey uint32
+}
+
+// SGE is struct ib_uverbs_sge.
+type SGE struct {
+	_      structs.HostLayout
+	Addr   uint64
+	Length uint32
+	Lkey   uint32
 }
 
 // AllocMW is struct ib_uverbs_alloc_mw.
@@ -947,6 +988,22 @@ type WC struct {
 	DLIDPathBits uint8
 	PortNum      uint8
 	_            [1]byte
+}
+
+// CQModeration is struct ib_uverbs_cq_moderation.
+type CQModeration struct {
+	_        structs.HostLayout
+	CQCount  uint16
+	CQPeriod uint16
+}
+
+// ExModifyCQ is struct ib_uverbs_ex_modify_cq.
+type ExModifyCQ struct {
+	_        structs.HostLayout
+	CQHandle uint32
+	AttrMask uint32
+	Attr     CQModeration
+	_        [4]byte
 }
 
 // QPCap is struct ib_uverbs_qp_cap.
@@ -1130,6 +1187,118 @@ type AttachMcast struct {
 	QPHandle uint32
 	MLID     uint16
 	_        [2]byte
+}
+
+// OpenXRCD is struct ib_uverbs_open_xrcd.
+type OpenXRCD struct {
+	_        structs.HostLayout
+	Response uint64
+	FD       uint32
+	Oflags   uint32
+}
+
+// OpenXRCDResp is struct ib_uverbs_open_xrcd_resp.
+type OpenXRCDResp struct {
+	_          structs.HostLayout
+	XRCDHandle uint32
+}
+
+// OpenQP is struct ib_uverbs_open_qp.
+type OpenQP struct {
+	_          structs.HostLayout
+	Response   uint64
+	UserHandle uint64
+	PDHandle   uint32
+	QPN        uint32
+	QPType     uint8
+	_          [7]byte
+}
+
+// CreateQPResp is struct ib_uverbs_create_qp_resp.
+type CreateQPResp struct {
+	_             structs.HostLayout
+	QPHandle      uint32
+	QPN           uint32
+	MaxSendWR     uint32
+	MaxRecvWR     uint32
+	MaxSendSGE    uint32
+	MaxRecvSGE    uint32
+	MaxInlineData uint32
+	_             [4]byte
+}
+
+// FlowAttr is struct ib_uverbs_flow_attr.
+type FlowAttr struct {
+	_          structs.HostLayout
+	Type       uint32
+	Size       uint16
+	Priority   uint16
+	NumOfSpecs uint8
+	_          [2]byte
+	Port       uint8
+	Flags      uint32
+}
+
+// CreateFlow is struct ib_uverbs_create_flow.
+type CreateFlow struct {
+	_        structs.HostLayout
+	CompMask uint32
+	QPHandle uint32
+	FlowAttr FlowAttr
+}
+
+// CreateFlowResp is struct ib_uverbs_create_flow_resp.
+type CreateFlowResp struct {
+	_          structs.HostLayout
+	CompMask   uint32
+	FlowHandle uint32
+}
+
+// FlowSpecHdr is struct ib_uverbs_flow_spec_hdr.
+type FlowSpecHdr struct {
+	_    structs.HostLayout
+	Type uint32
+	Size uint16
+	_    [2]byte
+}
+
+// FlowEthFilter is struct ib_uverbs_flow_eth_filter.
+type FlowEthFilter struct {
+	_         structs.HostLayout
+	DstMAC    [6]uint8
+	SrcMAC    [6]uint8
+	EtherType [2]byte
+	VlanTag   [2]byte
+}
+
+// FlowIpv4Filter is struct ib_uverbs_flow_ipv4_filter.
+type FlowIpv4Filter struct {
+	_     structs.HostLayout
+	SrcIP [4]byte
+	DstIP [4]byte
+	Proto uint8
+	Tos   uint8
+	Ttl   uint8
+	Flags uint8
+}
+
+// FlowIpv6Filter is struct ib_uverbs_flow_ipv6_filter.
+type FlowIpv6Filter struct {
+	_            structs.HostLayout
+	SrcIP        [16]uint8
+	DstIP        [16]uint8
+	FlowLabel    [4]byte
+	NextHdr      uint8
+	TrafficClass uint8
+	HopLimit     uint8
+	_            [1]byte
+}
+
+// FlowTCPUDPFilter is struct ib_uverbs_flow_tcp_udp_filter.
+type FlowTCPUDPFilter struct {
+	_       structs.HostLayout
+	DstPort [2]byte
+	SrcPort [2]byte
 }
 
 // ModifySRQ is struct ib_uverbs_modify_srq.
@@ -1735,6 +1904,14 @@ type Mlx5CreateAHResp struct {
 	ResponseLength uint32
 	Dmac           [6]uint8
 	_              [6]byte
+}
+
+// Mlx5AllocMW is struct mlx5_ib_alloc_mw.
+type Mlx5AllocMW struct {
+	_        structs.HostLayout
+	CompMask uint32
+	NumKlms  uint8
+	_        [3]byte
 }
 
 // Mlx5ClockInfo is struct mlx5_ib_clock_info.

@@ -19,6 +19,15 @@ const (
 	FeatureFreeRunningClock
 	FeatureRealTimeClock
 	FeatureStateSQD
+	FeatureXRC
+	FeatureDC
+	FeatureRawPacket
+	FeatureChecksum
+	FeatureOnDemand
+	FeatureImplicit
+	FeatureWindowList
+	FeatureReregister
+	FeatureModeration
 )
 
 // Capabilities are what a device can do through its provider.
@@ -32,6 +41,8 @@ type Capabilities struct {
 	Lackers map[Features]Lacker
 	// MaxInline is the most that any QP can take, which may be none.
 	MaxInline int
+	// MaxBindSGEs is the most slices that a list window takes.
+	MaxBindSGEs int
 	// LastReceiveEvent says that a failed QP flushes what it took from its SRQ,
 	// and then raises the event.
 	LastReceiveEvent bool

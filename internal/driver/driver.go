@@ -81,8 +81,9 @@ type MRConfig struct {
 
 // MWConfig describes a memory window.
 type MWConfig struct {
-	PD    PD
-	Type2 bool
+	PD PD
+	// List says that the window, which is of type 2 to the kernel, is to take [Capabilities.MaxBindSGEs] slices.
+	Type2, List bool
 }
 
 // AHConfig describes an address handle.

@@ -45,7 +45,7 @@ type Index uint32
 
 const (
 	// MaxIndex is the largest index of a QP.
-	MaxIndex Index = 1<<23 - 2
+	MaxIndex Index = 1<<22 - 2
 	// FirstSRQ is the smallest index of an SRQ.
 	FirstSRQ Index = 1 << 24
 )
@@ -53,8 +53,8 @@ const (
 // QPN is a queue pair number.
 type QPN uint32
 
-// Sizes are those of a QP's queues. An SRQ has only RecvDepth and RecvSGEs, and a
-// QP that uses one has only the others.
+// Sizes are those of a QP's queues. An SRQ has only RecvDepth and RecvSGEs. A
+// queue that a QP lacks has a depth of zero, and is never posted to.
 type Sizes struct {
 	SendDepth, RecvDepth int
 	SendSGEs, RecvSGEs   int
@@ -66,8 +66,12 @@ type QPConfig struct {
 	Sizes
 	PD        PD
 	Index     Index
+	Type      QPType
 	Transport *Transport
-	Windows   bool
+	// BindSGEs is the most slices of a bind, or zero for a QP that binds no windows.
+	BindSGEs int
+	// DCKey is a DC target's.
+	DCKey uint64
 	// SRQ is the index of the QP's, or zero.
 	SRQ Index
 	// ScatterToCQE says that the CPU can write all that the QP receives or reads into.
@@ -106,6 +110,14 @@ type Change struct {
 	Offer ECE
 }
 
+// Moved is what a provider has learned from a move.
+type Moved struct {
+	// Taken has the options of the offer that the device took.
+	Taken uint32
+	// Number is set for a QP that has had none so far.
+	Number QPN
+}
+
 // QP is a send ring and a receive ring. Batches are never empty, and always fit.
 type QP interface {
 	// PostSend posts a batch with one doorbell. If signalLast is set, the last
@@ -119,7 +131,8 @@ type QP interface {
 	// connection. Their arguments stay in registers.
 	PostOne(op Opcode, addr uint64, length, lkey uint32, remote uint64, rkey uint32) error
 	PostInline(op Opcode, data []byte, remote uint64, rkey uint32) error
-	PostBind(bind Bind) error
+	// PostBind takes slices that are not empty: one, or none to unbind, unless it is for a list.
+	PostBind(bind Bind, slices []Slice) error
 	// PostRecv is told whether each request has just a Local that is not empty.
 	PostRecv(wrs []RecvWR, fast bool)
 	PostOneRecv(addr uint64, length, lkey uint32)
@@ -127,10 +140,9 @@ type QP interface {
 	// one whose completion may not have been written yet counts too. It is called
 	// only on a QP that has silent sends and lacks [OpNop].
 	Unfinished() uint32
-	// Modify returns the options of the offer that the device took. Posts may run
-	// beside it, except in a move to the reset state, after which requests are
-	// counted from zero again.
-	Modify(change Change, modify Command) (taken uint32, err error)
+	// Modify may have posts run beside it, except in a move to the reset state, after
+	// which requests are counted from zero again.
+	Modify(change Change, modify Command) (Moved, error)
 	// Close frees the rings, after the kernel's object is gone.
 	Close()
 }
@@ -141,12 +153,16 @@ type SRQConfig struct {
 	PD    PD
 	Index Index
 	Slots Slots
+	// XRC says that the queue is in an XRC domain, so no QP of ours stands for it in completions.
+	XRC bool
 }
 
 // SRQ is a receive ring whose requests complete in any order.
 type SRQ interface {
 	PostRecv(wrs []RecvWR)
 	PostOneRecv(addr uint64, length, lkey uint32)
+	// Repost posts a copy of the receive in a slot, which has ended with [StatusFaulted].
+	Repost(slot uint32)
 	// Modify sets the limit.
 	Modify(modify Command) error
 	// Close frees the ring, after the kernel's object is gone.

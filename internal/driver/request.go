@@ -56,6 +56,7 @@ const (
 	Fence
 	FlushPersistent
 	FlushRegion
+	Checksum
 )
 
 // Region is the start of a uverbs.MR.
@@ -79,10 +80,11 @@ type Remote struct {
 // reach a destination, in a form of its choosing.
 type Address [6]uint64
 
-// Destination is where a datagram goes.
+// Destination is where a datagram or a DC request goes.
 type Destination struct {
 	AH       *Address
 	QP, QKey uint32
+	DCKey    uint64
 }
 
 // SendWR is a valid send request. It has either Inline bytes or slices.
@@ -97,6 +99,7 @@ type SendWR struct {
 	Remote         Remote
 	Compare, Value uint64
 	Invalidate     uint32
+	SRQ            uint32
 	To             Destination
 }
 
@@ -109,13 +112,10 @@ type RecvWR struct {
 
 // Bind is a valid request to bind a memory window. It is passed by value.
 type Bind struct {
-	Type2          bool
+	Type2, List    bool
 	Flags          SendFlags
 	OldKey, NewKey uint32
-	// LKey, Addr and Len give the range; a Len of zero unbinds a type 1 window.
-	LKey      uint32
-	Addr, Len uint64
-	Access    uint32
+	Access         uint32
 }
 
 // Status is the outcome of a request: enum ib_wc_status.
@@ -140,6 +140,9 @@ const (
 	StatusFatal                Status = 19
 	StatusResponseTimeout      Status = 20
 	StatusGeneral              Status = 21
+	// StatusFaulted is a shared receive that the device gave up for an absent page.
+	// The message will come again, and users never hear of it.
+	StatusFaulted Status = 255
 )
 
 // CompletionFlags describe a received message.
@@ -150,6 +153,7 @@ const (
 	HasImm CompletionFlags = 1 << iota
 	HasInvalidated
 	HasGRH
+	ChecksumOK
 )
 
 // Completion is a decoded completion entry. A provider sets ID to a [Ticket], and

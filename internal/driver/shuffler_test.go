@@ -256,6 +256,8 @@ func (q *shufflerQP) PostOne(op driver.Opcode, _ uint64, length, lkey uint32, _ 
 	return q.PostSend([]driver.SendWR{{ID: q.send.s.lastID, Op: op, Local: local}}, false)
 }
 
+func (*shufflerQueue) Repost(uint32) {}
+
 func (*shufflerQueue) Modify(modify driver.Command) error { return modify.Bare() }
 
 func (q *shufflerQueue) Close() {
@@ -313,7 +315,7 @@ func (q *shufflerQP) PostFast(wrs []driver.SendWR, signalLast bool) error {
 
 func (q *shufflerQP) PostRecv(wrs []driver.RecvWR, _ bool) { q.recv.PostRecv(wrs) }
 
-func (q *shufflerQP) Modify(change driver.Change, modify driver.Command) (uint32, error) {
+func (q *shufflerQP) Modify(change driver.Change, modify driver.Command) (driver.Moved, error) {
 	if change.To == driver.StateReset {
 		q.Close()
 	}
@@ -323,7 +325,7 @@ func (q *shufflerQP) Modify(change driver.Change, modify driver.Command) (uint32
 	s.mu.Lock()
 	s.moves = append(s.moves, change.Move)
 	s.mu.Unlock()
-	return 0, modify.Bare()
+	return driver.Moved{}, modify.Bare()
 }
 
 func (q *shufflerQP) Close() {

@@ -8,11 +8,16 @@ import (
 // QPType names a transport. Only [Transports] knows what each name means.
 type QPType uint8
 
-// The transports, numbered as in libibverbs.
+// The transports, numbered as in libibverbs, which has one number for all from 128 on.
 const (
-	RC QPType = 2
-	UC QPType = 3
-	UD QPType = 4
+	RC          QPType = 2
+	UC          QPType = 3
+	UD          QPType = 4
+	RawPacket   QPType = 8
+	XRCSend     QPType = 9
+	XRCRecv     QPType = 10
+	DCInitiator QPType = 128
+	DCTarget    QPType = 129
 )
 
 // Transport describes a type of queue pair.
@@ -20,9 +25,15 @@ type Transport struct {
 	Name string
 	// KernelType is its number in enum ib_uverbs_qp_type.
 	KernelType uint8
+	// Feature is what a device needs for it.
+	Feature Features
+	// Operations is empty if the QP has no send queue.
 	Operations Operations
+	Receiving  Receiving
 	Addressing Addressing
 	Order      Order
+	// Peer is the type at the other end of a connection.
+	Peer QPType
 	// OnePacket limits a message to the port's MTU.
 	OnePacket bool
 	// Header is how many bytes of each receive go before the message.
@@ -31,7 +42,24 @@ type Transport struct {
 	// Moves has the moves that take attributes. Besides these, any state can be
 	// reset, and any but that can move to the error state.
 	Moves map[Move]MoveRule
+	// Unstoppable says that it has only those moves, and never fails. The device
+	// first hears of it, and gives it its number, in the move to RTR.
+	Unstoppable bool
 }
+
+// Receiving is where a QP's receives come from.
+type Receiving uint8
+
+// The sources of receives.
+const (
+	// OwnOrShared is a queue of the QP's own, or an SRQ.
+	OwnOrShared Receiving = iota
+	OwnOnly
+	SharedOnly
+	// FromDomain is whichever SRQ of the QP's XRC domain a request names. Such a QP has no PD or CQ.
+	FromDomain
+	NoReceives
+)
 
 // Addressing is how a request finds its peer.
 type Addressing uint8
@@ -40,9 +68,20 @@ type Addressing uint8
 const (
 	// Connected sends every request to the QP's one peer.
 	Connected Addressing = iota
+	// ConnectedToSRQ is Connected, with one of the peer's SRQs named in each request.
+	ConnectedToSRQ
 	// Datagram takes a [Destination] with each request.
 	Datagram
+	// Frame leaves it to the Ethernet header that each message starts with.
+	Frame
 )
+
+// HasPeer reports whether a QP has a connection.
+func (a Addressing) HasPeer() bool { return a == Connected || a == ConnectedToSRQ }
+
+// FrameHeader is the length of an Ethernet header with a VLAN tag. Some adapters need
+// the CPU to copy that much of a frame, so no frame is shorter.
+const FrameHeader = 18
 
 // Order is the order in which a queue's requests complete.
 type Order uint8
@@ -77,30 +116,33 @@ type Move struct{ From, To State }
 // MoveRule lists the attributes of a move.
 type MoveRule struct{ Required, Optional kernel.AttrMask }
 
-// Takes reports whether some move of the transport sets attr.
-func (t *Transport) Takes(attr kernel.AttrMask) bool {
+// Attrs returns all that the transport's moves set.
+func (t *Transport) Attrs() (all kernel.AttrMask) {
 	for _, rule := range t.Moves {
-		if (rule.Required|rule.Optional)&attr != 0 {
-			return true
-		}
+		all |= rule.Required | rule.Optional
 	}
-	return false
+	return all
 }
 
+// Takes reports whether some move of the transport sets attr.
+func (t *Transport) Takes(attr kernel.AttrMask) bool { return t.Attrs()&attr != 0 }
+
 var (
-	sends  = OperationsOf(OpSend, OpSendImm)
-	writes = OperationsOf(OpWrite, OpWriteImm, OpBind, OpLocalInvalidate)
+	sends    = OperationsOf(OpSend, OpSendImm)
+	writes   = OperationsOf(OpWrite, OpWriteImm)
+	fetches  = OperationsOf(OpRead, OpCompareSwap, OpFetchAdd)
+	windowed = OperationsOf(OpBind, OpLocalInvalidate)
 )
 
 // Transports is the table of transports.
 var Transports = map[QPType]*Transport{
 	RC: {
-		Name: "RC", KernelType: abi.IB_UVERBS_QPT_RC,
-		Operations: sends | writes | OperationsOf(OpSendInvalidate, OpRead, OpCompareSwap, OpFetchAdd, OpAtomicWrite, OpFlush),
+		Name: "RC", KernelType: abi.IB_UVERBS_QPT_RC, Peer: RC,
+		Operations: sends | writes | fetches | windowed | OperationsOf(OpSendInvalidate, OpAtomicWrite, OpFlush),
 		Moves:      standardMoves(connectedAttrs|reliableAttrs, kernel.AttrPort|kernel.AttrPath),
 	},
 	UC: {
-		Name: "UC", KernelType: abi.IB_UVERBS_QPT_UC, Operations: sends | writes,
+		Name: "UC", KernelType: abi.IB_UVERBS_QPT_UC, Peer: UC, Operations: sends | writes | windowed,
 		// The kernel adds the port to a new path, and then refuses it.
 		Moves: standardMoves(connectedAttrs, 0),
 	},
@@ -108,6 +150,39 @@ var Transports = map[QPType]*Transport{
 		Name: "UD", KernelType: abi.IB_UVERBS_QPT_UD, Operations: sends,
 		Addressing: Datagram, OnePacket: true, Header: GRHLen, Multicast: true,
 		Moves: standardMoves(kernel.AttrQKey, 0),
+	},
+	XRCSend: {
+		Name: "XRCSend", KernelType: abi.IB_UVERBS_QPT_XRC_INI, Feature: FeatureXRC, Peer: XRCRecv,
+		Operations: sends | writes | fetches, Receiving: NoReceives, Addressing: ConnectedToSRQ,
+		Moves: standardMoves(connectedAttrs|requesterAttrs, kernel.AttrPort|kernel.AttrPath),
+	},
+	XRCRecv: {
+		Name: "XRCRecv", KernelType: abi.IB_UVERBS_QPT_XRC_TGT, Feature: FeatureXRC, Peer: XRCSend, Receiving: FromDomain,
+		Moves: standardMoves(connectedAttrs|responderAttrs|kernel.AttrAckTimeout, kernel.AttrPort|kernel.AttrPath),
+	},
+	// The moves of these two follow modify_dci_qp_is_ok and mlx5_ib_modify_dct in hw/mlx5/qp.c.
+	DCInitiator: {
+		Name: "DCInitiator", KernelType: abi.IB_UVERBS_QPT_DRIVER, Feature: FeatureDC,
+		Operations: sends | writes | fetches, Receiving: NoReceives, Addressing: Datagram,
+		Moves: map[Move]MoveRule{
+			{StateReset, StateInit}: {Required: kernel.AttrPort | kernel.AttrPKeyIndex},
+			{StateInit, StateInit}:  {Optional: kernel.AttrPort | kernel.AttrPKeyIndex},
+			{StateInit, StateRTR}:   {Required: kernel.AttrMTU, Optional: kernel.AttrPKeyIndex | kernel.AttrPath},
+			{StateRTR, StateRTS}:    {Required: kernel.AttrSendPSN | requesterAttrs},
+		},
+	},
+	DCTarget: {
+		Name: "DCTarget", KernelType: abi.IB_UVERBS_QPT_DRIVER, Feature: FeatureDC,
+		Receiving: SharedOnly, Addressing: Datagram, Unstoppable: true,
+		Moves: map[Move]MoveRule{
+			{StateReset, StateInit}: {Required: kernel.AttrPort | kernel.AttrPKeyIndex | kernel.AttrAccess},
+			{StateInit, StateRTR}:   {Required: kernel.AttrMTU | kernel.AttrPath | kernel.AttrRNRTimer},
+		},
+	},
+	RawPacket: {
+		Name: "RawPacket", KernelType: abi.IB_UVERBS_QPT_RAW_PACKET, Feature: FeatureRawPacket,
+		Operations: OperationsOf(OpSend), Receiving: OwnOnly, Addressing: Frame,
+		Moves: map[Move]MoveRule{{StateReset, StateInit}: {Required: kernel.AttrPort}, {StateInit, StateRTR}: {}, {StateRTR, StateRTS}: {}},
 	},
 }
 

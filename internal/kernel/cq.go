@@ -71,6 +71,13 @@ func (c *Context) ResizeCQ(cq Handle, depth uint32, data DriverData) (uint32, er
 	return response.CQE, err
 }
 
+// ModerateCQ holds a CQ's events back for so many completions or microseconds.
+func (c *Context) ModerateCQ(cq Handle, count, period uint16) error {
+	const attrModeration = 1 << 0 // IB_CQ_MODERATE
+	request := abi.ExModifyCQ{CQHandle: uint32(cq), AttrMask: attrModeration, Attr: abi.CQModeration{CQCount: count, CQPeriod: period}}
+	return c.write(abi.IB_USER_VERBS_CMD_FLAG_EXTENDED|abi.IB_USER_VERBS_EX_CMD_MODIFY_CQ, abi.Bytes(&request), nil, DriverData{})
+}
+
 // PrepareArm encodes a request for an event at the CQ's next completion.
 func (c *Context) PrepareArm(cq Handle, solicitedOnly bool) (Hint, error) {
 	request := abi.ReqNotifyCQ{CQHandle: uint32(cq)}

@@ -1,9 +1,6 @@
 package kernel
 
 import (
-	"errors"
-	"syscall"
-
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ioctl"
 )
@@ -27,9 +24,39 @@ func (c *Context) RegisterMR(request abi.RegMR, data DriverData) (response abi.R
 	return response, err
 }
 
-// HasDMABuf reports whether the kernel knows the command, by calling it with nothing.
-func (c *Context) HasDMABuf() bool {
-	return !errors.Is(c.Call(method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_REG_DMABUF_MR)), syscall.EPROTONOSUPPORT)
+// Changes says which parts of a region are to be registered anew: enum ib_mr_rereg_flags.
+type Changes uint32
+
+// The parts.
+const (
+	ChangeMemory Changes = 1 << iota
+	ChangePD
+	ChangeAccess
+)
+
+// ReregisterMR makes a region into what request describes. It keeps its handle.
+func (c *Context) ReregisterMR(mr Handle, changes Changes, request abi.RegMR, data DriverData) (abi.RegMRResp, error) {
+	var response abi.ReregMRResp
+	err := c.write(abi.IB_USER_VERBS_CMD_REREG_MR, abi.Bytes(&abi.ReregMR{
+		MRHandle: uint32(mr), Flags: uint32(changes), Start: request.Start, Length: request.Length, HCAVA: request.HCAVA,
+		PDHandle: request.PDHandle, AccessFlags: request.AccessFlags,
+	}), abi.Bytes(&response), data)
+	return abi.RegMRResp{MRHandle: uint32(mr), Lkey: response.Lkey, Rkey: response.Rkey}, err
+}
+
+// Prefetch returns once the device has the pages of a range.
+func (c *Context) Prefetch(pd Handle, advice uint8, pages abi.SGE) error {
+	return c.Call(method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_ADVISE_MR),
+		ioctl.Object(abi.UVERBS_ATTR_ADVISE_MR_PD_HANDLE, pd),
+		ioctl.Uint64(abi.UVERBS_ATTR_ADVISE_MR_ADVICE, uint64(advice)),
+		ioctl.Uint32(abi.UVERBS_ATTR_ADVISE_MR_FLAGS, abi.IB_UVERBS_ADVISE_MR_FLAG_FLUSH),
+		ioctl.In(abi.UVERBS_ATTR_ADVISE_MR_SGE_LIST, abi.Bytes(&pages)))
+}
+
+// ProbeDMABuf calls the command with nothing. A kernel that predates it gives
+// EPROTONOSUPPORT, and a device without it EOPNOTSUPP.
+func (c *Context) ProbeDMABuf() error {
+	return c.Call(method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_REG_DMABUF_MR))
 }
 
 // RegisterDMABuf registers part of a dma-buf; request.Start is the offset.

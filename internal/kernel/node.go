@@ -28,6 +28,8 @@ type Node interface {
 	// Events takes over an event file that a command has made. Reads fail with
 	// [os.ErrClosed] once it is closed.
 	Events(fd sys.FD, name string) (io.ReadCloser, error)
+	// Lend calls use with the number by which commands name a file, which stays open meanwhile.
+	Lend(file *os.File, use func(fd uintptr)) error
 	// PKey returns an entry of a partition table of the device, which has that name now.
 	PKey(device string, port, index int) (uint16, error)
 	// Close closes the node. The kernel destroys what is left of its objects once
@@ -70,6 +72,15 @@ func (File) Events(fd sys.FD, name string) (io.ReadCloser, error) {
 		return nil, err
 	}
 	return file, nil
+}
+
+// Lend implements [Node].
+func (File) Lend(file *os.File, use func(fd uintptr)) error {
+	conn, err := file.SyscallConn()
+	if err == nil && conn.Control(use) != nil {
+		return fmt.Errorf("%q: %w", file.Name(), os.ErrClosed)
+	}
+	return err
 }
 
 // PKey implements [Node].

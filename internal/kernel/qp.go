@@ -5,13 +5,13 @@ import (
 	"github.com/goverbs/goverbs/internal/ioctl"
 )
 
-// QPRequest describes a queue pair.
+// QPRequest describes a queue pair. One in an XRC domain has no other objects.
 type QPRequest struct {
 	Token              Token
 	Type               uint8
 	PD, SendCQ, RecvCQ Handle
-	SRQ                Handle
-	HasSRQ             bool
+	SRQ, Domain        Handle
+	HasSRQ, HasDomain  bool
 	Cap                abi.QPCap
 }
 
@@ -19,9 +19,10 @@ type QPRequest struct {
 func (c *Context) CreateQP(request QPRequest, data DriverData) (qp Handle, number uint32, granted abi.QPCap, err error) {
 	err = c.Call(method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_CREATE), data.appendTo([]ioctl.Attr{
 		ioctl.New(abi.UVERBS_ATTR_CREATE_QP_HANDLE, &qp),
-		ioctl.Object(abi.UVERBS_ATTR_CREATE_QP_PD_HANDLE, request.PD),
-		ioctl.Object(abi.UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE, request.SendCQ),
-		ioctl.Object(abi.UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE, request.RecvCQ),
+		ioctl.If(request.HasDomain, ioctl.Object(abi.UVERBS_ATTR_CREATE_QP_XRCD_HANDLE, request.Domain)),
+		ioctl.If(!request.HasDomain, ioctl.Object(abi.UVERBS_ATTR_CREATE_QP_PD_HANDLE, request.PD)),
+		ioctl.If(!request.HasDomain, ioctl.Object(abi.UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE, request.SendCQ)),
+		ioctl.If(!request.HasDomain, ioctl.Object(abi.UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE, request.RecvCQ)),
 		ioctl.If(request.HasSRQ, ioctl.Object(abi.UVERBS_ATTR_CREATE_QP_SRQ_HANDLE, request.SRQ)),
 		ioctl.Uint64(abi.UVERBS_ATTR_CREATE_QP_USER_HANDLE, uint64(request.Token)),
 		ioctl.In(abi.UVERBS_ATTR_CREATE_QP_CAP, abi.Bytes(&request.Cap)),
@@ -75,9 +76,9 @@ func (c *Context) PrepareError(qp Handle) (Prepared, error) {
 	return c.prepare(abi.IB_USER_VERBS_CMD_MODIFY_QP, abi.Bytes(&request), nil)
 }
 
-// QueryQP returns all of a queue pair's attributes; drivers ignore the mask.
-func (c *Context) QueryQP(qp Handle) (response abi.QueryQPResp, err error) {
-	request := abi.QueryQP{QPHandle: uint32(qp), AttrMask: uint32(AttrPeerQP<<1 - 1)}
+// QueryQP returns a queue pair's state, and at least the attributes in mask.
+func (c *Context) QueryQP(qp Handle, mask AttrMask) (response abi.QueryQPResp, err error) {
+	request := abi.QueryQP{QPHandle: uint32(qp), AttrMask: uint32(AttrState | mask)}
 	err = c.write(abi.IB_USER_VERBS_CMD_QUERY_QP, abi.Bytes(&request), abi.Bytes(&response), DriverData{})
 	return response, err
 }

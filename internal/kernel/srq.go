@@ -5,27 +5,41 @@ import (
 	"github.com/goverbs/goverbs/internal/ioctl"
 )
 
-// SRQRequest describes a shared receive queue.
+// SRQRequest describes a shared receive queue. Domain and CQ are for XRC.
 type SRQRequest struct {
-	Token       Token
-	PD          Handle
-	Depth, SGEs uint32
+	Token          Token
+	PD, Domain, CQ Handle
+	Depth, SGEs    uint32
+	XRC            bool
 }
 
-// CreateSRQ creates a shared receive queue, and returns its actual sizes.
-func (c *Context) CreateSRQ(request SRQRequest, data DriverData) (srq Handle, depth, sges uint32, err error) {
+// SRQReply describes a new shared receive queue. Only one for XRC has a number.
+type SRQReply struct {
+	Handle              Handle
+	Depth, SGEs, Number uint32
+}
+
+// CreateSRQ creates a shared receive queue.
+func (c *Context) CreateSRQ(request SRQRequest, data DriverData) (reply SRQReply, err error) {
+	kind := uint64(abi.IB_UVERBS_SRQT_BASIC)
+	if request.XRC {
+		kind = abi.IB_UVERBS_SRQT_XRC
+	}
 	err = c.Call(method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_CREATE), data.appendTo([]ioctl.Attr{
-		ioctl.New(abi.UVERBS_ATTR_CREATE_SRQ_HANDLE, &srq),
+		ioctl.New(abi.UVERBS_ATTR_CREATE_SRQ_HANDLE, &reply.Handle),
 		ioctl.Object(abi.UVERBS_ATTR_CREATE_SRQ_PD_HANDLE, request.PD),
-		ioctl.Uint64(abi.UVERBS_ATTR_CREATE_SRQ_TYPE, abi.IB_UVERBS_SRQT_BASIC),
+		ioctl.Uint64(abi.UVERBS_ATTR_CREATE_SRQ_TYPE, kind),
+		ioctl.If(request.XRC, ioctl.Object(abi.UVERBS_ATTR_CREATE_SRQ_XRCD_HANDLE, request.Domain)),
+		ioctl.If(request.XRC, ioctl.Object(abi.UVERBS_ATTR_CREATE_SRQ_CQ_HANDLE, request.CQ)),
 		ioctl.Uint64(abi.UVERBS_ATTR_CREATE_SRQ_USER_HANDLE, uint64(request.Token)),
 		ioctl.Uint32(abi.UVERBS_ATTR_CREATE_SRQ_MAX_WR, request.Depth),
 		ioctl.Uint32(abi.UVERBS_ATTR_CREATE_SRQ_MAX_SGE, request.SGEs),
 		ioctl.Uint32(abi.UVERBS_ATTR_CREATE_SRQ_LIMIT, 0),
-		ioctl.Out(abi.UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR, abi.Bytes(&depth)),
-		ioctl.Out(abi.UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE, abi.Bytes(&sges)),
+		ioctl.Out(abi.UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR, abi.Bytes(&reply.Depth)),
+		ioctl.Out(abi.UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE, abi.Bytes(&reply.SGEs)),
+		ioctl.If(request.XRC, ioctl.Out(abi.UVERBS_ATTR_CREATE_SRQ_RESP_SRQ_NUM, abi.Bytes(&reply.Number))),
 	})...)
-	return srq, depth, sges, err
+	return reply, err
 }
 
 // SetSRQLimit arms the limit event.

@@ -7,11 +7,12 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/mmio"
 )
 
 // addressVector is the three segments that follow a datagram's control segment.
 type addressVector struct {
-	// The Q_Key and the destination QP, which each request supplies.
+	// The Q_Key or DC key and the destination QP, which each request supplies.
 	_            [12]byte
 	RateAndLevel uint8
 	PathBits     uint8
@@ -81,10 +82,13 @@ func staticRate(rate uint8) uint8 {
 // laterRates are 14, 56, 112, 25, 100, 28 and 50 Gb/s.
 var laterRates = map[uint8]uint8{11: 11, 12: 13, 13: 15, 15: 9, 16: 15, 19: 9, 20: 13}
 
-// setDestination writes the address vector for one request.
-func setDestination(vector *[2 * addressSegments]uint64, to *driver.Destination) {
+// setDestination writes the address vector into a request's first block.
+func (r *sendRing) setDestination(block *mmio.Block, to *driver.Destination) {
 	const extendedBit = 1 << 31
-	*vector = *to.AH
-	vector[0] = be64(uint64(to.QKey) << 32)
-	vector[1] = to.AH[1] | be64(uint64(extendedBit|to.QP)<<32)
+	key, address := uint64(to.QKey)<<32, to.AH
+	if r.dynamic {
+		key = to.DCKey
+	}
+	block[2], block[3] = be64(key), address[1]|be64(uint64(extendedBit|to.QP)<<32)
+	*(*[4]uint64)(block[4:]) = [4]uint64(address[2:])
 }

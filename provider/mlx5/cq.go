@@ -118,7 +118,7 @@ func (c *cq) Poll(wcs []driver.Completion) int {
 		if n == 0 && t.isAbsent(owner) {
 			return 0
 		}
-		if !t.is(kindRecv, owner) || e.isDatagram() {
+		if !t.is(kindRecv, owner) || e.class() != plainEntries {
 			break
 		}
 		*wc = driver.Completion{}

@@ -16,14 +16,16 @@ type cqe struct {
 	_        [4]byte
 	slid     [2]byte
 	source   [4]byte
-	_        [4]byte
-	index    [4]byte
-	operand  [4]byte
-	_        [4]byte
-	length   [4]byte
+	// checks has a bit for each layer of a frame that the adapter found right.
+	checks  uint8
+	_       [3]byte
+	index   [4]byte
+	operand [4]byte
+	_       [4]byte
+	length  [4]byte
 	// timestamp ends, in a failure, with the vendor's code and the syndrome.
 	timestamp [8]byte
-	_         [4]byte
+	qpn       [4]byte
 	last      atomic.Uint32
 }
 
@@ -66,21 +68,25 @@ func (s source) qpn() uint32         { return uint32(s & low24Bits) }
 func (s source) serviceLevel() uint8 { return uint8(s >> 24 & 0xf) }
 func (s source) hasGRH() bool        { return s>>28&3 != 0 }
 
-// A QP's user index, which its completions repeat, is the index that uverbs gave
-// it, under a bit for whether it takes datagrams.
-const datagramBit = uint32(driver.MaxIndex) + 2
+// A queue's user index, which its completions repeat, is the index that uverbs gave it,
+// under two bits for what else they have.
+type entryClass uint32
 
-func newUserIndex(index driver.Index, addressing driver.Addressing) uint32 {
-	if addressing == driver.Datagram {
-		return uint32(index) | datagramBit
-	}
-	return uint32(index)
-}
+const (
+	plainEntries entryClass = iota * (entryClass(driver.MaxIndex) + 2)
+	datagramEntries
+	frameEntries
+	// domainEntries have the index of an XRC SRQ, and no QP's.
+	domainEntries
+	classMask = domainEntries
+)
 
-func (e *cqe) isDatagram() bool { return binary.BigEndian.Uint32(e.index[:])&datagramBit != 0 }
+func newUserIndex(index driver.Index, class entryClass) uint32 { return uint32(index) | uint32(class) }
+
+func (e *cqe) class() entryClass { return entryClass(binary.BigEndian.Uint32(e.index[:])) & classMask }
 
 func (e *cqe) ticket(t trailer) uint64 {
-	return driver.Ticket(driver.Index(binary.BigEndian.Uint32(e.index[:])&(datagramBit-1)), t.position())
+	return driver.Ticket(driver.Index(binary.BigEndian.Uint32(e.index[:]))&(driver.MaxIndex+1), t.position())
 }
 
 // A scattered payload is in the entry's first half, or in the 64 bytes before it.
@@ -98,6 +104,9 @@ func (t trailer) is(kind cqeKind, owner uint32) bool { return uint32(t)&0xfd == 
 func (e *cqe) decode(wc *driver.Completion, t trailer, ethernet bool) {
 	operand := binary.BigEndian.Uint32(e.operand[:])
 	wc.Op = driver.OpRecv
+	if e.class() == domainEntries {
+		wc.ID, wc.QP = wc.ID+driver.Ticket(driver.FirstSRQ, 0), binary.BigEndian.Uint32(e.qpn[:])&low24Bits
+	}
 	switch t.kind() {
 	case kindRecv:
 	case kindRecvWrite:
@@ -112,6 +121,10 @@ func (e *cqe) decode(wc *driver.Completion, t trailer, ethernet bool) {
 	case kindRecvError:
 		vendor, syndrome := e.timestamp[6], e.timestamp[7]
 		wc.Status, wc.VendorError, wc.Timestamp = status(syndrome), vendor, 0
+		const pageFault = 0x93
+		if wc.Op == driver.OpRecv && wc.Status == driver.StatusRemoteAborted && vendor == pageFault {
+			wc.Status = driver.StatusFaulted
+		}
 		return
 	default:
 		// Only features that we never enable have other entries. No QP has this index.
@@ -119,7 +132,11 @@ func (e *cqe) decode(wc *driver.Completion, t trailer, ethernet bool) {
 		return
 	}
 	wc.Len = int(binary.BigEndian.Uint32(e.length[:]))
-	if !e.isDatagram() {
+	const ipRight, transportRight = 1 << 1, 1 << 2
+	if e.class() == frameEntries && e.checks&(ipRight|transportRight) == ipRight|transportRight {
+		wc.Flags |= driver.ChecksumOK
+	}
+	if e.class() != datagramEntries {
 		return
 	}
 	from := source(binary.BigEndian.Uint32(e.source[:]))

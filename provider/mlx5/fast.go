@@ -17,26 +17,32 @@ type form struct {
 	// head is the control segment's first word, for one segment of data.
 	head        uint64
 	imm, remote bool
-	// special leaves the entry to postAtomics.
+	// special leaves the entry to another encoder.
 	special bool
 }
 
-func newForms(qpn uint32, datagram, scatters bool) [driver.Opcodes]form {
-	if datagram {
-		return [driver.Opcodes]form{
-			driver.OpSend:    {head: controlHead(opSend, qpn, 2+addressSegments)},
-			driver.OpSendImm: {head: controlHead(opSendImm, qpn, 2+addressSegments), imm: true},
+func newForms(qpn uint32, t driver.QPType, scatters bool) (forms [driver.Opcodes]form) {
+	transport := driver.Transports[t]
+	if transport.Addressing == driver.Frame {
+		return forms
+	}
+	for op, f := range map[driver.Opcode]form{
+		driver.OpSend: {}, driver.OpSendImm: {imm: true},
+		driver.OpWrite: {remote: true}, driver.OpWriteImm: {remote: true, imm: true}, driver.OpRead: {remote: true, special: scatters},
+		driver.OpCompareSwap: {remote: true, special: true}, driver.OpFetchAdd: {remote: true, special: true},
+	} {
+		segments := uint32(2 + services[t].address)
+		if f.remote {
+			segments++
+		}
+		if op == driver.OpCompareSwap || op == driver.OpFetchAdd {
+			segments++
+		}
+		if f.head = controlHead(opcodes[op], qpn, segments); transport.Operations.Has(op) {
+			forms[op] = f
 		}
 	}
-	return [driver.Opcodes]form{
-		driver.OpSend:        {head: controlHead(opSend, qpn, 2)},
-		driver.OpSendImm:     {head: controlHead(opSendImm, qpn, 2), imm: true},
-		driver.OpWrite:       {head: controlHead(opWrite, qpn, 3), remote: true},
-		driver.OpWriteImm:    {head: controlHead(opWriteImm, qpn, 3), remote: true, imm: true},
-		driver.OpRead:        {head: controlHead(opRead, qpn, 3), remote: true, special: scatters},
-		driver.OpCompareSwap: {head: controlHead(opCompareSwap, qpn, 4), remote: true, special: true},
-		driver.OpFetchAdd:    {head: controlHead(opFetchAdd, qpn, 4), remote: true, special: true},
-	}
+	return forms
 }
 
 func (r *sendRing) fastOperations() (set driver.Operations) {
@@ -77,8 +83,11 @@ func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	if signalLast || r.fence != 0 {
 		return r.post(wrs, signalLast, len(wrs) == 1)
 	}
-	if r.datagram {
-		return r.postDatagrams(wrs)
+	if r.addressing != driver.Connected {
+		if r.addressing == driver.Datagram {
+			return r.postDatagrams(wrs)
+		}
+		return r.postToSRQs(wrs)
 	}
 	// This is begin, with the ring in registers.
 	blocks, position := r.blocks, r.position
@@ -151,31 +160,69 @@ func (r *sendRing) postAtomics(wrs []driver.SendWR, lone bool) error {
 	return nil
 }
 
-// postDatagrams writes entries of two blocks: the address, then one slice.
+// postDatagrams writes entries of two blocks: the address, and then the rest.
 func (r *sendRing) postDatagrams(wrs []driver.SendWR) error {
-	const blocks, segments = 2, 2 + addressSegments
+	const blocks = 2
 	mask := uint(len(r.blocks) - 1)
 	for i := range wrs {
 		wr := &wrs[i]
-		if len(wr.Inline) != 0 {
+		f := &r.forms[wr.Op]
+		if len(wr.Inline) != 0 || f.special {
 			return r.post(wrs[i:], false, len(wrs) == 1)
 		}
-		f := &r.forms[wr.Op]
+		r.latest = r.position
 		block := r.begin(f, flagWords[wr.Flags%8])
 		if f.imm {
 			block[1] |= be64(join(0, wr.Imm))
 		}
-		setDestination((*[2 * addressSegments]uint64)(block[2:]), &wr.To)
-		(*segment)(r.blocks[uint(r.position)&mask][:]).setSlice(&wr.Local)
+		r.setDestination(block, &wr.To)
+		second := &r.blocks[uint(r.position)&mask]
+		data := (*segment)(second[:])
+		if f.remote {
+			data.setRemote(&wr.Remote)
+			data = (*segment)(second[2:])
+		}
+		data.setSlice(&wr.Local)
 		r.position++
 	}
-	last := uint(r.position-blocks) & mask
+	last := uint(r.latest) & mask
 	if bell := r.bell; bell.own && len(wrs) == 1 && bell.burstBlocks >= blocks {
 		race.ToDevice()
 		bell.nextHalf().Burst(r.record, counter(r.position), r.blocks, int(last), blocks)
 		return nil
 	}
-	r.ring(uint32(last), segments, len(wrs) == 1)
+	r.ring(uint32(last), blocks*segmentsPerBlock, len(wrs) == 1)
+	return nil
+}
+
+// postToSRQs writes XRC's entries of one block.
+func (r *sendRing) postToSRQs(wrs []driver.SendWR) error {
+	var block *mmio.Block
+	for i := range wrs {
+		wr := &wrs[i]
+		f := &r.forms[wr.Op]
+		if len(wr.Inline) != 0 || f.special {
+			return r.post(wrs[i:], false, len(wrs) == 1)
+		}
+		r.latest = r.position
+		block = r.begin(f, flagWords[wr.Flags%8])
+		if f.imm {
+			block[1] |= be64(join(0, wr.Imm))
+		}
+		(*segment)(block[2:]).setSRQ(wr.SRQ)
+		data := (*segment)(block[4:])
+		if f.remote {
+			data.setRemote(&wr.Remote)
+			data = (*segment)(block[6:])
+		}
+		data.setSlice(&wr.Local)
+	}
+	if bell := r.bell; bell.own && len(wrs) == 1 {
+		race.ToDevice()
+		bell.nextHalf().BurstOne(r.record, counter(r.position), block)
+		return nil
+	}
+	r.ringLast(len(wrs) == 1)
 	return nil
 }
 

@@ -14,11 +14,11 @@ import (
 func TestFastEncodersAgreeWithTheGeneralOnes(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 4))
 	for round := range 40 {
-		transport := []driver.QPType{driver.RC, driver.UD}[round%2]
+		transport := []driver.QPType{driver.RC, driver.UD, driver.XRCSend, driver.DCInitiator}[round%4]
 		fast, general := testQP(t, transport), testQP(t, transport)
 		for _, r := range []*sendRing{&fast.send, &general.send} {
-			r.requests, r.scatterLimit = make([]uint16, 4), uint64(round&2)<<28
-			r.forms = newForms(r.qpn, r.datagram, r.scatterLimit != 0)
+			r.requests, r.scatterLimit = make([]uint16, 4), uint64(round&4)<<28
+			r.forms = newForms(r.qpn, transport, r.scatterLimit != 0)
 		}
 		for range 500 {
 			sends := []driver.SendWR{randomSend(random, &fast.send), randomSend(random, &fast.send)}[random.IntN(2):]
@@ -26,7 +26,7 @@ func TestFastEncodersAgreeWithTheGeneralOnes(t *testing.T) {
 			if random.IntN(16) == 0 {
 				fast.send.fence, general.send.fence = controlSmallFence, controlSmallFence
 			}
-			switch lone := len(sends) == 1 && !signalLast && wr.Flags == 0 && !fast.send.datagram &&
+			switch lone := len(sends) == 1 && !signalLast && wr.Flags == 0 && fast.send.addressing == driver.Connected &&
 				driver.OperationsOf(driver.OpSend, driver.OpWrite, driver.OpRead).Has(wr.Op); {
 			case !lone:
 				_ = fast.PostFast(sends, signalLast)
@@ -38,7 +38,7 @@ func TestFastEncodersAgreeWithTheGeneralOnes(t *testing.T) {
 			_ = general.PostSend(sends, signalLast)
 			f, g := &fast.send, &general.send
 			if !bytes.Equal(f.bytes, g.bytes) || *f.record != *g.record || !slices.Equal(f.requests, g.requests) ||
-				f.bell.turn != g.bell.turn || f.fence != g.fence {
+				f.bell.turn != g.bell.turn || f.fence != g.fence || f.latest != g.latest {
 				t.Fatalf("after %+v the rings are\n%x %v\n%x %v", sends, f.bytes, f.requests, g.bytes, g.requests)
 			}
 
@@ -65,7 +65,8 @@ func randomSend(random *rand.Rand, r *sendRing) driver.SendWR {
 	wr := driver.SendWR{
 		Flags: driver.SendFlags(random.IntN(8) * random.IntN(2)), Imm: random.Uint32(), Local: randomSlice(random),
 		Remote: driver.Remote{Addr: random.Uint64(), Key: random.Uint32()}, Compare: random.Uint64(), Value: random.Uint64(),
-		To: driver.Destination{AH: &driver.Address{2: random.Uint64(), 5: random.Uint64()}, QP: random.Uint32N(1 << 24), QKey: random.Uint32()},
+		To:  driver.Destination{AH: &driver.Address{2: random.Uint64(), 5: random.Uint64()}, QP: random.Uint32N(1 << 24), QKey: random.Uint32(), DCKey: random.Uint64()},
+		SRQ: random.Uint32N(1 << 24),
 	}
 	for !r.fastOperations().Has(wr.Op) {
 		wr.Op = driver.Opcode(random.IntN(int(driver.Opcodes)))

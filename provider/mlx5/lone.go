@@ -90,7 +90,7 @@ func (c *cq) PollOne() (ticket, timestamp uint64, length uint32, op driver.Opcod
 	switch {
 	case t.is(kindSend, owner):
 		op = driver.OpSend
-	case t.is(kindRecv, owner) && !e.isDatagram():
+	case t.is(kindRecv, owner) && e.class() == plainEntries:
 		op, length = driver.OpRecv, binary.BigEndian.Uint32(e.length[:])
 	case t.isAbsent(owner):
 		return 0, 0, 0, 0

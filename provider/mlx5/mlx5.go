@@ -11,8 +11,10 @@
 package mlx5
 
 import (
+	"errors"
 	"fmt"
 	"runtime"
+	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
@@ -27,14 +29,14 @@ const cqeVersion = 1
 
 type device struct {
 	driver.Plain
-	kernel       *kernel.Context
-	limits       abi.Mlx5AllocUcontextResp
-	conservative bool
-	oldKernel    bool
-	uars         uars
-	records      recordPool
-	clock        clock
-	scatterers   scatterers
+	kernel              *kernel.Context
+	limits              abi.Mlx5AllocUcontextResp
+	conservative        bool
+	oldKernel, noDMABuf bool
+	uars                uars
+	records             recordPool
+	clock               clock
+	scatterers          scatterers
 }
 
 func open(config driver.Config, start driver.Command) (driver.Device, error) {
@@ -63,7 +65,8 @@ func open(config driver.Config, start driver.Command) (driver.Device, error) {
 		d.clock.open(config.Context)
 	}
 	d.scatterers.shifts = map[uint32]uint64{}
-	d.oldKernel = !config.Context.HasDMABuf()
+	err := config.Context.ProbeDMABuf()
+	d.oldKernel, d.noDMABuf = errors.Is(err, syscall.EPROTONOSUPPORT), errors.Is(err, syscall.EOPNOTSUPP)
 	return d, nil
 }
 

@@ -34,7 +34,7 @@ func testQP(t testing.TB, transport driver.QPType) *qp {
 	u := uars{perPage: 1, registerSize: 512}
 	u.addRegisters(plainMapping(t, uarSize), 0)
 	return &qp{
-		send: newSendRing(make([]byte, 4*blockSize), new(uint32), u.blueFlame[0], 0x123456, driver.Transports[transport].Addressing, 0),
+		send: newSendRing(make([]byte, 4*blockSize), new(uint32), u.blueFlame[0], 0x123456, transport, 0),
 		recv: recvRing{segments: make([]segment, 8), stride: 2, record: new(uint32)},
 	}
 }

@@ -1,13 +1,12 @@
 package mlx5
 
 import (
-	"cmp"
 	"math/bits"
+	"os"
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
-	"github.com/goverbs/goverbs/internal/invalid"
 	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/mmio"
 )
@@ -34,96 +33,49 @@ type recvRing struct {
 	record *uint32
 }
 
-// headerSegments is how many segments precede the data.
-func headerSegments(addressing driver.Addressing) int {
-	if addressing == driver.Datagram {
-		return 1 + addressSegments
-	}
-	return 2
-}
-
-// maxSendSegments is the adapter's limit, or the most that a control segment counts.
-func (d *device) maxSendSegments() int { return min(int(d.limits.MaxSQDescSz)/segmentSize, 63) }
-
-func (d *device) maxInline(addressing driver.Addressing) int {
-	return (d.maxSendSegments()-headerSegments(addressing))*segmentSize - inlineHeaderSize
-}
-
-// geometry is the size of a QP's rings.
-type geometry struct {
-	// entryBlocks is the size of the largest send entry.
-	entryBlocks, sendBlocks int
-	recvEntries, recvStride int
-}
-
-func (d *device) measure(c driver.QPConfig) (g geometry, err error) {
-	header := headerSegments(c.Transport.Addressing)
-	if err := cmp.Or(
-		invalid.Range("SendSGEs", c.SendSGEs, d.maxSendSegments()-header),
-		invalid.Range("MaxInline", c.MaxInline, d.maxInline(c.Transport.Addressing)),
-		invalid.Range("RecvSGEs", c.RecvSGEs, int(d.limits.MaxRQDescSz)/segmentSize),
-		invalid.Range("RecvDepth", c.RecvDepth, int(d.limits.MaxRecvWR)),
-	); err != nil {
-		return g, err
-	}
-	// An atomic fills one block, which is the least in any case.
-	g.entryBlocks = int(blocksFor(uint32(header + max(c.SendSGEs, inlineSegments(c.MaxInline)))))
-	if c.Windows {
-		g.entryBlocks = max(g.entryBlocks, bindSegments/segmentsPerBlock)
-	}
-	// Positions have 16 bits, and a full ring must not look like an empty one.
-	maxDepth := min(int(d.limits.MaxSendWqebb), 1<<15) / g.entryBlocks
-	if err := invalid.Range("with these SendSGEs, MaxInline and Windows, SendDepth", c.SendDepth, maxDepth); err != nil {
-		return g, err
-	}
-	g.sendBlocks = driver.CeilPow2(c.SendDepth * g.entryBlocks)
-	if c.RecvDepth != 0 {
-		g.recvStride = driver.CeilPow2(c.RecvSGEs)
-		// The send ring comes next, and must start at a block.
-		g.recvEntries = driver.CeilPow2(max(c.RecvDepth, segmentsPerBlock/g.recvStride))
-	}
-	return g, nil
-}
-
-// sizes returns what the rings have room for.
-func (g geometry) sizes(addressing driver.Addressing) driver.Sizes {
-	data := g.entryBlocks*segmentsPerBlock - headerSegments(addressing)
-	return driver.Sizes{
-		SendDepth: g.sendBlocks / g.entryBlocks, SendSGEs: data, MaxInline: data*segmentSize - inlineHeaderSize,
-		RecvDepth: g.recvEntries, RecvSGEs: g.recvStride,
-	}
-}
-
-func blocksFor(segments uint32) uint32 { return (segments + segmentsPerBlock - 1) / segmentsPerBlock }
-
 func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP, driver.QPInfo, error) {
+	s := services[config.Type]
+	negotiates := d.has(abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE)
+	request := abi.Mlx5CreateQP{Flags: s.flags, Uidx: newUserIndex(config.Index, s.entries)}
+	if negotiates {
+		request.ECEOptions = eceVersion1
+	}
+	var response abi.Mlx5CreateQPResp
+	data := kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&response)}
+	if config.SendDepth == 0 {
+		request.SQBufAddr = config.DCKey // The two share a union.
+		_, err := create(data)
+		return &target{negotiates: negotiates}, driver.QPInfo{ECE: driver.ECE{Vendor: mellanox, Options: response.ECEOptions}}, err
+	}
+
 	g, err := d.measure(config)
 	if err != nil {
 		return nil, driver.QPInfo{}, err
 	}
 	recvSize := g.recvEntries * g.recvStride * segmentSize
-	memory, err := d.newQueueMemory(recvSize + g.sendBlocks*blockSize)
+	sendStart := recvSize
+	if config.Transport.Addressing == driver.Frame {
+		// The adapter has two queues for it, whose rings the kernel pins apart.
+		sendStart += -recvSize & (os.Getpagesize() - 1)
+	}
+	memory, err := d.newQueueMemory(sendStart + g.sendBlocks*blockSize)
 	if err != nil {
 		return nil, driver.QPInfo{}, err
 	}
-	bell, addressing := d.uars.forQP(), config.Transport.Addressing
-	request := abi.Mlx5CreateQP{
-		SQWQECount: uint32(g.sendBlocks), RQWQECount: uint32(g.recvEntries),
-		Flags: abi.MLX5_QP_FLAG_UAR_PAGE_INDEX, BfregIndex: bell.uar, Uidx: newUserIndex(config.Index, addressing),
-	}
+	bell := d.uars.forQP()
+	request.SQWQECount, request.RQWQECount, request.BfregIndex = uint32(g.sendBlocks), uint32(g.recvEntries), bell.uar
+	request.Flags |= abi.MLX5_QP_FLAG_UAR_PAGE_INDEX
 	request.BufAddr, request.DBAddr = memory.addresses()
+	if config.Transport.Addressing == driver.Frame {
+		request.SQBufAddr = request.BufAddr + uint64(sendStart)
+	}
 	if g.recvEntries != 0 {
 		request.RQWQEShift = uint32(bits.TrailingZeros(uint(g.recvStride * segmentSize)))
 	}
-	if config.ScatterToCQE {
+	if config.ScatterToCQE = config.ScatterToCQE && s.scatters; config.ScatterToCQE {
 		request.Flags |= abi.MLX5_QP_FLAG_SCATTER_CQE | abi.MLX5_QP_FLAG_ALLOW_SCATTER_CQE
 	}
-	negotiates := d.has(abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE)
-	if negotiates {
-		request.ECEOptions = eceVersion1
-	}
-	var response abi.Mlx5CreateQPResp
-	reply, err := create(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&response)})
+	reply, err := create(data)
 	if err != nil {
 		d.uars.put(bell)
 		return nil, driver.QPInfo{}, memory.refused(err)
@@ -131,7 +83,10 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 
 	q := &qp{memory: memory, device: d, index: config.Index, negotiates: negotiates}
 	q.recv = recvRing{segments: abi.ViewAll[segment](memory.ring[:recvSize]), stride: uint32(g.recvStride), record: &memory.record[recordRecv]}
-	q.send = newSendRing(memory.ring[recvSize:], &memory.record[recordSend], bell, reply.QPN, addressing, scatterLimit(config))
+	q.send = newSendRing(memory.ring[sendStart:], &memory.record[recordSend], bell, reply.QPN, config.Type, scatterLimit(config))
+	if config.Transport.Addressing == driver.Frame && d.limits.EthMinInline != abi.MLX5_USER_INLINE_MODE_NONE {
+		q.send.headers = &d.scatterers
+	}
 	if config.ScatterToCQE {
 		d.scatterers.addQP(q, config)
 	}
@@ -139,10 +94,22 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 		q.send.requests = make([]uint16, g.sendBlocks)
 	}
 	return q, driver.QPInfo{
-		Granted: g.sizes(addressing), Fast: q.send.fastOperations(), Requests: q.send.requests,
+		Granted: g.sizes(s), Fast: q.send.fastOperations(), Requests: q.send.requests,
 		ECE: driver.ECE{Vendor: mellanox, Options: response.ECEOptions},
 	}, nil
 }
+
+// target is a QP that has no rings: XRC's receiving end, or a DC target.
+type target struct {
+	driver.QP  // It is never posted to.
+	negotiates bool
+}
+
+func (t *target) Modify(change driver.Change, modify driver.Command) (driver.Moved, error) {
+	return move(change, modify, t.negotiates, true)
+}
+
+func (*target) Close() {}
 
 // Enhanced connection establishment names the vendor by its PCI number. A QP takes
 // part if it is created with a version of the options' format.
@@ -151,25 +118,35 @@ const (
 	eceVersion1 = 1 << 28
 )
 
-func (q *qp) Modify(change driver.Change, modify driver.Command) (taken uint32, err error) {
+func move(change driver.Change, modify driver.Command, negotiates, isTarget bool) (moved driver.Moved, err error) {
+	var data kernel.DriverData
+	var response abi.Mlx5ModifyQPResp
+	negotiates = negotiates && change.Offer.Vendor == mellanox && change.Offer.Options != 0
+	if negotiates {
+		data.In = abi.Bytes(&abi.Mlx5ModifyQP{ECEOptions: change.Offer.Options})
+	}
+	if negotiates || isTarget {
+		data.Out = abi.Bytes(&response)
+	}
+	_, err = modify(data)
+	if moved.Number = driver.QPN(response.Dctn); negotiates {
+		moved.Taken = response.ECEOptions
+	}
+	return moved, err
+}
+
+func (q *qp) Modify(change driver.Change, modify driver.Command) (driver.Moved, error) {
 	// The adapter watches the record of a failed QP, so late receives need no help.
 	refused := q.refused.Swap(false)
 	if change.Move == (driver.Move{From: driver.StateError, To: driver.StateError}) && !refused {
-		return 0, nil
+		return driver.Moved{}, nil
 	}
-	var data kernel.DriverData
-	var response abi.Mlx5ModifyQPResp
-	if offer := change.Offer; q.negotiates && offer.Vendor == mellanox && offer.Options != 0 {
-		data = kernel.DriverData{In: abi.Bytes(&abi.Mlx5ModifyQP{ECEOptions: offer.Options}), Out: abi.Bytes(&response)}
-	}
-	if _, err := modify(data); err != nil {
-		return 0, err
-	}
-	if change.To == driver.StateReset {
+	moved, err := move(change, modify, q.negotiates, false)
+	if err == nil && change.To == driver.StateReset {
 		q.send.position, q.send.posted, q.send.fence, q.recv.posted = 0, 0, 0, 0
 		*q.memory.record = record{}
 	}
-	return response.ECEOptions, nil
+	return moved, err
 }
 
 func (q *qp) PostRecv(wrs []driver.RecvWR, fast bool) {

@@ -17,7 +17,7 @@ func (d *device) NewMR(config driver.MRConfig, create driver.Command) (driver.Re
 	page := uint64(os.Getpagesize())
 	first, pages := config.Start/page, (config.Start%page+config.Length+page-1)/page
 	widest := uint64(driver.CeilPow2(int(pages)))
-	if d.oldKernel && config.IOVA/page%min(first&-first, widest) != 0 {
+	if d.oldKernel && config.IOVA != config.Start && config.IOVA/page%min(first&-first, widest) != 0 {
 		return driver.Region{}, fmt.Errorf("%w; choose an IOVA whose page starts at a multiple of %d",
 			oldKernel.Lacks("regions whose IOVA is less aligned than their address"), widest*page)
 	}

@@ -70,8 +70,7 @@ func (s *scatterers) addRegion(key uint32, shift uint64) {
 // memory returns the bytes that a data segment names.
 //
 //go:nocheckptr
-func (s *scatterers) memory(data *segment) []byte {
-	length, key, address := data.data()
+func (s *scatterers) memory(length, key uint32, address uint64) []byte {
 	if length == 0 {
 		return nil
 	}
@@ -81,7 +80,7 @@ func (s *scatterers) memory(data *segment) []byte {
 		s.mu.RUnlock()
 	}
 	// Sound: the request has not retired, so its region is pinned, and uverbs has
-	// refused any that the CPU cannot write.
+	// refused any that the CPU cannot use.
 	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(address))), length)
 }
 
@@ -114,7 +113,7 @@ func (c *cq) deliver(index uint32, t trailer) driver.Status {
 	}
 	for n := first; n < end && len(payload) != 0; n++ {
 		// An empty segment ends a list, and what follows is left from older requests.
-		room := c.scatterers.memory(&ring[n&uint32(len(ring)-1)])
+		room := c.scatterers.memory(ring[n&uint32(len(ring)-1)].data())
 		if len(room) == 0 {
 			break
 		}

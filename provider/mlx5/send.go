@@ -19,8 +19,12 @@ type sendRing struct {
 	position, posted uint32
 	qpn              uint32
 	// fence is owed by the next entry to a change of keys in the last.
-	fence    controlFlags
-	datagram bool
+	fence      controlFlags
+	addressing driver.Addressing
+	// dynamic says that a destination has a DC key, in place of a Q_Key.
+	dynamic bool
+	// latest is the position of the last entry with an address.
+	latest uint32
 	// scatterLimit is the longest result that may be scattered to its CQE, or zero.
 	scatterLimit uint64
 	// requests is nil if every entry is one block.
@@ -28,14 +32,16 @@ type sendRing struct {
 	record   *uint32
 	bell     *doorbell
 	forms    [driver.Opcodes]form
+	// headers is set if the adapter needs each frame's header in its entry, and finds the frame's memory.
+	headers *scatterers
 }
 
-func newSendRing(memory []byte, record *uint32, bell *doorbell, number driver.QPN, addressing driver.Addressing, scatterLimit uint64) sendRing {
-	datagram := addressing == driver.Datagram
+func newSendRing(memory []byte, record *uint32, bell *doorbell, number driver.QPN, t driver.QPType, scatterLimit uint64) sendRing {
 	return sendRing{
-		forms:    newForms(uint32(number), datagram, scatterLimit != 0),
+		forms:    newForms(uint32(number), t, scatterLimit != 0),
 		segments: abi.ViewAll[segment](memory), blocks: abi.ViewAll[mmio.Block](memory), bytes: memory,
-		qpn: uint32(number), datagram: datagram, scatterLimit: scatterLimit, record: record, bell: bell,
+		addressing: driver.Transports[t].Addressing, dynamic: t == driver.DCInitiator,
+		qpn: uint32(number), scatterLimit: scatterLimit, record: record, bell: bell,
 	}
 }
 
@@ -75,8 +81,12 @@ func (r *sendRing) post(wrs []driver.SendWR, signalLast, lone bool) error {
 			flags &^= driver.Unsignaled
 		}
 		var operand uint32
-		segments, operand = r.encodeHeader(wr)
-		segments = r.encodeData(segments, wr)
+		if r.addressing == driver.Frame {
+			segments = r.encodeFrame(wr)
+		} else {
+			segments, operand = r.encodeHeader(wr)
+			segments = r.encodeData(segments, wr, 0)
+		}
 		last = r.finish(wr.Op, flags, segments, operand)
 	}
 	r.ring(last, segments, lone)
@@ -112,48 +122,66 @@ func (r *sendRing) encodeHeader(wr *driver.SendWR) (segments, operand uint32) {
 		operand = wr.Invalidate
 	default:
 	}
+	n := r.encodeAddress(wr)
 	switch wr.Op {
 	case driver.OpWrite, driver.OpWriteImm, driver.OpRead:
-		r.at(1).setRemote(&wr.Remote)
-		return 2, operand
+		r.at(n).setRemote(&wr.Remote)
+		return n + 1, operand
 	case driver.OpCompareSwap, driver.OpFetchAdd:
-		r.at(1).setRemote(&wr.Remote)
-		r.at(2).setAtomic(wr)
-		return 3, operand
+		r.at(n).setRemote(&wr.Remote)
+		r.at(n + 1).setAtomic(wr)
+		return n + 2, operand
 	case driver.OpLocalInvalidate:
-		return r.encodeUMR(&driver.Bind{Type2: true}), operand
-	case driver.OpSend, driver.OpSendImm:
-		if r.datagram {
-			block := &r.blocks[r.position&uint32(len(r.blocks)-1)]
-			setDestination((*[2 * addressSegments]uint64)(block[2:]), &wr.To)
-			return 1 + addressSegments, operand
-		}
+		return r.encodeUMR(&driver.Bind{Type2: true}, nil), operand
 	default:
+		return n, operand
 	}
-	return 1, operand
 }
 
-// encodeData appends a request's inline bytes or slices to an entry of n segments.
-func (r *sendRing) encodeData(n uint32, wr *driver.SendWR) uint32 {
-	if len(wr.Inline) != 0 {
-		binary.NativeEndian.PutUint32(abi.Bytes(r.at(n)), inlineHeader(len(wr.Inline)))
+// encodeAddress writes where a request goes, and returns the number of segments so far.
+func (r *sendRing) encodeAddress(wr *driver.SendWR) uint32 {
+	mask, segments := uint32(len(r.blocks)-1), uint32(1+addressSegments)
+	block := &r.blocks[r.position&mask]
+	if r.addressing == driver.ConnectedToSRQ {
+		segments = 2
+	}
+	switch {
+	case r.addressing == driver.Connected, wr.Op == driver.OpNop && r.addressing == driver.Datagram && !r.dynamic:
+		return 1
+	case wr.Op == driver.OpNop:
+		// It goes where the requests before it went, and so needs no new connection.
+		copy(block[2:2*segments], r.blocks[r.latest&mask][2:])
+	case r.addressing == driver.ConnectedToSRQ:
+		(*segment)(block[2:]).setSRQ(wr.SRQ)
+	default:
+		r.setDestination(block, &wr.To)
+	}
+	r.latest = r.position
+	return segments
+}
+
+// encodeData appends a request's inline bytes or slices to an entry of n segments, less
+// the first skip bytes.
+func (r *sendRing) encodeData(n uint32, wr *driver.SendWR, skip uint64) uint32 {
+	if len(wr.Inline) > int(skip) {
+		inline := wr.Inline[skip:]
+		binary.NativeEndian.PutUint32(abi.Bytes(r.at(n)), inlineHeader(len(inline)))
 		offset := (r.position*blockSize+n*segmentSize)&uint32(len(r.bytes)-1) + inlineHeaderSize
-		if copied := copy(r.bytes[offset:], wr.Inline); copied < len(wr.Inline) {
-			copy(r.bytes, wr.Inline[copied:])
+		if copied := copy(r.bytes[offset:], inline); copied < len(inline) {
+			copy(r.bytes, inline[copied:])
 		}
-		return n + uint32(inlineSegments(len(wr.Inline)))
+		return n + uint32(inlineSegments(len(inline)))
 	}
-	if wr.Local.Len != 0 {
-		r.at(n).setSlice(&wr.Local)
-		n++
-	}
-	for i := range wr.SGL {
-		if slice := &wr.SGL[i]; slice.Len != 0 {
-			r.at(n).setSlice(slice)
+	for i, slice := 0, &wr.Local; ; i, slice = i+1, &wr.SGL[i] {
+		if slice.Len > skip {
+			r.at(n).setData(uint32(slice.Len-skip), slice.Region.LKey, slice.Addr+skip)
 			n++
 		}
+		if i == len(wr.SGL) {
+			return n
+		}
+		skip -= min(skip, slice.Len)
 	}
-	return n
 }
 
 // finish writes the control segment, steps past the entry, and returns its block.

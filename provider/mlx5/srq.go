@@ -28,6 +28,9 @@ func (d *device) NewSRQ(config driver.SRQConfig, create driver.Command) (driver.
 	}
 	const noIndex = 0xffffff
 	request := abi.Mlx5CreateSRQ{Uidx: noIndex}
+	if config.XRC {
+		request.Uidx = newUserIndex(config.Index-driver.FirstSRQ, domainEntries)
+	}
 	request.BufAddr, request.DBAddr = memory.addresses()
 	if _, err := create(kernel.DriverData{In: abi.Bytes(&request), Out: abi.Bytes(&abi.Mlx5CreateSRQResp{})}); err != nil {
 		return nil, driver.Sizes{}, memory.refused(err)
@@ -45,6 +48,14 @@ func (s *srq) PostRecv(wrs []driver.RecvWR) {
 		encodeRecv(entry[1:], &wrs[i])
 	}
 	s.publish(len(wrs))
+}
+
+// Repost leaves the old entry as it is, since the kernel reads there which pages to bring in.
+func (s *srq) Repost(slot uint32) {
+	entry := s.segments[s.slots.Of(s.posted)*s.stride:][:s.stride]
+	entry[0].setNext(s.slots.Of(s.posted + 1))
+	copy(entry[1:], s.segments[slot*s.stride+1:])
+	s.publish(1)
 }
 
 func (*srq) Modify(modify driver.Command) error { return modify.Bare() }

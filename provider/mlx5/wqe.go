@@ -66,6 +66,9 @@ func (s *segment) setControl(head uint64, flags controlFlags, operand uint32) {
 
 func (s *segment) setRemote(r *driver.Remote) { s.set(r.Addr, join(r.Key, 0)) }
 
+// setSRQ names the receiver of an XRC request.
+func (s *segment) setSRQ(number uint32) { s.set(join(number, 0), 0) }
+
 func (s *segment) control() (op opcode, segments uint32) {
 	head := be64(s[0])
 	return opcode(head >> 32), uint32(head) & 0x3f

@@ -59,26 +59,26 @@ func (q *qp) Unfinished() uint32 {
 
 // Modify passes on a move from the error state to itself, which is the only thing
 // that makes the kernel look at the receive ring of a failed QP.
-func (q *qp) Modify(change driver.Change, modify driver.Command) (uint32, error) {
+func (q *qp) Modify(change driver.Change, modify driver.Command) (moved driver.Moved, err error) {
 	if err := modify.Bare(); err != nil {
-		return 0, err
+		return moved, err
 	}
 	switch {
 	case change.Move == driver.Move{From: driver.StateSQD, To: driver.StateRTS}:
 		// The kernel does not look at the ring by itself. A post may be using q.doorbell.
 		doorbell, err := q.device.kernel.PrepareDoorbell(q.handle)
 		if err != nil {
-			return 0, err
+			return moved, err
 		}
-		return 0, doorbell.RunLong()
+		return moved, doorbell.RunLong()
 	case change.To == driver.StateReset && q.posted != 0:
 		// The kernel leaves the rings' indexes alone. It rewinds its sender before it
 		// drops the outstanding entries, and would send their zeroed slots on the next
 		// connection; a second reset rewinds it past them.
 		q.posted = 0
-		return 0, modify.Bare()
+		return moved, modify.Bare()
 	}
-	return 0, nil
+	return moved, nil
 }
 
 func (q *qp) Close() {

@@ -47,6 +47,8 @@ var lackers = map[driver.Features]driver.Lacker{
 	driver.FeatureAtomicWrite: driver.KernelBefore("6.2"),
 	driver.FeatureFlush:       driver.KernelBefore("6.2"), driver.FeatureFlushPersistent: driver.KernelBefore("6.2"),
 	driver.FeatureDMABuf: driver.TheDevice,
+	// __rxe_odp_mr_copy in sw/rxe/rxe_odp.c ignores where in a page a packet belongs, and reports success.
+	driver.FeatureOnDemand: "Soft-RoCE, whose paging from Linux 6.15 on misplaces bytes,",
 }
 
 func (*device) Query(query driver.Command) (driver.Capabilities, error) {

@@ -71,10 +71,12 @@ func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	return q.PostSend(wrs, signalLast)
 }
 
-func (q *qp) PostBind(bind driver.Bind) error {
+func (q *qp) PostBind(bind driver.Bind, slices []driver.Slice) error {
 	wqe, _ := q.begin(driver.OpBind, bind.Flags)
-	*wqe.WR.MW() = abi.RxeSendWRMW{
-		Addr: bind.Addr, Length: bind.Len, MRLkey: bind.LKey, MWRkey: bind.OldKey, Rkey: bind.NewKey, Access: bind.Access,
+	mw := wqe.WR.MW()
+	*mw = abi.RxeSendWRMW{MWRkey: bind.OldKey, Rkey: bind.NewKey, Access: bind.Access}
+	if len(slices) != 0 {
+		mw.Addr, mw.Length, mw.MRLkey = slices[0].Addr, slices[0].Len, slices[0].Region.LKey
 	}
 	return q.ring(0)
 }

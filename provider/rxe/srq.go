@@ -37,6 +37,9 @@ func (s *srq) PostRecv(wrs []driver.RecvWR) {
 	s.ring.produced()
 }
 
+// Repost is never called: no region has absent pages.
+func (*srq) Repost(uint32) {}
+
 func (*srq) Modify(modify driver.Command) error {
 	// The kernel insists on this input, and uses it only for resizing.
 	_, err := modify(kernel.DriverData{In: abi.Bytes(&abi.RxeModifySRQCmd{})})

@@ -152,7 +152,7 @@ func TestExplainNamesTheCauseAndThePeer(t *testing.T) {
 			expectError(t, err, cause, c.peer, "key, range", dev.Name())
 		}
 		rdmatest.Check(t, c.from.QP.Close())
-		expectError(t, c.from.CQ.Explain(wcs[1]), uverbs.StatusFlushed)
+		expectError(t, c.from.CQ.Explain(wcs[1]), uverbs.StatusFlushed, "reset or closed")
 	}
 }
 

@@ -9,10 +9,12 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/uverbstest"
 )
 
 // watched is a context that tells when somebody starts to wait for it.
@@ -293,4 +295,40 @@ func TestMixedClocks(t *testing.T) {
 			expectError(t, errorOf(base.PD.NewQP(uverbs.QPConfig{SendCQ: realTime, RecvCQ: other})), syscall.EINVAL, "clock")
 		}
 	}
+}
+
+func TestModerationLosesNoWakeUp(t *testing.T) {
+	dev := rdmatest.Open(t, uverbs.FeatureModeration)
+	cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Spin: -1}))(t)
+	l := join(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{SendCQ: cq}), rdmatest.NewSide(t, dev, uverbs.QPConfig{}), uverbs.ConnectOptions{})
+	attr := dev.Attr()
+	expectError(t, cq.Moderate(attr.MaxModerationCount+1, 0), syscall.EINVAL, "count")
+	expectError(t, cq.Moderate(1, attr.MaxModerationPeriod+1), syscall.EINVAL, "period")
+	for _, count := range []int{attr.MaxModerationCount, 0} {
+		rdmatest.Check(t, cq.Moderate(count, attr.MaxModerationPeriod))
+		l.ping(t)
+	}
+}
+
+func TestModerationDelaysTheWakeUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		fabric := uverbstest.NewFabric(uverbstest.Config{})
+		defer fabric.Close()
+		dev := rdmatest.Must(uverbs.Open(fabric.NewAdapter().Name()))(t)
+		defer dev.Close()
+		l := newLink(t, dev, uverbs.QPConfig{})
+		rdmatest.Check(t, l.b.CQ.Moderate(2, 300*time.Microsecond-1))
+		for messages, want := range []time.Duration{300 * time.Microsecond, 0} {
+			start := time.Now()
+			go func() {
+				synctest.Wait()
+				for range messages + 1 {
+					l.b.Recv(t, uverbs.RecvWR{})
+					l.a.Send(t, uverbs.SendWR{Op: uverbs.OpSend})
+				}
+			}()
+			rdmatest.Await(t, l.b.CQ, messages+1)
+			equal(t, "the delay", time.Since(start), want)
+		}
+	})
 }

@@ -21,8 +21,10 @@ import (
 // simulated one, from losing a feature, and with it those tests, unnoticed.
 func TestGuestProfile(t *testing.T) {
 	const (
-		common     = uverbs.FeatureAtomics | uverbs.FeatureSRQ | uverbs.FeatureWindowType1 | uverbs.FeatureWindowType2 | uverbs.FeatureMulticast
-		connectX   = common | uverbs.FeatureWideEntries | uverbs.FeatureFreeRunningClock
+		common   = uverbs.FeatureAtomics | uverbs.FeatureSRQ | uverbs.FeatureWindowType1 | uverbs.FeatureWindowType2 | uverbs.FeatureMulticast
+		raw      = uverbs.FeatureRawPacket | uverbs.FeatureChecksum
+		connectX = common | raw | uverbs.FeatureWideEntries | uverbs.FeatureFreeRunningClock | uverbs.FeatureXRC | uverbs.FeatureDC |
+			uverbs.FeatureOnDemand | uverbs.FeatureImplicit | uverbs.FeatureWindowList | uverbs.FeatureReregister | uverbs.FeatureModeration
 		simulation = connectX | uverbs.FeatureRealTimeClock
 	)
 	mlx5 := connectX
@@ -53,15 +55,15 @@ func TestGuestProfile(t *testing.T) {
 		"mlx5-nowc":      {mlx5, uverbs.Ethernet, 1, true},
 		"mlx5-fewuars":   {mlx5, uverbs.Ethernet, 1, true},
 		"mlx5-uar4k":     {mlx5, uverbs.Ethernet, 1, true},
-		"mlx5-noatomic":  {mlx5 &^ uverbs.FeatureAtomics, uverbs.Ethernet, 1, true},
+		"mlx5-noatomic":  {mlx5 &^ (uverbs.FeatureAtomics | uverbs.FeatureDC), uverbs.Ethernet, 1, true},
 		"mlx5-pciatomic": {mlx5 | uverbs.FeatureGlobalAtomics, uverbs.Ethernet, 1, true},
 		"mlx5-realtime":  {mlx5 | uverbs.FeatureRealTimeClock, uverbs.Ethernet, 1, true},
-		"mlx5-ib":        {mlx5, uverbs.InfiniBand, 1, false},
-		"mlx5-grh":       {mlx5, uverbs.InfiniBand, 1, true},
-		"mlx5-2port":     {mlx5, uverbs.InfiniBand, 2, false},
+		"mlx5-ib":        {mlx5 &^ raw, uverbs.InfiniBand, 1, false},
+		"mlx5-grh":       {mlx5 &^ raw, uverbs.InfiniBand, 1, true},
+		"mlx5-2port":     {mlx5 &^ raw, uverbs.InfiniBand, 2, false},
 
 		"simulated Ethernet":   {simulation, uverbs.Ethernet, 1, true},
-		"simulated InfiniBand": {simulation, uverbs.InfiniBand, 1, false},
+		"simulated InfiniBand": {simulation &^ raw, uverbs.InfiniBand, 1, false},
 	}[profile])
 }
 
@@ -91,6 +93,15 @@ func TestUnsupported(t *testing.T) {
 		{uverbs.FeatureWideEntries, func() error { return errorOf(dev.NewCQ(uverbs.CQConfig{WideEntries: true})) }},
 		{uverbs.FeatureFreeRunningClock, func() error { return errorOf(dev.NewCQ(uverbs.CQConfig{Clock: uverbs.FreeRunningClock})) }},
 		{uverbs.FeatureRealTimeClock, func() error { return errorOf(dev.NewCQ(uverbs.CQConfig{Clock: uverbs.RealTimeClock})) }},
+		{uverbs.FeatureXRC, func() error { return errorOf(dev.NewXRCDomain(nil)) }},
+		{uverbs.FeatureXRC, func() error { return errorOf(pd.NewQP(uverbs.QPConfig{Type: uverbs.XRCSend, SendCQ: l.a.CQ})) }},
+		{uverbs.FeatureDC, func() error { return errorOf(pd.NewQP(uverbs.QPConfig{Type: uverbs.DCInitiator, SendCQ: l.a.CQ})) }},
+		{uverbs.FeatureRawPacket, func() error { return errorOf(pd.NewQP(uverbs.QPConfig{Type: uverbs.RawPacket, SendCQ: l.a.CQ})) }},
+		{uverbs.FeatureOnDemand, func() error { return errorOf(pd.Alloc(8, uverbs.OnDemand)) }},
+		{uverbs.FeatureImplicit, func() error { return errorOf(pd.RegisterImplicit(0)) }},
+		{uverbs.FeatureWindowList, func() error { return errorOf(pd.NewMW(uverbs.WindowList)) }},
+		{uverbs.FeatureReregister, func() error { return errorOf(l.a.MR.Reregister(uverbs.MRChange{})) }},
+		{uverbs.FeatureModeration, func() error { return l.a.CQ.Moderate(1, 1) }},
 		{uverbs.FeatureStateSQD, func() error { return l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD}) }},
 	} {
 		if !dev.Supports(c.feature) {
@@ -134,7 +145,7 @@ func TestRefusedConfig(t *testing.T) {
 	dev := rdmatest.Open(t)
 	s, attr := rdmatest.NewSide(t, dev, uverbs.QPConfig{}), dev.Attr()
 	for name, config := range map[string]uverbs.QPConfig{
-		"Type": {Type: 9}, "SendDepth": {SendDepth: attr.MaxQPDepth + 1}, "RecvDepth": {RecvDepth: -1},
+		"Type": {Type: 99}, "SendDepth": {SendDepth: attr.MaxQPDepth + 1}, "RecvDepth": {RecvDepth: -2},
 		"SendSGEs": {SendSGEs: attr.MaxSGEs + 1}, "RecvSGEs": {RecvSGEs: attr.MaxSGEs + 1}, "MaxInline": {MaxInline: attr.MaxInline + 1},
 		"port": {Port: dev.Info().Ports + 1}, "SingleOwner": {SingleOwner: true},
 	} {

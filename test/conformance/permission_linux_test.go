@@ -4,6 +4,7 @@ import (
 	"io/fs"
 	"os"
 	"runtime"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -27,4 +28,24 @@ func TestNoPermission(t *testing.T) {
 	rdmatest.Check(t, unix.Setfsuid(nobody))
 	defer func() { rdmatest.Check(t, unix.Setfsuid(0)) }()
 	expectError(t, errorOf(uverbs.Open(info.Name)), fs.ErrPermission, info.Node, "read and write access")
+}
+
+func TestRawPacketsNameTheirCapability(t *testing.T) {
+	testenv.Guest(t)
+	s := rdmatest.NewSide(t, rdmatest.Open(t, uverbs.FeatureRawPacket), uverbs.QPConfig{Type: uverbs.RawPacket})
+
+	// The change concerns this thread alone.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	var before [2]unix.CapUserData
+	rdmatest.Check(t, unix.Capget(&header, &before[0]))
+	without := before
+	without[0].Effective &^= 1<<unix.CAP_NET_RAW | 1<<unix.CAP_IPC_LOCK
+	rdmatest.Check(t, unix.Capset(&header, &without[0]))
+	defer func() { rdmatest.Check(t, unix.Capset(&header, &before[0])) }()
+	for _, err := range []error{errorOf(s.PD.NewQP(s.QP.Config())), errorOf(s.QP.NewFlow(uverbs.FlowRule{}))} {
+		expectError(t, err, fs.ErrPermission, "CAP_NET_RAW")
+		equal(t, "whether it blames locked memory", strings.Contains(err.Error(), "locked"), false)
+	}
 }

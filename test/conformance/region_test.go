@@ -72,3 +72,32 @@ func TestRegion(t *testing.T) {
 	expectError(t, errorOf(pd.RegisterAt(memory, inPage+1, readWrite)), syscall.EINVAL, "IOVA")
 	expectError(t, errorOf(pd.Register(nil, readWrite)), syscall.EINVAL, "length")
 }
+
+func TestReregister(t *testing.T) {
+	dev := rdmatest.Open(t, uverbs.FeatureReregister)
+	l, other := newLink(t, dev, uverbs.QPConfig{}), newLink(t, dev, uverbs.QPConfig{})
+	first := rdmatest.Must(l.b.PD.Register(l.b.MR.Bytes()[:100], 0))(t)
+	writable := rdmatest.Must(first.Reregister(uverbs.MRChange{Access: new(uverbs.RemoteWrite)}))(t)
+	equal(t, "released", isReleased(first), true)
+	expectError(t, l.b.QP.Send(0, first.All()), os.ErrClosed)
+	expectError(t, errorOf(first.Reregister(uverbs.MRChange{})), os.ErrClosed)
+	l.expectWrite(t, writable.Remote(), 0)
+
+	// Each of these leaves the region as it was.
+	move := uverbs.MRChange{PD: other.b.PD, Memory: other.b.MR.Bytes()[5000:9000]}
+	l.b.Recv(t, uverbs.RecvWR{Local: writable.All()})
+	expectError(t, errorOf(writable.Reregister(move)), uverbs.ErrInUse, "QP")
+	expectError(t, errorOf(writable.Reregister(uverbs.MRChange{Memory: []byte{}})), syscall.EINVAL, "length")
+	expectError(t, errorOf(writable.Reregister(uverbs.MRChange{PD: rdmatest.Must(rdmatest.Open(t).NewPD())(t)})), syscall.EINVAL, "another Device")
+	l.b.Recv(t, uverbs.RecvWR{Local: writable.All()})
+	for range 2 {
+		rdmatest.Check(t, l.a.QP.Send(0, l.a.MR.Slice(0, 1)))
+		l.a.Succeed(t)
+		l.b.Succeed(t)
+	}
+
+	moved := rdmatest.Must(writable.Reregister(move))(t)
+	other.expectWrite(t, moved.Remote(), 5000)
+	l.expectDenial(t, uverbs.OpWrite, writable.Remote(), 1)
+	other.expectDenial(t, uverbs.OpWrite, rdmatest.Must(moved.Reregister(uverbs.MRChange{Access: new(uverbs.RemoteRead | uverbs.LocalWrite)}))(t).Remote(), 1)
+}

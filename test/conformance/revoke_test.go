@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"os"
+	"sync"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
@@ -95,4 +96,28 @@ func TestShareServesTwoDevices(t *testing.T) {
 	equal(t, "released", isReleased(source), true)
 	second.expectWrite(t, second.b.MR.Slice(70, 90).Remote(), 70)
 	second.expectDenial(t, uverbs.OpRead, second.b.MR.Remote(), 1)
+}
+
+func TestIdleRegionIsGoneOnceReleased(t *testing.T) {
+	dev := rdmatest.Open(t)
+	shared := rdmatest.Must(dev.NewPD())(t)
+	var both sync.WaitGroup
+	for range 2 {
+		both.Go(func() {
+			for range 20 {
+				mr, err := shared.AllocWithOptions(64, 0, uverbs.AllocOptions{ZeroBased: true})
+				if err != nil || mr.Revoke() != nil {
+					t.Errorf("beside a region that no request uses: %v", err)
+					return
+				}
+			}
+		})
+	}
+	both.Wait()
+
+	mr := rdmatest.Must(shared.Alloc(64, 0))(t)
+	both.Go(func() { _ = mr.Close() })
+	<-mr.Released()
+	rdmatest.Check(t, shared.Close())
+	both.Wait()
 }

@@ -3,6 +3,7 @@ package conformance
 import (
 	"errors"
 	"os"
+	"strconv"
 	"syscall"
 	"testing"
 
@@ -255,4 +256,67 @@ func TestSendQueueError(t *testing.T) {
 	rdmatest.Check(t, e.b.QP.Modify(uverbs.QPChange{State: uverbs.StateRTS}))
 	rdmatest.Check(t, e.b.QP.Err())
 	(&link{a: e.b, b: e.a}).ping(t)
+}
+
+func TestWindowList(t *testing.T) {
+	dev := rdmatest.Open(t, uverbs.FeatureWindowList)
+	most := dev.Attr().MaxBindSGEs
+	l := newLink(t, dev, uverbs.QPConfig{Windows: true, SendDepth: 5, BindSGEs: most})
+	window := rdmatest.Must(l.b.PD.NewMW(uverbs.WindowList))(t)
+	var regions [2]*uverbs.MR
+	for i := range regions {
+		regions[i] = rdmatest.Must(l.b.PD.Share(l.b.MR, uverbs.LocalWrite|uverbs.WindowBind))(t)
+	}
+	// The pieces run backwards, with gaps between them, through both regions.
+	var pieces []uverbs.Slice
+	for i := range most + 1 {
+		end := playground - 200*i
+		pieces = append(pieces, regions[i%2].Slice(end-100-i, end))
+	}
+	wr := uverbs.BindWR{Window: window, Access: readWrite}
+	var remote uverbs.Remote
+	for _, count := range []int{1, 4, 5, most, 2} {
+		remote = rdmatest.Must(l.b.QP.BindList(wr, append([]uverbs.Slice{{}}, pieces[:count]...)...))(t)
+		l.b.Succeed(t)
+		data, want := l.fill()
+		rest := data[:remote.Len]
+		for i := range count {
+			rest = rest[copy(want[playground-200*i-100-i:playground-200*i], rest):]
+		}
+		equal(t, "the start and the bytes left over", remote.Addr+uint64(len(rest)), 0)
+		rdmatest.Check(t, l.a.QP.Write(0, l.a.MR.Slice(0, int(remote.Len)), remote))
+		l.a.Succeed(t)
+		sameBytes(t, "the responder's memory", l.b.MR.Bytes()[:playground], want)
+	}
+	expectError(t, errorOf(l.b.QP.BindList(wr, pieces...)), uverbs.ErrTooManySGEs, strconv.Itoa(most))
+	expectError(t, errorOf(l.b.QP.BindList(wr)), syscall.EINVAL, "1 byte")
+	expectError(t, errorOf(l.b.QP.BindList(uverbs.BindWR{Window: rdmatest.Must(l.b.PD.NewMW(uverbs.WindowType1))(t)}, pieces[:2]...)), uverbs.ErrTooManySGEs)
+
+	ctx := rdmatest.Context(t)
+	equal(t, "allocations", testing.AllocsPerRun(5, func() {
+		var err error
+		remote, err = l.b.QP.BindList(wr, pieces[0], pieces[1])
+		rdmatest.Check(t, err)
+		rdmatest.Check(t, errorOf(l.b.CQ.Next(ctx)))
+	}), 0)
+	for range 3 {
+		remote = rdmatest.Must(l.b.QP.BindList(wr, pieces[:2]...))(t)
+	}
+	expectError(t, errorOf(l.b.QP.BindList(wr, pieces[0])), uverbs.ErrQueueFull, "four binds")
+	rdmatest.Await(t, l.b.CQ, 3)
+
+	// The peer gives the key back, as storage protocols do, and that lets go of every region.
+	expectError(t, regions[1].Close(), uverbs.ErrInUse, "window")
+	l.b.Recv(t, uverbs.RecvWR{})
+	l.a.Send(t, uverbs.SendWR{Op: uverbs.OpSendInvalidate, Invalidate: remote.Key})
+	l.a.Succeed(t)
+	equal(t, "the invalidated key", l.b.Succeed(t).Invalidated, remote.Key)
+	rdmatest.Check(t, regions[1].Close())
+
+	remote = rdmatest.Must(l.b.QP.BindList(wr, pieces[0]))(t)
+	l.b.Send(t, uverbs.SendWR{Op: uverbs.OpLocalInvalidate, Flags: uverbs.Unsignaled, Invalidate: remote.Key})
+	remote = rdmatest.Must(l.b.QP.BindList(wr, pieces[2], pieces[0]))(t)
+	expect(t, l.b, done(0, uverbs.OpBind, 0), done(0, uverbs.OpBind, 0))
+	rdmatest.Check(t, regions[0].Revoke())
+	l.expectDenial(t, uverbs.OpWrite, remote, 1)
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"runtime/debug"
@@ -376,5 +377,19 @@ func TestIOVALessAlignedThanItsMemory(t *testing.T) {
 		check(t, err)
 		want := readInto(t, a, b, mr, uint8(iova/page))
 		wantBytes(t, fmt.Sprintf("at IOVA %#x", iova), memory[:messageSize], want)
+	}
+}
+
+func TestOnDemandPinsNothing(t *testing.T) {
+	const size = min(64<<30, math.MaxInt/4)
+	a, b := newPair(t, rdmatest.Open(t, uverbs.FeatureOnDemand), uverbs.QPConfig{})
+	pinned := pinnedKiB(t)
+	vast := must(b.PD.AllocWithOptions(size, uverbs.OnDemand|uverbs.RemoteWrite, uverbs.AllocOptions{Memory: uverbs.OffHeap}))(t)
+	end := vast.Slice(size-5, size)
+	check(t, a.QP.WriteInline(0, []byte("there"), end.Remote()))
+	a.Succeed(t)
+	wantBytes(t, "the end", end.Bytes(), []byte("there"))
+	if got, resident := pinnedKiB(t), processStatus(t, "RssShmem"); got != pinned || resident > 4096 {
+		t.Errorf("%d KiB more are pinned, and %d KiB resident", got-pinned, resident)
 	}
 }

@@ -17,19 +17,23 @@ var headers = []string{
 var structures = []string{
 	"ib_uverbs_ioctl_hdr", "ib_uverbs_attr",
 	"ib_uverbs_async_event_desc", "ib_uverbs_comp_event_desc",
-	"ib_uverbs_ex_query_device", "ib_uverbs_query_device_resp", "ib_uverbs_odp_caps", "ib_uverbs_ex_query_device_resp",
+	"ib_uverbs_ex_query_device", "ib_uverbs_query_device_resp", "ib_uverbs_odp_caps",
+	"ib_uverbs_cq_moderation_caps", "ib_uverbs_ex_query_device_resp",
 	"ib_uverbs_query_port_resp", "ib_uverbs_query_port_resp_ex", "ib_uverbs_gid_entry",
 	"ib_uverbs_alloc_pd", "ib_uverbs_alloc_pd_resp",
-	"ib_uverbs_reg_mr", "ib_uverbs_reg_mr_resp",
+	"ib_uverbs_reg_mr", "ib_uverbs_reg_mr_resp", "ib_uverbs_rereg_mr", "ib_uverbs_rereg_mr_resp", "ib_uverbs_sge",
 	"ib_uverbs_alloc_mw", "ib_uverbs_alloc_mw_resp",
 	"ib_uverbs_create_comp_channel", "ib_uverbs_create_comp_channel_resp",
 	"ib_uverbs_resize_cq", "ib_uverbs_resize_cq_resp", "ib_uverbs_req_notify_cq", "ib_uverbs_cmd_hdr",
-	"ib_uverbs_destroy_cq_resp", "ib_uverbs_wc",
+	"ib_uverbs_destroy_cq_resp", "ib_uverbs_wc", "ib_uverbs_cq_moderation", "ib_uverbs_ex_modify_cq",
 	"ib_uverbs_qp_cap", "ib_uverbs_qp_dest", "ib_uverbs_modify_qp",
 	"ib_uverbs_query_qp", "ib_uverbs_query_qp_resp", "ib_uverbs_destroy_qp_resp",
 	"ib_uverbs_send_wr", "ib_uverbs_post_send", "ib_uverbs_post_send_resp",
 	"ib_uverbs_global_route", "ib_uverbs_ah_attr", "ib_uverbs_create_ah", "ib_uverbs_create_ah_resp",
 	"ib_uverbs_attach_mcast",
+	"ib_uverbs_open_xrcd", "ib_uverbs_open_xrcd_resp", "ib_uverbs_open_qp", "ib_uverbs_create_qp_resp",
+	"ib_uverbs_flow_attr", "ib_uverbs_create_flow", "ib_uverbs_create_flow_resp", "ib_uverbs_flow_spec_hdr",
+	"ib_uverbs_flow_eth_filter", "ib_uverbs_flow_ipv4_filter", "ib_uverbs_flow_ipv6_filter", "ib_uverbs_flow_tcp_udp_filter",
 	"ib_uverbs_modify_srq", "ib_uverbs_query_srq", "ib_uverbs_query_srq_resp", "ib_uverbs_destroy_srq_resp",
 
 	"ib_uverbs_qp_attr", "rdma_ucm_cmd_hdr", "rdma_ucm_create_id", "rdma_ucm_create_id_resp", "rdma_ucm_destroy_id",
@@ -46,7 +50,7 @@ var structures = []string{
 	"mlx5_ib_create_cq", "mlx5_ib_create_cq_resp", "mlx5_ib_resize_cq",
 	"mlx5_ib_create_qp", "mlx5_ib_create_qp_resp", "mlx5_ib_modify_qp", "mlx5_ib_modify_qp_resp",
 	"mlx5_ib_create_srq", "mlx5_ib_create_srq_resp",
-	"mlx5_ib_create_ah_resp", "mlx5_ib_clock_info",
+	"mlx5_ib_create_ah_resp", "mlx5_ib_alloc_mw", "mlx5_ib_clock_info",
 }
 
 // enumerators are the prefixes of the enum values to generate.
@@ -55,7 +59,7 @@ var enumerators = []string{
 	"IB_USER_VERBS_", "IB_UVERBS_", "IB_FLUSH_",
 	"RDMA_DRIVER_", "RDMA_NL_", "RDMA_NLDEV_",
 	"RDMA_USER_CM_CMD_", "RDMA_PS_", "RDMA_OPTION_I", "RDMA_USER_CM_QUERY_PATH", "RDMA_MC_JOIN_FLAG_",
-	"MLX5_LIB_CAP_", "MLX5_QP_FLAG_", "MLX5_USER_CMDS_", "MLX5_IB_ALLOC_UCONTEXT_RESP_",
+	"MLX5_LIB_CAP_", "MLX5_QP_FLAG_", "MLX5_USER_CMDS_", "MLX5_USER_INLINE_MODE_", "MLX5_IB_ALLOC_UCONTEXT_RESP_",
 	"MLX5_IB_CREATE_CQ_", "MLX5_IB_ATTR_CREATE_CQ_", "MLX5_IB_MMAP_", "MLX5_IB_CLOCK_INFO_",
 	"MLX5_IB_OBJECT_UAR", "MLX5_IB_METHOD_UAR_", "MLX5_IB_ATTR_UAR_", "MLX5_IB_UAPI_UAR_",
 	"MLX5_IB_OBJECT_DEVX", "MLX5_IB_METHOD_DEVX_OTHER", "MLX5_IB_ATTR_DEVX_OTHER_",
@@ -69,8 +73,8 @@ var macros = []string{
 // initialisms are the parts of C names that Go spells in capitals.
 var initialisms = []string{
 	"ah", "av", "cq", "cqe", "cqn", "db", "dgid", "dlid", "dma", "ece", "fd", "gid", "grh", "guid", "id",
-	"hca", "iova", "ip", "lid", "lmc", "mi", "mlid", "mr", "mtu", "mw", "odp", "pd", "ps", "psn", "qp", "qpn", "rdma", "rnr",
-	"rq", "sge", "sgid", "sl", "slid", "sm", "sq", "srq", "uar", "ucm", "ud", "uid", "va", "wc", "wqe", "wr",
+	"hca", "iova", "ip", "mac", "lid", "lmc", "mi", "mlid", "mr", "mtu", "mw", "odp", "pd", "ps", "psn", "qp", "qpn", "rdma", "rnr",
+	"rq", "sge", "sgid", "sl", "slid", "sm", "sq", "srq", "tcp", "uar", "ucm", "ud", "udp", "uid", "va", "wc", "wqe", "wr", "xrc", "xrcd",
 }
 
 // targets are Go's Linux architectures with clang's name for each. Clang 14

@@ -132,7 +132,7 @@ func NewPair(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) (a, b *Si
 func (s *Side) To(t testing.TB, peer *Side) uverbs.Destination {
 	t.Helper()
 	endpoint := Must(peer.QP.Endpoint())(t)
-	return uverbs.Destination{AH: Must(s.PD.NewAH(endpoint.Path()))(t), QP: endpoint.QP, QKey: endpoint.QKey}
+	return uverbs.Destination{AH: Must(s.PD.NewAH(endpoint.Path()))(t), QP: endpoint.QP, QKey: endpoint.QKey, DCKey: endpoint.DCKey}
 }
 
 // Send posts all of wrs.

@@ -91,7 +91,10 @@ type Adapter struct {
 	neighbours map[[16]byte][6]byte
 	// lastHandle numbers the objects of all nodes, so a PD's handle is also its number.
 	lastHandle kernel.Handle
-	nodes      map[*node]struct{}
+	domains    []*domain
+	// These are made when they are first needed.
+	flowTable, emptyDomain uint32
+	nodes                  map[*node]struct{}
 }
 
 var names atomic.Uint64

@@ -169,6 +169,7 @@ func (r *routes) raise(e engine.Event) {
 		for file := range r.listeners {
 			file.write(abi.Bytes(&record))
 		}
+	case engine.EventDCTDrained:
 	default:
 		event := asyncEvents[e.Type]
 		to := r.objects[source{event.about, e.Object}]

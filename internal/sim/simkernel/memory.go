@@ -1,12 +1,14 @@
 package simkernel
 
 import (
+	"math"
 	"os"
 	"syscall"
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/internal/sim/connectx/engine"
 	"github.com/goverbs/goverbs/internal/sys"
 )
@@ -88,39 +90,71 @@ func encodeAccess(access engine.Access) (flags uint32) {
 const pageShift = 12
 
 func (n *node) registerMR(c ioctl.Call) error {
-	r := ioctl.Input[abi.RegMR](c, coreIn)
+	key, err := n.regionKey(ioctl.Input[abi.RegMR](c, coreIn))
+	if err == nil {
+		ioctl.Output(c, coreOut, abi.RegMRResp{MRHandle: n.addKey(key), Lkey: key, Rkey: key})
+	}
+	return err
+}
+
+func (n *node) reregisterMR(c ioctl.Call) error {
+	r := ioctl.Input[abi.ReregMR](c, coreIn)
+	key, err := n.regionKey(abi.RegMR{Start: r.Start, Length: r.Length, HCAVA: r.HCAVA, PDHandle: r.PDHandle, AccessFlags: r.AccessFlags})
+	if err != nil {
+		return err
+	}
+	old := n.keys[kernel.Handle(r.MRHandle)]
+	n.keys[kernel.Handle(r.MRHandle)] = key
+	ioctl.Output(c, coreOut, abi.ReregMRResp{Lkey: key, Rkey: key})
+	return n.engine.DestroyMKey(old)
+}
+
+func (n *node) regionKey(r abi.RegMR) (uint32, error) {
+	m := engine.MKey{PD: r.PDHandle, Access: engine.LocalRead | decodeAccess(r.AccessFlags), Start: r.HCAVA, Length: r.Length}
+	if r.AccessFlags&abi.IB_UVERBS_ACCESS_ON_DEMAND != 0 && r.Start == r.HCAVA {
+		// The engine touches pages as the CPU does, so the system brings them in.
+		m.Mode, m.Unbounded = engine.Physical, r.Length == math.MaxUint64
+		return n.createKey(m)
+	}
 	// As in ib_access_writable, a window may grant more than its region.
 	const writable = abi.IB_UVERBS_ACCESS_LOCAL_WRITE | abi.IB_UVERBS_ACCESS_MW_BIND
-	if err := checkPages(r.Start, r.Length, r.AccessFlags&writable != 0); err != nil {
-		return err
+	if r.AccessFlags&abi.IB_UVERBS_ACCESS_ON_DEMAND == 0 {
+		if err := checkPages(r.Start, r.Length, r.AccessFlags&writable != 0); err != nil {
+			return 0, err
+		}
 	}
 	var pages []uint64
 	for page := r.Start >> pageShift << pageShift; page < r.Start+r.Length; page += 1 << pageShift {
 		pages = append(pages, page)
 	}
-	handle, key, err := n.createKey(engine.MKey{
-		Mode: engine.Paged, PD: r.PDHandle, Access: engine.LocalRead | decodeAccess(r.AccessFlags),
-		Start: r.HCAVA, Length: r.Length, PageShift: pageShift, Translation: engine.PageList(pages...),
-	})
-	ioctl.Output(c, coreOut, abi.RegMRResp{MRHandle: handle, Lkey: key, Rkey: key})
-	return err
+	m.Mode, m.PageShift, m.Translation = engine.Paged, pageShift, engine.PageList(pages...)
+	return n.createKey(m)
 }
 
 func (n *node) allocMW(c ioctl.Call) error {
-	const type2, ranges = 2, 4 // mlx5_ib_alloc_mw
-	r := ioctl.Input[abi.AllocMW](c, coreIn)
-	handle, key, err := n.createKey(engine.MKey{
+	const type2 = 2
+	r, ranges := ioctl.Input[abi.AllocMW](c, coreIn), uint8(4) // mlx5_ib_alloc_mw
+	if c.Has(driverIn) {
+		ranges = ioctl.Input[abi.Mlx5AllocMW](c, driverIn).NumKlms
+	}
+	key, err := n.createKey(engine.MKey{
 		Mode: engine.Indirect, PD: r.PDHandle, Access: engine.LocalRead,
-		Free: true, Modifiable: true, RemoteInvalidate: r.MWType == type2, Capacity: ranges * segmentSize,
+		Free: true, Modifiable: true, RemoteInvalidate: r.MWType == type2, Capacity: uint64(ranges) * segmentSize,
 	})
-	ioctl.Output(c, coreOut, abi.AllocMWResp{MWHandle: handle, Rkey: key})
+	if err == nil {
+		ioctl.Output(c, coreOut, abi.AllocMWResp{MWHandle: n.addKey(key), Rkey: key})
+	}
 	return err
 }
 
-func (n *node) createKey(m engine.MKey) (handle, key uint32, err error) {
+func (n *node) createKey(m engine.MKey) (uint32, error) {
 	m.QP, m.Variant = engine.AnyQP, uint8(n.lastHandle)
-	if key, err = n.engine.CreateMKey(m); err != nil {
-		return 0, 0, err
-	}
-	return uint32(n.add(func() error { return n.engine.DestroyMKey(key) })), key, nil
+	return n.engine.CreateMKey(m)
+}
+
+func (n *node) addKey(key uint32) uint32 {
+	var handle kernel.Handle
+	handle = n.add(func() error { return n.engine.DestroyMKey(n.keys[handle]) })
+	n.keys[handle] = key
+	return uint32(handle)
 }

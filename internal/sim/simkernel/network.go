@@ -26,7 +26,7 @@ func newPort(n uint16, own netip.Addr, infiniBand bool) (guid [8]byte, port engi
 	guid = [8]byte{0: 0x02, 6: high, 7: low}
 	linkLocal := [16]byte{0xfe, 0x80}
 	copy(linkLocal[len(guid):], guid[:])
-	port = engine.Port{Ethernet: !infiniBand, MTU: portMTU, PKeys: partitions[:1]}
+	port = engine.Port{Ethernet: !infiniBand, MTU: portMTU, FrameSize: jumboFrame, PKeys: partitions[:1]}
 	if infiniBand {
 		port.LID, port.GIDs, port.PKeys = n, []engine.GID{{Address: linkLocal}}, partitions
 		return guid, port
@@ -76,3 +76,6 @@ func (a *Adapter) learn(peer *Adapter) {
 		a.neighbours[gid.Address] = gid.MAC
 	}
 }
+
+// jumboFrame carries 9000 bytes, with a VLAN tag and its check sequence.
+const jumboFrame = 9022

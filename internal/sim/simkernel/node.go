@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"maps"
 	"slices"
 	"syscall"
@@ -26,6 +27,12 @@ type node struct {
 	cqs        map[kernel.Handle]*cq
 	qps        map[kernel.Handle]*qp
 	srqs       map[kernel.Handle]uint32
+	keys       map[kernel.Handle]uint32
+	opened     map[kernel.Handle]*domain
+	// lent has the files that commands are using.
+	lent map[uintptr]fs.FileInfo
+	// number is unique among the adapter's nodes.
+	number uint32
 	// records is keyed by the address of the provider's record.
 	records map[uint64]*record
 }
@@ -34,12 +41,13 @@ func (a *Adapter) open() (kernel.Node, error) {
 	n := &node{
 		Adapter: a, async: newEventFile(), files: map[sys.FD]*eventFile{}, destroyers: map[kernel.Handle]func() error{},
 		uars: map[uint32]*uar{}, cqs: map[kernel.Handle]*cq{}, qps: map[kernel.Handle]*qp{}, srqs: map[kernel.Handle]uint32{},
-		records: map[uint64]*record{},
+		keys: map[kernel.Handle]uint32{}, opened: map[kernel.Handle]*domain{}, lent: map[uintptr]fs.FileInfo{}, records: map[uint64]*record{},
 	}
 	a.routes.listen(n.async)
 	a.fabric.mu.Lock()
 	defer a.fabric.mu.Unlock()
-	a.nodes[n] = struct{}{}
+	a.lastHandle++
+	a.nodes[n], n.number = struct{}{}, uint32(a.lastHandle)
 	return n, nil
 }
 
@@ -87,6 +95,8 @@ func (n *node) destroy(handle kernel.Handle) error {
 	delete(n.cqs, handle)
 	delete(n.qps, handle)
 	delete(n.srqs, handle)
+	delete(n.keys, handle)
+	delete(n.opened, handle)
 	return nil
 }
 
@@ -109,23 +119,32 @@ var methods = map[ioctl.Method]handler{
 	method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_CREATE):                  (*node).createQP,
 	method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_CREATE):                (*node).createSRQ,
 	method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_REG_DMABUF_MR):              func(*node, ioctl.Call) error { return syscall.EOPNOTSUPP },
+	method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_ADVISE_MR):                  func(*node, ioctl.Call) error { return nil },
+	method(abi.MLX5_IB_OBJECT_DEVX, abi.MLX5_IB_METHOD_DEVX_OTHER):             (*node).queryFirmware,
 
-	method(abi.UVERBS_OBJECT_PD, abi.UVERBS_METHOD_PD_DESTROY):   (*node).destroyObject,
-	method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_MR_DESTROY):   (*node).destroyObject,
-	method(abi.UVERBS_OBJECT_MW, abi.UVERBS_METHOD_MW_DESTROY):   (*node).destroyObject,
-	method(abi.UVERBS_OBJECT_AH, abi.UVERBS_METHOD_AH_DESTROY):   (*node).destroyObject,
-	method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_DESTROY):   (*node).destroyObject,
-	method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_DESTROY):   (*node).destroyObject,
-	method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_DESTROY): (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_PD, abi.UVERBS_METHOD_PD_DESTROY):     (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_MR_DESTROY):     (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_MW, abi.UVERBS_METHOD_MW_DESTROY):     (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_AH, abi.UVERBS_METHOD_AH_DESTROY):     (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_DESTROY):     (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_DESTROY):     (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_DESTROY):   (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_XRCD, abi.UVERBS_METHOD_XRCD_DESTROY): (*node).destroyObject,
+	method(abi.UVERBS_OBJECT_FLOW, abi.UVERBS_METHOD_FLOW_DESTROY): (*node).destroyObject,
 }
 
 // writes are the commands that have no method of their own.
 var writes = map[uint64]handler{
 	abi.IB_USER_VERBS_CMD_FLAG_EXTENDED | abi.IB_USER_VERBS_EX_CMD_QUERY_DEVICE: (*node).queryDevice,
+	abi.IB_USER_VERBS_CMD_FLAG_EXTENDED | abi.IB_USER_VERBS_EX_CMD_MODIFY_CQ:    (*node).moderateCQ,
+	abi.IB_USER_VERBS_CMD_FLAG_EXTENDED | abi.IB_USER_VERBS_EX_CMD_CREATE_FLOW:  (*node).createFlow,
 
 	abi.IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL: (*node).createChannel,
 	abi.IB_USER_VERBS_CMD_ALLOC_PD:            (*node).allocPD,
 	abi.IB_USER_VERBS_CMD_REG_MR:              (*node).registerMR,
+	abi.IB_USER_VERBS_CMD_REREG_MR:            (*node).reregisterMR,
+	abi.IB_USER_VERBS_CMD_OPEN_XRCD:           (*node).openDomain,
+	abi.IB_USER_VERBS_CMD_OPEN_QP:             (*node).openQP,
 	abi.IB_USER_VERBS_CMD_ALLOC_MW:            (*node).allocMW,
 	abi.IB_USER_VERBS_CMD_CREATE_AH:           (*node).createAH,
 	abi.IB_USER_VERBS_CMD_RESIZE_CQ:           (*node).resizeCQ,

@@ -16,14 +16,25 @@ type qp struct {
 	// The rights that the adapter is given depend on both of these.
 	access         uint32
 	responderDepth uint8
+	// target is a DC target, which the engine hears of only in the move to RTR.
+	target *engine.DCTConfig
+	// frames is the rest of a raw packet QP.
+	frames *frameQueues
 }
 
 var transports = map[uint64]engine.Transport{
 	abi.IB_UVERBS_QPT_RC: engine.RC, abi.IB_UVERBS_QPT_UC: engine.UC, abi.IB_UVERBS_QPT_UD: engine.UD,
+	abi.IB_UVERBS_QPT_XRC_INI: engine.XRC, abi.IB_UVERBS_QPT_DRIVER: engine.DCI, abi.IB_UVERBS_QPT_RAW_PACKET: engine.Frames,
 }
 
 func (n *node) createQP(c ioctl.Call) error {
 	request := ioctl.Input[abi.Mlx5CreateQP](c, driverIn)
+	switch {
+	case c.Has(abi.UVERBS_ATTR_CREATE_QP_XRCD_HANDLE):
+		return n.createDomainQP(c)
+	case request.Flags&abi.MLX5_QP_FLAG_TYPE_DCT != 0:
+		return n.createTarget(c, request)
+	}
 	sendCQ := n.cqs[c.Object(abi.UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE)]
 	recvCQ := n.cqs[c.Object(abi.UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE)]
 	r := n.newRecord(request.DBAddr, n.uars[request.BfregIndex])
@@ -44,17 +55,39 @@ func (n *node) createQP(c ioctl.Call) error {
 	} else if request.RQWQECount != 0 {
 		config.RQ = engine.ReceiveRing{LogSize: log2(request.RQWQECount), Stride: 1 << request.RQWQEShift}
 	}
-	number, err := n.engine.CreateQP(config)
+	q := &qp{pd: uint32(c.Object(abi.UVERBS_ATTR_CREATE_QP_PD_HANDLE)), transport: config.Transport}
+	var err error
+	destroy := n.engine.DestroyQP
+	// The kernel keeps a domain of its own, with no SRQs, for the sending ends.
+	if q.transport == engine.XRC && n.emptyDomain == 0 {
+		if n.emptyDomain, err = n.engine.AllocXRCD(); err != nil {
+			return err
+		}
+	}
+	if q.transport == engine.XRC {
+		config.XRCD = n.emptyDomain
+	}
+	if q.transport == engine.Frames {
+		destroy, err = n.createFrameQueues(q, config, request.SQBufAddr)
+	} else {
+		q.number, err = n.engine.CreateQP(config)
+	}
 	if err != nil {
 		return err
 	}
-	r.qp = number
-	to := route{token: ioctl.Input[uint64](c, abi.UVERBS_ATTR_CREATE_QP_USER_HANDLE)}
-	handle := n.addQueue(source{kindQP, number}, to, r, n.engine.DestroyQP)
-	n.qps[handle] = &qp{number: number, pd: uint32(c.Object(abi.UVERBS_ATTR_CREATE_QP_PD_HANDLE)), transport: config.Transport}
-	c.SetObject(abi.UVERBS_ATTR_CREATE_QP_HANDLE, handle)
-	ioctl.Output(c, abi.UVERBS_ATTR_CREATE_QP_RESP_QP_NUM, number)
+	r.qp = q.number
+	n.announceQP(c, n.addQueue(source{kindQP, q.number}, qpRoute(c), r, destroy), q)
 	return nil
+}
+
+func qpRoute(c ioctl.Call) route {
+	return route{token: ioctl.Input[uint64](c, abi.UVERBS_ATTR_CREATE_QP_USER_HANDLE)}
+}
+
+func (n *node) announceQP(c ioctl.Call, handle kernel.Handle, q *qp) {
+	n.qps[handle] = q
+	c.SetObject(abi.UVERBS_ATTR_CREATE_QP_HANDLE, handle)
+	ioctl.Output(c, abi.UVERBS_ATTR_CREATE_QP_RESP_QP_NUM, q.number)
 }
 
 // The values of enum ib_qp_state, which the UAPI headers lack.
@@ -88,10 +121,14 @@ var optionals = map[kernel.AttrMask]engine.Optional{
 func (n *node) modifyQP(c ioctl.Call) error {
 	r := ioctl.Input[abi.ModifyQP](c, coreIn)
 	q, mask := n.qps[kernel.Handle(r.QPHandle)], kernel.AttrMask(r.AttrMask)
-	switch r.QPState {
-	case stateReset:
+	switch {
+	case q.target != nil:
+		return n.modifyTarget(c, q, &r)
+	case q.frames != nil:
+		return n.moveFrameQueues(q, r.QPState)
+	case r.QPState == stateReset:
 		return n.engine.ModifyQP(q.number, engine.ToReset, 0, engine.QPAttr{})
-	case kernel.StateError:
+	case r.QPState == kernel.StateError:
 		return n.engine.ModifyQP(q.number, engine.ToError, 0, engine.QPAttr{})
 	}
 	state, _, err := n.engine.QueryQP(q.number)
@@ -155,7 +192,11 @@ func (q *qp) decodeAttr(r *abi.ModifyQP) engine.QPAttr {
 }
 
 func (n *node) queryQP(c ioctl.Call) error {
-	state, attr, err := n.engine.QueryQP(n.qps[kernel.Handle(ioctl.Input[abi.QueryQP](c, coreIn).QPHandle)].number)
+	q := n.qps[kernel.Handle(ioctl.Input[abi.QueryQP](c, coreIn).QPHandle)]
+	state, attr, err := n.engine.QueryQP(q.number)
+	if q.frames != nil && state != engine.StateError {
+		state = q.frames.state
+	}
 	path := &attr.Path
 	dest := abi.QPDest{
 		PortNum: uint8(path.Port), StaticRate: path.Rate, DLID: path.LID, SrcPathBits: path.SourceBits,

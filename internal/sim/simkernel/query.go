@@ -35,6 +35,10 @@ func (n *node) getContext(c ioctl.Call) error {
 
 func (n *node) queryDevice(c ioctl.Call) error {
 	const atomicHCA = 1 // enum ib_atomic_cap
+	// As on a ConnectX, RC and XRC can wait for any page, UD for those that it sends, and UC for none.
+	const explicitAndImplicit, pagesAll, pagesSent = 0b11, 0b111111, 0b1
+	paging := abi.ODPCaps{GeneralCaps: explicitAndImplicit}
+	copy(paging.PerTransportCaps[:], abi.Bytes(&[...]uint32{pagesAll, 0, pagesSent}))
 	ioctl.Output(c, coreOut, abi.ExQueryDeviceResp{
 		Base: abi.QueryDeviceResp{
 			NodeGUID: n.guid, SysImageGUID: n.guid, PhysPortCnt: 1, MaxPkeys: uint16(len(n.port.PKeys)),
@@ -45,9 +49,20 @@ func (n *node) queryDevice(c ioctl.Call) error {
 			MaxQPRdAtom: 1 << engine.LogMaxReads, MaxQPInitRdAtom: 1 << engine.LogMaxReads, AtomicCap: atomicHCA,
 			MaxMcastGrp: 1 << engine.LogMaxGroups, MaxMcastQPAttach: engine.MaxGroupMembers,
 		},
-		DeviceCapFlagsEx: abi.IB_UVERBS_DEVICE_MEM_WINDOW | abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B,
+		DeviceCapFlagsEx: abi.IB_UVERBS_DEVICE_MEM_WINDOW | abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B | abi.IB_UVERBS_DEVICE_XRC | abi.IB_UVERBS_DEVICE_RAW_IP_CSUM,
+		ODPCaps:          paging, XRCODPCaps: pagesAll,
+		CQModerationCaps: abi.CQModerationCaps{MaxCQModerationCount: 1<<16 - 1, MaxCQModerationPeriod: 1<<12 - 1},
 		TimestampMask:    math.MaxUint64, HCACoreClock: engine.ClockKHz,
 	})
+	return nil
+}
+
+// queryFirmware answers QUERY_HCA_CAP. Of its general capabilities, it has DC.
+func (*node) queryFirmware(c ioctl.Call) error {
+	const groupAt, headerSize, dcBit = 7, 0x10, 0x21a
+	if ioctl.Input[[groupAt + 1]byte](c, abi.MLX5_IB_ATTR_DEVX_OTHER_CMD_IN)[groupAt]>>1 == 0 {
+		c.Room(abi.MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT)[headerSize+dcBit/8] = 0x80 >> (dcBit % 8)
+	}
 	return nil
 }
 

@@ -2,6 +2,7 @@ package simkernel
 
 import (
 	"math/bits"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
@@ -67,18 +68,32 @@ func (n *node) resizeCQ(c ioctl.Call) error {
 	return n.engine.ResizeCQ(n.cqs[kernel.Handle(request.CQHandle)].number, ring)
 }
 
+func (n *node) moderateCQ(c ioctl.Call) error {
+	r := ioctl.Input[abi.ExModifyCQ](c, coreIn)
+	return n.engine.ModerateCQ(n.cqs[kernel.Handle(r.CQHandle)].number,
+		engine.Moderation{Count: int(r.Attr.CQCount), Period: time.Duration(r.Attr.CQPeriod) * time.Microsecond})
+}
+
 func (n *node) createSRQ(c ioctl.Call) error {
 	request := ioctl.Input[abi.Mlx5CreateSRQ](c, driverIn)
 	depth, sges := ioctl.Input[uint32](c, abi.UVERBS_ATTR_CREATE_SRQ_MAX_WR), ioctl.Input[uint32](c, abi.UVERBS_ATTR_CREATE_SRQ_MAX_SGE)
 	// One entry is spare, and each starts with a link.
 	ring := engine.ReceiveRing{LogSize: log2(depth + 1), Stride: driver.CeilPow2(1+int(sges)) * segmentSize}
 	r := n.newRecord(request.DBAddr, nil)
-	number, err := n.engine.CreateSRQ(engine.SRQConfig{
+	config := engine.SRQConfig{
 		ReceiveRing: ring, Buffer: engine.Contiguous(request.BufAddr), Record: r.busAddress(),
 		PD: uint32(c.Object(abi.UVERBS_ATTR_CREATE_SRQ_PD_HANDLE)),
-	})
+	}
+	if c.Has(abi.UVERBS_ATTR_CREATE_SRQ_XRCD_HANDLE) {
+		config.XRCD = n.opened[c.Object(abi.UVERBS_ATTR_CREATE_SRQ_XRCD_HANDLE)].number
+		config.CQ, config.UserIndex = n.cqs[c.Object(abi.UVERBS_ATTR_CREATE_SRQ_CQ_HANDLE)].number, request.Uidx
+	}
+	number, err := n.engine.CreateSRQ(config)
 	if err != nil {
 		return err
+	}
+	if config.XRCD != 0 {
+		ioctl.Output(c, abi.UVERBS_ATTR_CREATE_SRQ_RESP_SRQ_NUM, number)
 	}
 	to := route{token: ioctl.Input[uint64](c, abi.UVERBS_ATTR_CREATE_SRQ_USER_HANDLE)}
 	handle := n.addQueue(source{kindSRQ, number}, to, r, n.engine.DestroySRQ)

@@ -119,8 +119,8 @@ func (q *tappedQP) PostOneRecv(addr uint64, length, lkey uint32) {
 	q.bus.announce(q.record)
 }
 
-func (q *tappedQP) PostBind(bind driver.Bind) error {
-	return q.bus.ring(q.record, func() error { return q.QP.PostBind(bind) })
+func (q *tappedQP) PostBind(bind driver.Bind, slices []driver.Slice) error {
+	return q.bus.ring(q.record, func() error { return q.QP.PostBind(bind, slices) })
 }
 
 func (q *tappedQP) PostRecv(wrs []driver.RecvWR, fast bool) {
@@ -128,13 +128,13 @@ func (q *tappedQP) PostRecv(wrs []driver.RecvWR, fast bool) {
 	q.bus.announce(q.record)
 }
 
-func (q *tappedQP) Modify(change driver.Change, modify driver.Command) (uint32, error) {
-	taken, err := q.QP.Modify(change, modify)
-	if err == nil && change.To == driver.StateReset {
+func (q *tappedQP) Modify(change driver.Change, modify driver.Command) (driver.Moved, error) {
+	moved, err := q.QP.Modify(change, modify)
+	if err == nil && change.To == driver.StateReset && q.record != nil {
 		q.record.update(recordCount)
 		q.record.update(recordRung)
 	}
-	return taken, err
+	return moved, err
 }
 
 type tappedSRQ struct {
@@ -150,5 +150,10 @@ func (s *tappedSRQ) PostOneRecv(addr uint64, length, lkey uint32) {
 
 func (s *tappedSRQ) PostRecv(wrs []driver.RecvWR) {
 	s.SRQ.PostRecv(driver.Lend[driver.RecvWR](wrs))
+	s.bus.announce(s.record)
+}
+
+func (s *tappedSRQ) Repost(slot uint32) {
+	s.SRQ.Repost(slot)
 	s.bus.announce(s.record)
 }
