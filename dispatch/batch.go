@@ -7,9 +7,7 @@ import (
 
 // Batch is the requests of one [Queue.Submit]. It may be copied, and waited for any number of
 // times, from any goroutines. The zero Batch has succeeded.
-//
-// The dispatcher polls for sends only while somebody waits for a batch or for room. So a
-// failure may go unseen, and a closed region unreleased, until Wait or Done is called.
+// One that nobody waits for ends all the same.
 type Batch struct {
 	record     *record
 	generation uint64

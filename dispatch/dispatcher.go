@@ -20,7 +20,7 @@ const (
 type Dispatcher struct {
 	sends  sends
 	recvCQ *uverbs.CQ
-	// running has the two pollers and the receivers.
+	// running has all of the dispatcher's goroutines.
 	running sync.WaitGroup
 	closing chan struct{}
 	close   func() error
@@ -71,12 +71,15 @@ func (d *Dispatcher) RecvCQ() *uverbs.CQ { return d.recvCQ }
 
 func (d *Dispatcher) String() string { return "dispatcher of " + d.sends.cq.String() }
 
-// Attach takes over a QP that has the dispatcher's CQs and no requests. It may be
-// connected before or afterwards. From then on, post and close only through the Queue,
-// and do not reset the QP.
+// Attach takes over a QP that has the dispatcher's CQs and no requests. It may be connected
+// before or afterwards. From then on, post only through the Queue. Closing or resetting the
+// QP, as closing its cm.Conn does, closes the Queue too.
 func (d *Dispatcher) Attach(qp *uverbs.QP) (*Queue, error) {
 	if qp.SendCQ() != d.SendCQ() || qp.RecvCQ() != d.RecvCQ() {
 		return nil, invalid("%v was not created with the dispatcher's SendCQ and RecvCQ", qp)
+	}
+	if qp.Config().Type == uverbs.DCTarget && qp.Number() == 0 {
+		return nil, invalid("%v has no number yet; call Activate first", qp)
 	}
 	if stats := qp.Stats(); stats.Send.Outstanding+stats.Recv.Outstanding != 0 {
 		return nil, invalid("%v has requests already", qp)
@@ -88,12 +91,16 @@ func (d *Dispatcher) Attach(qp *uverbs.QP) (*Queue, error) {
 		return nil, d.err
 	case earlier != nil && earlier.qp == qp:
 		return nil, invalid("%v is attached already", qp)
-	case earlier != nil:
-		// Its QP was closed behind its back, or the number would not be free.
-		go earlier.stop(errClosed)
 	}
 	q := newQueue(d, qp)
 	d.queues[qp.Number()] = q
+	d.running.Go(func() {
+		select {
+		case <-q.dropped:
+			q.stop(errClosed)
+		case <-q.stopping:
+		}
+	})
 	return q, nil
 }
 

@@ -1,12 +1,15 @@
 package dispatch
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"syscall"
 )
 
 var errClosed error = &cause{"dispatch: the queue or its dispatcher is closed", os.ErrClosed}
+
+var errDropped = errors.New("its QP was closed or reset")
 
 func invalid(format string, args ...any) error {
 	return &cause{"dispatch: " + fmt.Sprintf(format, args...), syscall.EINVAL}

@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"context"
+	"time"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -17,6 +18,10 @@ type poller struct {
 	turn chan struct{}
 	// tries is how often a waiter polls before it sleeps.
 	tries int
+	// sweeper sees to batches that nobody waits for. sweeping says that it is set,
+	// and polled that a waiter has polled since.
+	sweeper          *time.Timer
+	sweeping, polled bool
 	// wcs belongs to whoever has the turn.
 	wcs [pollSize]uverbs.Completion
 }
@@ -32,9 +37,43 @@ func (p *poller) init(config uverbs.CQConfig) {
 
 func (p *poller) want(change int) {
 	p.demand += change
-	if p.demand > 0 && !p.taken {
+	if p.demand > 0 {
+		p.handOver()
+	}
+}
+
+func (p *poller) handOver() {
+	if !p.taken {
 		p.taken = true
 		p.turn <- struct{}{}
+	}
+}
+
+// sweepDelay is long enough for most batches to get a waiter, who polls more cheaply.
+const sweepDelay = 10 * time.Millisecond
+
+// scheduleSweep has the CQ polled soon if anything is outstanding, even if nobody waits.
+func (s *sends) scheduleSweep() {
+	p := &s.poller
+	if p.sweeping || s.room.free == s.depth {
+		return
+	}
+	p.sweeping, p.polled = true, false
+	if p.sweeper == nil {
+		p.sweeper = time.AfterFunc(sweepDelay, s.sweep)
+	}
+	p.sweeper.Reset(sweepDelay)
+}
+
+func (s *sends) sweep() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	p := &s.poller
+	p.sweeping = false
+	if p.polled {
+		s.scheduleSweep()
+	} else if s.room.free != s.depth {
+		p.handOver()
 	}
 }
 
@@ -46,6 +85,7 @@ func (s *sends) pollUntil(ready func() bool) {
 	}
 	p.taken = true
 	for tries := p.tries; tries > 0 && !ready(); {
+		p.polled = true
 		s.mu.Unlock()
 		n := 0
 		for ; n == 0 && tries > 0; tries-- {
@@ -56,6 +96,7 @@ func (s *sends) pollUntil(ready func() bool) {
 	}
 	p.taken = false
 	p.want(0)
+	s.scheduleSweep()
 }
 
 // serve polls whenever it has the turn, until the CQ fails or closing is closed.
@@ -76,6 +117,7 @@ func (s *sends) serve(closing <-chan struct{}) error {
 			s.retire(p.wcs[:n])
 			wanted = p.demand > 0
 			p.taken = wanted
+			s.scheduleSweep()
 			s.mu.Unlock()
 		}
 	}

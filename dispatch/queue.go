@@ -31,14 +31,18 @@ type Queue struct {
 	stopping chan struct{}
 	stopOnce sync.Once
 	closeErr error
-	// refusing says that a handler has returned an error. It belongs to the receiver's goroutine.
-	refusing bool
+	dropped  <-chan struct{}
+
+	// handling is a lock, whose waiters let a testing/synctest clock run. It is held while
+	// a handler has one of the queue's messages, and guards deaf, which says that it is to get no more.
+	handling chan struct{}
+	deaf     bool
 }
 
 func newQueue(d *Dispatcher, qp *uverbs.QP) *Queue {
 	config := qp.Config()
-	q := &Queue{d: d, qp: qp, largest: min(config.SendDepth, d.SendCQ().Depth()), stopping: make(chan struct{})}
-	q.room.free = config.SendDepth
+	q := &Queue{d: d, qp: qp, largest: min(config.SendDepth, d.SendCQ().Depth()), stopping: make(chan struct{}), dropped: qp.Dropped()}
+	q.room.free, q.handling = config.SendDepth, make(chan struct{}, 1)
 	if config.Type == uverbs.UD {
 		q.header = uverbs.GRHLen
 	}
@@ -68,16 +72,9 @@ func (q *Queue) Do(ctx context.Context, wrs ...uverbs.SendWR) error {
 // With an error, nothing was posted. If a request after the first is refused, those before
 // it run, and Wait tells of the refusal.
 func (q *Queue) Submit(ctx context.Context, wrs ...uverbs.SendWR) (Batch, error) {
-	if err := ctx.Err(); err != nil || len(wrs) == 0 {
-		return Batch{}, err
-	}
-	if len(wrs) > q.largest {
-		return Batch{}, invalid("a batch of %d requests exceeds the depth of %d that %v and its CQ allow", len(wrs), q.largest, q.qp)
-	}
-	s := &q.d.sends
-	batch, err := s.begin(ctx, q, len(wrs))
-	if err != nil {
-		return Batch{}, err
+	batch, err := q.begin(ctx, len(wrs))
+	if batch.record == nil {
+		return batch, err
 	}
 	slot := batch.record.slot
 	for i := range wrs {
@@ -85,14 +82,48 @@ func (q *Queue) Submit(ctx context.Context, wrs ...uverbs.SendWR) (Batch, error)
 		wrs[i].Flags &^= uverbs.Unsignaled
 	}
 	n, err := q.qp.PostSend(wrs...)
-	if err == nil {
-		return batch, nil
+	if err != nil {
+		return q.refused(batch, len(wrs), n, err)
 	}
-	refusal := &RequestError{Index: n, Err: err}
-	if n < len(wrs) {
-		s.cutShort(batch, refusal)
+	return batch, nil
+}
+
+// Bind is [Queue.Submit] for [uverbs.QP.BindList]. The range is valid for whatever is submitted next.
+func (q *Queue) Bind(ctx context.Context, wr uverbs.BindWR, more ...uverbs.Slice) (uverbs.Remote, Batch, error) {
+	batch, err := q.begin(ctx, 1)
+	if err != nil {
+		return uverbs.Remote{}, batch, err
 	}
-	if n == 0 {
+	wr.ID, wr.Flags = requestID(batch.record.slot, 0), wr.Flags&^uverbs.Unsignaled
+	remote, err := q.qp.BindList(wr, more...)
+	if err != nil {
+		posted := 0
+		if remote != (uverbs.Remote{}) {
+			posted = 1 // Only its doorbell has failed.
+		}
+		batch, err = q.refused(batch, 1, posted, err)
+	}
+	return remote, batch, err
+}
+
+// begin returns the zero Batch if there is nothing to post.
+func (q *Queue) begin(ctx context.Context, size int) (Batch, error) {
+	if err := ctx.Err(); err != nil || size == 0 {
+		return Batch{}, err
+	}
+	if size > q.largest {
+		return Batch{}, invalid("a batch of %d requests exceeds the depth of %d that %v and its CQ allow", size, q.largest, q.qp)
+	}
+	return q.d.sends.begin(ctx, q, size)
+}
+
+// refused follows a post that has failed after so many of its requests.
+func (q *Queue) refused(batch Batch, size, posted int, err error) (Batch, error) {
+	refusal := &RequestError{Index: posted, Err: err}
+	if posted < size {
+		q.d.sends.cutShort(batch, refusal)
+	}
+	if posted == 0 {
 		return Batch{}, refusal
 	}
 	if errors.Is(err, syscall.EIO) {
@@ -104,7 +135,7 @@ func (q *Queue) Submit(ctx context.Context, wrs ...uverbs.SendWR) (Batch, error)
 
 // Close fails what is outstanding with an error that matches [os.ErrClosed], and closes
 // the QP. It returns once every batch has ended, and the handler of [Queue.Receive] has
-// had the messages that came before. All their memory is then free.
+// had the messages that came before. All their memory is then free, and no handler is called for it again.
 func (q *Queue) Close() error {
 	q.stop(errClosed)
 	q.d.mu.Lock()
@@ -113,6 +144,9 @@ func (q *Queue) Close() error {
 	if r != nil {
 		<-r.ended
 	}
+	q.handling <- struct{}{}
+	q.deaf = true
+	<-q.handling
 	return q.closeErr
 }
 
@@ -129,6 +163,11 @@ func (q *Queue) stop(cause error) {
 		defer cancel()
 		_ = q.qp.Fail(cause) // This only gives the flushes their reason.
 		unflushed := q.qp.Shutdown(ctx)
+		select {
+		case <-q.dropped:
+			unflushed = errDropped
+		default:
+		}
 		if unflushed == nil {
 			// A poller may have the last completions in hand, and needs the QP to explain them.
 			s.awaitAll(q)

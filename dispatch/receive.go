@@ -10,7 +10,8 @@ import (
 
 // Message is a receive that has succeeded. Its bytes are the handler's only until it returns.
 type Message struct {
-	_     struct{}
+	_ struct{}
+	// Queue is nil only for an XRC SRQ, if the QP that took the message is not attached.
 	Queue *Queue
 	// Completion has the buffer's index as its ID.
 	Completion uverbs.Completion
@@ -33,6 +34,11 @@ func (q *Queue) Receive(buffers []uverbs.Slice, handler Handler) error {
 	if config.SRQ != nil {
 		return invalid("%v has an SRQ; use ReceiveShared", q.qp)
 	}
+	select {
+	case <-q.stopping:
+		return q.err
+	default:
+	}
 	q.d.mu.Lock()
 	defer q.d.mu.Unlock()
 	if q.receiver != nil {
@@ -48,8 +54,11 @@ func (q *Queue) Receive(buffers []uverbs.Slice, handler Handler) error {
 
 // ReceiveShared is [Queue.Receive] for all the queues that use an SRQ, which must all be attached
 // to this dispatcher. It takes over the SRQ, and goes on until the dispatcher is closed. Messages
-// that are polled after their queue was closed are dropped.
+// that wait for the handler when their queue is closed are dropped.
 func (d *Dispatcher) ReceiveShared(srq *uverbs.SRQ, buffers []uverbs.Slice, handler Handler) error {
+	if cq := srq.Config().CQ; cq != nil && cq != d.recvCQ {
+		return invalid("%v was not created with the dispatcher's RecvCQ", srq)
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.shared[srq] != nil {
@@ -150,14 +159,8 @@ func (r *receiver) handle(m Message) bool {
 	if wc.Status == uverbs.StatusFlushed && r.srq == nil {
 		return false
 	}
-	if wc.Status == uverbs.StatusSuccess && q != nil && !q.refusing {
-		if bytes := r.buffers[wc.ID].Bytes(); wc.Op == uverbs.OpRecv && bytes != nil {
-			m.Header, m.Data = bytes[:q.header:q.header], bytes[q.header:wc.Len]
-		}
-		if err := r.handler(m); err != nil {
-			q.refusing = true
-			_ = q.qp.Fail(err) // It may be closed or gone already.
-		}
+	if wc.Status == uverbs.StatusSuccess {
+		r.deliver(m)
 	}
 	err := r.post(int(wc.ID))
 	if err != nil && q != nil {
@@ -165,6 +168,26 @@ func (r *receiver) handle(m Message) bool {
 		_ = q.qp.Fail(err)
 	}
 	return err == nil
+}
+
+func (r *receiver) deliver(m Message) {
+	q, header := m.Queue, 0
+	if q != nil {
+		q.handling <- struct{}{}
+		defer func() { <-q.handling }()
+		header = q.header
+	}
+	// An XRC request may come by a QP that is another process's.
+	if q != nil && q.deaf || q == nil && r.srq.Number() == 0 {
+		return
+	}
+	if bytes := r.buffers[m.Completion.ID].Bytes(); m.Completion.Op == uverbs.OpRecv && bytes != nil {
+		m.Header, m.Data = bytes[:header:header], bytes[header:m.Completion.Len]
+	}
+	if err := r.handler(m); err != nil && q != nil {
+		q.deaf = true
+		_ = q.qp.Fail(err) // It may be closed or gone already.
+	}
 }
 
 // abandon ends a receiver, if there is one, whose buffers were dropped without a completion.

@@ -4,8 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync/atomic"
 	"syscall"
 	"testing"
+	"testing/synctest"
 
 	"github.com/goverbs/goverbs/dispatch"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
@@ -157,4 +159,27 @@ func TestNoAllocation(t *testing.T) {
 			t.Errorf("with %+v, three messages took %v allocations", config, allocations)
 		}
 	}
+}
+
+func TestSharedHandlerIsDoneWithAClosedQueue(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dev, _ := simulate(t)
+		h := newHost(t, dev, uverbs.CQConfig{})
+		srq, proceed := must(h.pd.NewSRQ(uverbs.SRQConfig{}))(t), make(chan struct{})
+		var closed atomic.Bool
+		check(t, h.ReceiveShared(srq, h.mr.Split(100)[:3], func(dispatch.Message) error {
+			<-proceed
+			if closed.Load() {
+				t.Error("the handler ran after Close")
+			}
+			return nil
+		}))
+		q, peer := h.connect(t, uverbs.QPConfig{SRQ: srq})
+		peer.Send(t, send, send, send)
+		synctest.Wait()
+		result := inBackground(func() error { defer closed.Store(true); return q.Close() })
+		synctest.Wait()
+		close(proceed)
+		check(t, <-result)
+	})
 }

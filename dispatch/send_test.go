@@ -76,6 +76,33 @@ func TestErrorsNameTheirRequest(t *testing.T) {
 	}
 }
 
+func TestFailureShowsWithoutAWaiter(t *testing.T) {
+	ctx, h := rdmatest.Context(t), newHost(t, rdmatest.Open(t), uverbs.CQConfig{})
+	q, peer := h.connect(t, uverbs.QPConfig{})
+	forged := write(h.mr.Slice(0, 8), peer)
+	forged.Remote.Key ^= 0xff
+	must(q.Submit(ctx, forged))(t)
+	receive(t, q.QP().Failed())
+	wantError(t, q.QP().Err(), uverbs.StatusRemoteAccess)
+}
+
+func TestBindTakesItsTurn(t *testing.T) {
+	ctx, h := rdmatest.Context(t), newHost(t, rdmatest.Open(t, uverbs.FeatureWindowType2), uverbs.CQConfig{})
+	q, peer := h.connect(t, uverbs.QPConfig{SendDepth: 1, Windows: true})
+	lent := must(h.pd.Alloc(8, uverbs.LocalWrite|uverbs.WindowBind))(t)
+	wr := uverbs.BindWR{Window: must(h.pd.NewMW(uverbs.WindowType2))(t), Slice: h.mr.All(), Access: uverbs.RemoteWrite}
+	_, _, err := q.Bind(ctx, wr)
+	wantError(t, err, syscall.EINVAL, "WindowBind")
+	wr.Slice = lent.All()
+	remote, batch, err := q.Bind(ctx, wr)
+	check(t, errors.Join(err, q.Do(ctx, write(uverbs.Slice{}, peer)), batch.Wait(ctx)))
+	check(t, peer.QP.WriteInline(0, []byte("borrowed"), remote))
+	peer.Succeed(t)
+	if string(lent.Bytes()) != "borrowed" {
+		t.Errorf("the window's memory has %q", lent.Bytes())
+	}
+}
+
 func TestCancelledWaitKeepsTheMemory(t *testing.T) {
 	ctx, h := rdmatest.Context(t), newHost(t, rdmatest.Open(t), uverbs.CQConfig{})
 	q, peer := h.connect(t, uverbs.QPConfig{SendDepth: 1})
@@ -115,7 +142,8 @@ func TestEveryEndReachesEveryWaiter(t *testing.T) {
 	}{
 		"QP fails":          {func(_ *host, q *dispatch.Queue) error { return q.QP().Fail(lost) }, lost},
 		"queue closed":      {func(_ *host, q *dispatch.Queue) error { return q.Close() }, os.ErrClosed},
-		"QP closed first":   {func(_ *host, q *dispatch.Queue) error { return errors.Join(q.QP().Close(), q.Close()) }, os.ErrClosed},
+		"QP closed":         {func(_ *host, q *dispatch.Queue) error { return q.QP().Close() }, os.ErrClosed},
+		"QP reset":          {func(_ *host, q *dispatch.Queue) error { return q.QP().Reset() }, os.ErrClosed},
 		"dispatcher closed": {func(h *host, _ *dispatch.Queue) error { return h.Close() }, os.ErrClosed},
 		"device closed":     {func(h *host, _ *dispatch.Queue) error { return h.pd.Device().Close() }, os.ErrClosed},
 		"send CQ closed":    {func(h *host, _ *dispatch.Queue) error { _ = h.SendCQ().Close(); return nil }, os.ErrClosed},
@@ -149,6 +177,9 @@ func TestEveryEndReachesEveryWaiter(t *testing.T) {
 			wantError(t, q.Do(ctx, held), c.cause)
 			check(t, q.Close())
 			check(t, h.mr.Close())
+			if err := q.Receive(nil, nil); !errors.Is(err, os.ErrClosed) && !errors.Is(err, c.cause) {
+				t.Errorf("Receive after the end gave %v", err)
+			}
 		})
 	}
 }

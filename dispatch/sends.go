@@ -10,7 +10,8 @@ import (
 // sends keeps track of the batches of a dispatcher's queues. Its methods expect mu
 // to be held, unless they take it.
 type sends struct {
-	cq *uverbs.CQ
+	cq    *uverbs.CQ
+	depth int
 
 	mu      sync.Mutex
 	room    room
@@ -49,7 +50,7 @@ func requestID(owner uint32, index int) uint64 { return ^(uint64(owner)<<32 | ui
 func splitID(id uint64) (owner uint32, index int) { return uint32(^id >> 32), int(^id & (1<<31 - 1)) }
 
 func (s *sends) init(cq *uverbs.CQ) {
-	s.cq, s.room.free = cq, cq.Depth()
+	s.cq, s.depth, s.room.free = cq, cq.Depth(), cq.Depth()
 	s.poller.init(cq.Config())
 }
 
@@ -74,6 +75,7 @@ func (s *sends) begin(ctx context.Context, q *Queue, size int) (Batch, error) {
 	}
 	r.posted = size
 	q.posted.push(r)
+	s.scheduleSweep()
 	return Batch{r, r.generation}, nil
 }
 

@@ -83,7 +83,7 @@ type Stats struct {
 // New creates a pool, with its first region. Each region is registered with all the
 // PDs, which may be of different devices.
 func New(config Config, pds ...*uverbs.PD) (*Pool, error) {
-	const defaultRegionSize = 64 << 20
+	const defaultRegionSize, hugePage = 64 << 20, 2 << 20
 	config.RegionSize = cmp.Or(config.RegionSize, min(defaultRegionSize, config.Limit))
 	switch {
 	case len(pds) == 0 || slices.Contains(pds, nil):
@@ -92,6 +92,8 @@ func New(config Config, pds ...*uverbs.PD) (*Pool, error) {
 		return nil, invalid("Limit is %d, below the smallest block of %d bytes", config.Limit, smallestBlock)
 	case config.RegionSize < smallestBlock || config.RegionSize > config.Limit:
 		return nil, invalid("RegionSize is %d, not from %d to the Limit of %d", config.RegionSize, smallestBlock, config.Limit)
+	case config.Memory == uverbs.HugePages && (config.RegionSize|config.Limit)%hugePage != 0:
+		return nil, invalid("with HugePages, Limit and RegionSize must be multiples of 2 MiB")
 	}
 	p := &Pool{config: config, pds: slices.Clone(pds)}
 	if err := p.grow(config.RegionSize); err != nil {

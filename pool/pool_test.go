@@ -121,6 +121,7 @@ func TestBadConfigLeavesNothing(t *testing.T) {
 	for says, config := range map[string]pool.Config{
 		"Limit is 0": {}, "Limit is -1": {Limit: -1}, "RegionSize is 200": {Limit: 100, RegionSize: 200},
 		"RegionSize is -64": {Limit: 100, RegionSize: -64}, "kind of memory": {Limit: 100, Memory: 9},
+		"multiples of 2 MiB": {Limit: 4 << 20, RegionSize: 64 << 10, Memory: uverbs.HugePages},
 	} {
 		_, err := pool.New(config, pds[0])
 		wantError(t, err, syscall.EINVAL, says)

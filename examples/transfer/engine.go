@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net"
 	"net/netip"
 	"sync/atomic"
 
@@ -55,7 +56,7 @@ func (e *engine) peer(address string) *peer {
 	return p
 }
 
-func (p *peer) Close() { (<-p.current).close() }
+func (p *peer) Close() { (<-p.current).close(net.ErrClosed) }
 
 // session is the connections to one life of a peer, and the memory that it offers.
 type session struct {
@@ -80,7 +81,7 @@ func (p *peer) session(ctx context.Context) (*session, error) {
 	s = new(session)
 	for range lanesPerPeer {
 		if err := p.dial(ctx, s); err != nil {
-			s.close()
+			s.close(err)
 			return nil, err
 		}
 	}
@@ -111,9 +112,12 @@ func (p *peer) dial(ctx context.Context, s *session) error {
 	return s.remote.UnmarshalBinary(conn.PrivateData())
 }
 
-// close returns once every request of the session has ended, whoever calls it.
-func (s *session) close() {
+// close returns once every request of the session has ended, whoever calls it. They fail with the cause.
+func (s *session) close(cause error) {
 	s.open.Store(false)
+	for _, lane := range s.lanes {
+		_ = lane.QP().Fail(cause)
+	}
 	for _, lane := range s.lanes {
 		_ = lane.Close()
 	}
@@ -145,8 +149,8 @@ func (p *peer) transfer(ctx context.Context, op uverbs.Opcode, block pool.Block,
 		err = cmp.Or(err, batch.Wait(ctx))
 	}
 	if err != nil {
-		s.close() // This is the one way to take back requests that have timed out.
-		return cmp.Or(ctx.Err(), err)
+		err = cmp.Or(ctx.Err(), err)
+		s.close(err) // This is the one way to take back requests that have timed out.
 	}
-	return nil
+	return err
 }

@@ -20,7 +20,7 @@ func TestPeerDiesAndReturns(t *testing.T) {
 		var out strings.Builder
 		simulate(t.Context(), &out)
 		const good = `\S+: every byte verified\n`
-		want := `^` + good + good + `\S+ dies.*\n` + good + `\S+: context deadline exceeded\n\S+ returns.*\n` + good + good + `$`
+		want := `^` + good + good + `\S+ dies.*\n` + good + `\S+: .*context deadline exceeded\n\S+ returns.*\n` + good + good + `$`
 		if !regexp.MustCompile(want).MatchString(out.String()) {
 			t.Errorf("got:\n%s", &out)
 		}
