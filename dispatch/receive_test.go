@@ -183,3 +183,18 @@ func TestSharedHandlerIsDoneWithAClosedQueue(t *testing.T) {
 		check(t, <-result)
 	})
 }
+
+func TestXRCMessageNeedsNoQueue(t *testing.T) {
+	dev := rdmatest.Open(t, uverbs.FeatureXRC)
+	h, domain := newHost(t, dev, uverbs.CQConfig{}), must(dev.NewXRCDomain(nil))(t)
+	srq, got := must(h.pd.NewSRQ(uverbs.SRQConfig{XRCDomain: domain, CQ: h.RecvCQ()}))(t), make(chan string, 1)
+	check(t, h.ReceiveShared(srq, h.mr.Split(100)[:1], func(m dispatch.Message) error { got <- string(m.Data); return nil }))
+	q := must(h.attach(uverbs.QPConfig{Type: uverbs.XRCSend}))(t)
+	rdmatest.Connect(t, q.QP(), must(h.pd.NewQP(uverbs.QPConfig{Type: uverbs.XRCRecv, XRCDomain: domain}))(t), patient)
+	for _, text := range []string{"one", "two"} {
+		check(t, q.Do(rdmatest.Context(t), uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte(text), SRQ: srq.Number()}))
+		if received := receive(t, got); received != text {
+			t.Errorf("got %q, want %q", received, text)
+		}
+	}
+}

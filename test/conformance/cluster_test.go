@@ -155,6 +155,7 @@ func TestXRCReceiveHoldsItsRegion(t *testing.T) {
 	rdmatest.Must(next.PostRecv(uverbs.RecvWR{ID: 3}))(t)
 	expect(t, in.Side, done(1, uverbs.OpRecv, 0))
 	expectNothing(t, in.CQ)
+	rdmatest.Check(t, errors.Join(receiver.Shutdown(rdmatest.Context(t)), receiver.Reset()))
 }
 
 func TestDC(t *testing.T) {

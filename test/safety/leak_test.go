@@ -5,6 +5,8 @@ package safety_test
 import (
 	"errors"
 	"io"
+	"maps"
+	"slices"
 	"syscall"
 	"testing"
 
@@ -39,7 +41,7 @@ type constructor struct {
 	make    func(*fixture) (io.Closer, error)
 }
 
-var constructors = []constructor{
+var basic = []constructor{
 	{"Open", false, func(f *fixture) (io.Closer, error) { return uverbs.Open(f.dev.Name()) }},
 	{"PD", false, func(f *fixture) (io.Closer, error) { return f.dev.NewPD() }},
 	{"Alloc", false, func(f *fixture) (io.Closer, error) { return f.pd.Alloc(64, readWrite) }},
@@ -59,27 +61,99 @@ var constructors = []constructor{
 	{"MW", false, func(f *fixture) (io.Closer, error) { return f.pd.NewMW(uverbs.WindowType2) }},
 }
 
+// optional has those that need a feature.
+var optional = map[uverbs.Features][]constructor{
+	uverbs.FeatureXRC: {{"XRC", true, func(f *fixture) (io.Closer, error) {
+		var made closers
+		domain, err := f.dev.NewXRCDomain(nil)
+		if made.add(domain, err) && made.add(f.pd.NewSRQ(uverbs.SRQConfig{XRCDomain: domain, CQ: f.cq, Depth: 4})) {
+			qp, err := f.pd.NewQP(uverbs.QPConfig{Type: uverbs.XRCRecv, XRCDomain: domain})
+			_ = made.add(qp, err) && made.add(f.pd.OpenQP(domain, qp.Number()))
+		}
+		return made.result()
+	}}},
+	uverbs.FeatureDC: {{"DC target", true, func(f *fixture) (io.Closer, error) {
+		var made closers
+		if srq, err := f.pd.NewSRQ(uverbs.SRQConfig{Depth: 4}); made.add(srq, err) {
+			qp, err := f.pd.NewQP(uverbs.QPConfig{Type: uverbs.DCTarget, SRQ: srq, RecvCQ: f.cq})
+			_ = made.add(qp, err) && made.add(io.NopCloser(nil), qp.Activate())
+		}
+		return made.result()
+	}}},
+	uverbs.FeatureRawPacket: {{"Flow", true, func(f *fixture) (io.Closer, error) {
+		var made closers
+		qp, err := f.pd.NewQP(uverbs.QPConfig{Type: uverbs.RawPacket, SendCQ: f.cq, SendDepth: 4, RecvDepth: 4})
+		_ = made.add(qp, err) && made.add(qp.NewFlow(uverbs.FlowRule{VLAN: 9}))
+		return made.result()
+	}}},
+	uverbs.FeatureImplicit: {{"Implicit", false, func(f *fixture) (io.Closer, error) {
+		var made closers
+		key, err := f.pd.RegisterImplicit(uverbs.LocalWrite)
+		_ = made.add(key, err) && made.add(key.Register(make([]byte, 64)))
+		return made.result()
+	}}},
+	uverbs.FeatureReregister: {{"Reregister", false, func(f *fixture) (io.Closer, error) {
+		var made closers
+		mr, err := f.pd.AllocWithOptions(64, 0, uverbs.AllocOptions{Memory: uverbs.OffHeap})
+		_ = made.add(mr, err) && made.add(mr.Reregister(uverbs.MRChange{Access: new(readWrite)}))
+		return made.result()
+	}}},
+}
+
+// closers is objects that stand on each other, and the error that ended their making.
+type closers struct {
+	open []io.Closer
+	err  error
+}
+
+func (c *closers) add(object io.Closer, err error) bool {
+	if c.err = err; err == nil {
+		c.open = append(c.open, object)
+	}
+	return err == nil
+}
+
+func (c *closers) result() (io.Closer, error) {
+	if c.err != nil {
+		return nil, errors.Join(c.err, c.Close())
+	}
+	return c, nil
+}
+
+func (c *closers) Close() (err error) {
+	for _, object := range slices.Backward(c.open) {
+		err = errors.Join(err, object.Close())
+	}
+	return err
+}
+
 // warmUp makes one of everything, after which the kernel and the runtime have
-// whatever they create on first use. It returns a path to the device itself.
-func warmUp(t *testing.T) uverbs.Path {
+// whatever they create on first use. It returns a path to the device itself, and its constructors.
+func warmUp(t *testing.T) (uverbs.Path, []constructor) {
 	t.Helper()
 	testenv.Guest(t) // Nothing else may be using the device.
 	f := newFixture(t, uverbs.Path{})
 	f.addCQ(t)
 	f.self = must(rdmatest.NewSide(t, f.dev, smallQP).QP.Endpoint())(t).Path()
+	constructors := slices.Clone(basic)
+	for _, feature := range slices.Sorted(maps.Keys(optional)) {
+		if f.dev.Supports(feature) {
+			constructors = append(constructors, optional[feature]...)
+		}
+	}
 	for _, c := range constructors {
 		check(t, must(c.make(f))(t).Close())
 	}
 	check(t, f.dev.Close())
 	kernelObjects(t)
-	return f.self
+	return f.self, constructors
 }
 
 // Each cycle makes and closes one object. The kinds take turns, and the device
 // stays open, so that closing it cannot hide a leak.
 func TestCreateCloseCycles(t *testing.T) {
 	long(t)
-	self := warmUp(t)
+	self, constructors := warmUp(t)
 	idle, idleKernel := takeCensus(t), kernelObjects(t)
 	f := newFixture(t, self)
 	defer f.dev.Close()
@@ -113,7 +187,7 @@ func TestCreateCloseCycles(t *testing.T) {
 }
 
 func TestDeviceCloseReleasesEverything(t *testing.T) {
-	self := warmUp(t)
+	self, constructors := warmUp(t)
 	before, beforeKernel := takeCensus(t), kernelObjects(t)
 	f := newFixture(t, self)
 	f.addCQ(t)
@@ -157,7 +231,7 @@ func failNth(n int, fault error, call func()) (failed sys.Call) {
 func TestFaultAtEverySystemCallOfEveryConstructor(t *testing.T) {
 	long(t)
 	const fault = syscall.ENOBUFS
-	self := warmUp(t)
+	self, constructors := warmUp(t)
 	for _, c := range constructors {
 		t.Run(c.name, func(t *testing.T) {
 			before, beforeKernel := takeCensus(t), kernelObjects(t)
