@@ -14,11 +14,11 @@ import (
 
 // The parts of a send entry, from the kernel's include/linux/mlx5.
 const (
-	controlSize, addressSize = 16, 48
-	inlineBit, extendedBit   = 1 << 31, 1 << 31
+	controlSize, srqSize, addressSize = 16, 16, 48
+	inlineBit, extendedBit            = 1 << 31, 1 << 31
 )
 
-var opcodes = [...]uint8{write: 0x08, inlineWrite: 0x08, datagram: 0x0a, fetchAdd: 0x12}
+var opcodes = [...]uint8{write: 0x08, inlineWrite: 0x08, datagram: 0x0a, fetchAdd: 0x12, xrcWrite: 0x08, dcWrite: 0x08}
 
 // adapter plays the device for either library, and holds both to the same bytes.
 type adapter struct {
@@ -37,6 +37,10 @@ func newAdapter(qp *plainmlx5.QP, w work, message []byte, localKey uint32) *adap
 	data := func(length uint32) []byte {
 		return be.AppendUint64(be.AppendUint32(be.AppendUint32(nil, length), localKey), abi.Address(message))
 	}
+	address := func(key uint64) []byte {
+		start := be.AppendUint32(be.AppendUint32(be.AppendUint64(nil, key), extendedBit|remoteQP), remoteLID)
+		return append(start, make([]byte, addressSize-len(start))...)
+	}
 	var want []byte
 	switch w {
 	case write:
@@ -46,8 +50,11 @@ func newAdapter(qp *plainmlx5.QP, w work, message []byte, localKey uint32) *adap
 	case recv, sharedRecv:
 		want = data(messageSize)
 	case datagram:
-		address := be.AppendUint32(be.AppendUint32(be.AppendUint32(be.AppendUint32(nil, remoteQKey), 0), extendedBit|remoteQP), remoteLID)
-		want = slices.Concat(address, make([]byte, addressSize-len(address)), data(messageSize))
+		want = slices.Concat(address(remoteQKey<<32), data(messageSize))
+	case xrcWrite:
+		want = slices.Concat(be.AppendUint32(nil, remoteSRQ), make([]byte, srqSize-4), target, data(messageSize))
+	case dcWrite:
+		want = slices.Concat(address(remoteDCKey), target, data(messageSize))
 	case fetchAdd:
 		want = slices.Concat(target, be.AppendUint64(be.AppendUint64(nil, addend), 0), data(wordSize))
 	}
@@ -57,6 +64,10 @@ func newAdapter(qp *plainmlx5.QP, w work, message []byte, localKey uint32) *adap
 // shape lists the number and size of the entries in each ring.
 func (a *adapter) shape() (shape [4][2]int) {
 	rings := []plainmlx5.Ring{a.qp.SendRing, a.qp.RecvRing, a.qp.SendCQ.Ring}
+	if a.work == xrcWrite {
+		// Ours has room for atomics, of two blocks. libmlx5 is told that none will come, and keeps the smaller ring.
+		rings[0].Entries = 0
+	}
 	if a.qp.SRQ != nil {
 		// How many spare entries an SRQ has is each library's own choice.
 		rings = append(rings, plainmlx5.Ring{EntrySize: a.qp.SRQ.Ring.EntrySize})

@@ -11,6 +11,7 @@ func (w work) String() string {
 	return [...]string{
 		write: "WRITE", inlineWrite: "inline WRITE", recv: "RECV",
 		datagram: "UD SEND", sharedRecv: "SRQ RECV", fetchAdd: "fetch-and-add",
+		xrcWrite: "XRC WRITE", dcWrite: "DC WRITE",
 	}[w]
 }
 
@@ -53,7 +54,8 @@ func allCases() (cases []benchCase) {
 		{works: common, batch: 1, style: typed, single: 0.65, locked: 0.8},
 		{works: common, batch: 16, single: 0.55, locked: 0.55},
 		{suffix: ", literals", works: common, batch: 16, style: literal, single: 0.85, locked: 0.85},
-		{works: []work{datagram, sharedRecv, fetchAdd}, batch: 1, single: 0.85, locked: 0.85},
+		{works: []work{datagram, sharedRecv, fetchAdd, xrcWrite, dcWrite}, batch: 1, single: 0.85, locked: 0.85},
+		{works: []work{xrcWrite, dcWrite}, batch: 16, single: 0.65, locked: 0.65},
 		{suffix: ", PostSend", works: []work{write, inlineWrite}, batch: 1},
 		{suffix: ", PostRecv", works: []work{recv}, batch: 1},
 		{suffix: ", timestamps", works: []work{write}, batch: 1, style: typed, timestamps: true},

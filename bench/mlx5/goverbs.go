@@ -53,7 +53,7 @@ func (h *host) connect(config uverbs.QPConfig) (*uverbs.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	if config.Type == uverbs.UD {
+	if config.Type == uverbs.UD || config.Type == uverbs.DCInitiator {
 		return qp, qp.Activate()
 	}
 	return qp, qp.Connect(uverbs.Endpoint{QP: remoteQP, LID: remoteLID})
@@ -109,6 +109,13 @@ func (g *goverbs) prepare() (err error) {
 	case datagram:
 		config.Type = uverbs.UD
 		send = uverbs.SendWR{Op: uverbs.OpSend, Local: local, To: uverbs.Destination{QP: remoteQP, QKey: remoteQKey}}
+		send.To.AH, err = g.pd.NewAH(uverbs.Path{LID: remoteLID})
+	case xrcWrite:
+		config.Type, config.RecvDepth, config.RecvSGEs = uverbs.XRCSend, 0, 0
+		send = uverbs.SendWR{Op: uverbs.OpWrite, Local: local, Remote: remote, SRQ: remoteSRQ}
+	case dcWrite:
+		config.Type, config.RecvDepth, config.RecvSGEs = uverbs.DCInitiator, 0, 0
+		send = uverbs.SendWR{Op: uverbs.OpWrite, Local: local, Remote: remote, To: uverbs.Destination{QP: remoteQP, DCKey: remoteDCKey}}
 		send.To.AH, err = g.pd.NewAH(uverbs.Path{LID: remoteLID})
 	case sharedRecv:
 		g.srq, err = g.pd.NewSRQ(uverbs.SRQConfig{Depth: depth, SGEs: 1, SingleOwner: g.singleOwner})

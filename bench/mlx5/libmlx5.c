@@ -7,15 +7,18 @@
 
 // With one operation alone, an entry is as short as ours.
 static const struct {
+	enum ibv_qp_type type;
 	enum ibv_wr_opcode opcode;
 	enum ibv_qp_create_send_ops_flags flag;
 } operations[] = {
-	[WORK_WRITE] = {IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
-	[WORK_INLINE] = {IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
-	[WORK_RECV] = {IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
-	[WORK_DATAGRAM] = {IBV_WR_SEND, IBV_QP_EX_WITH_SEND},
-	[WORK_SHARED_RECV] = {IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
-	[WORK_FETCH_ADD] = {IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD},
+	[WORK_WRITE] = {IBV_QPT_RC, IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
+	[WORK_INLINE] = {IBV_QPT_RC, IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
+	[WORK_RECV] = {IBV_QPT_RC, IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
+	[WORK_DATAGRAM] = {IBV_QPT_UD, IBV_WR_SEND, IBV_QP_EX_WITH_SEND},
+	[WORK_SHARED_RECV] = {IBV_QPT_RC, IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
+	[WORK_FETCH_ADD] = {IBV_QPT_RC, IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD},
+	[WORK_XRC] = {IBV_QPT_XRC_SEND, IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
+	[WORK_DC] = {IBV_QPT_DRIVER, IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
 };
 
 static void build_batch(struct rig *r)
@@ -26,6 +29,7 @@ static void build_batch(struct rig *r)
 		.send_flags = IBV_SEND_SIGNALED | (r->work == WORK_INLINE ? IBV_SEND_INLINE : 0),
 		.sg_list = &r->sge,
 		.num_sge = 1,
+		.qp_type.xrc.remote_srqn = REMOTE_SRQ,
 	};
 	if (r->work == WORK_DATAGRAM)
 		send.wr.ud = (typeof(send.wr.ud)){.ah = r->ah, .remote_qpn = REMOTE_QP, .remote_qkey = REMOTE_QKEY};
@@ -62,7 +66,8 @@ const char *rig_open(struct rig *r)
 	if (!(r->cqx = ibv_create_cq_ex(r->context, &config)))
 		return "ibv_create_cq_ex";
 	r->cq = ibv_cq_ex_to_cq(r->cqx);
-	if (r->work == WORK_DATAGRAM && !(r->ah = ibv_create_ah(r->pd, &(struct ibv_ah_attr){.dlid = REMOTE_LID, .port_num = 1})))
+	bool addressed = r->work == WORK_DATAGRAM || r->work == WORK_DC;
+	if (addressed && !(r->ah = ibv_create_ah(r->pd, &(struct ibv_ah_attr){.dlid = REMOTE_LID, .port_num = 1})))
 		return "ibv_create_ah";
 	if (r->work == WORK_SHARED_RECV && !(r->srq = ibv_create_srq(r->pd, &(struct ibv_srq_init_attr){.attr = {DEPTH, 1}})))
 		return "ibv_create_srq";
@@ -75,7 +80,7 @@ const char *rig_add_qp(struct rig *r, struct ibv_qp_cap sizes)
 {
 	struct ibv_qp_init_attr_ex config = {
 		.qp_context = r->qp,
-		.qp_type = r->work == WORK_DATAGRAM ? IBV_QPT_UD : IBV_QPT_RC,
+		.qp_type = operations[r->work].type,
 		.pd = r->pd,
 		.send_cq = r->cq,
 		.recv_cq = r->cq,
@@ -84,7 +89,8 @@ const char *rig_add_qp(struct rig *r, struct ibv_qp_cap sizes)
 		.send_ops_flags = operations[r->work].flag,
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
 	};
-	struct ibv_qp *qp = ibv_create_qp_ex(r->context, &config);
+	struct mlx5dv_qp_init_attr initiator = {.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC, .dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI};
+	struct ibv_qp *qp = r->work == WORK_DC ? mlx5dv_create_qp(r->context, &config, &initiator) : ibv_create_qp_ex(r->context, &config);
 	if (!qp)
 		return "ibv_create_qp_ex";
 	r->qp = qp;
@@ -160,6 +166,7 @@ int64_t time_post(struct rig *r)
 static inline __attribute__((always_inline)) int64_t time_wr_loop(struct rig *r, enum work work)
 {
 	struct ibv_qp_ex *qp = r->qpx;
+	struct mlx5dv_qp_ex *dv = mlx5dv_qp_ex_from_ibv_qp_ex(qp);
 	int batch = r->batch;
 	uint64_t first_id = r->first_id;
 	qp->wr_flags = IBV_SEND_SIGNALED;
@@ -176,6 +183,10 @@ static inline __attribute__((always_inline)) int64_t time_wr_loop(struct rig *r,
 			} else {
 				ibv_wr_rdma_write(qp, REMOTE_KEY, REMOTE_ADDR);
 			}
+			if (work == WORK_XRC)
+				ibv_wr_set_xrc_srqn(qp, REMOTE_SRQ);
+			if (work == WORK_DC)
+				mlx5dv_wr_set_dc_addr(dv, r->ah, REMOTE_QP, REMOTE_DC_KEY);
 			if (work == WORK_INLINE)
 				ibv_wr_set_inline_data(qp, r->message, MESSAGE);
 			else
@@ -196,6 +207,10 @@ int64_t time_wr(struct rig *r)
 		return time_wr_loop(r, WORK_DATAGRAM);
 	case WORK_FETCH_ADD:
 		return time_wr_loop(r, WORK_FETCH_ADD);
+	case WORK_XRC:
+		return time_wr_loop(r, WORK_XRC);
+	case WORK_DC:
+		return time_wr_loop(r, WORK_DC);
 	default:
 		return time_wr_loop(r, WORK_WRITE);
 	}

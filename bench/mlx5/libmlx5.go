@@ -36,6 +36,7 @@ const (
 	depth, messageSize              = C.DEPTH, C.MESSAGE
 	remoteKey, remoteAddr           = C.REMOTE_KEY, C.REMOTE_ADDR
 	remoteLID, remoteQP, remoteQKey = C.REMOTE_LID, C.REMOTE_QP, C.REMOTE_QKEY
+	remoteSRQ, remoteDCKey          = C.REMOTE_SRQ, C.REMOTE_DC_KEY
 	wordSize, addend, timestamp     = C.WORD, C.ADDEND, C.TIMESTAMP
 	burst, burstBatch               = C.BURST, C.MAX_BATCH
 
@@ -45,6 +46,8 @@ const (
 	datagram    work = C.WORK_DATAGRAM
 	sharedRecv  work = C.WORK_SHARED_RECV
 	fetchAdd    work = C.WORK_FETCH_ADD
+	xrcWrite    work = C.WORK_XRC
+	dcWrite     work = C.WORK_DC
 )
 
 // withSysfs shows libibverbs a ConnectX-5 whose node has the number of /dev/zero.
@@ -132,9 +135,9 @@ func openLibmlx5(c benchCase, config uverbs.QPConfig) (libmlx5, *adapter, error)
 	if err != nil {
 		return l, nil, err
 	}
-	if c.work == fetchAdd {
-		// libmlx5 would leave room for inline data after an atomic's operands.
-		config.MaxInline = 0
+	if c.work == fetchAdd || c.work == xrcWrite {
+		// Room for inline data would take these entries past one block.
+		config.MaxInline, config.SendSGEs = 0, 1
 	}
 	a, err := l.addQP(config)
 	if err != nil {

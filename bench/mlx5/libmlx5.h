@@ -4,8 +4,8 @@
 
 enum { DEPTH = 256, MAX_BATCH = 16, MESSAGE = 16, WORD = 8, ADDEND = 3, TIMESTAMP = 0x12345678 };
 enum { LOCAL_KEY = 0x77, REMOTE_KEY = 0x99, REMOTE_ADDR = 0x10000 };
-enum { REMOTE_LID = 2, REMOTE_QP = 0x55, REMOTE_QKEY = 0x66 };
-enum work { WORK_WRITE, WORK_INLINE, WORK_RECV, WORK_DATAGRAM, WORK_SHARED_RECV, WORK_FETCH_ADD };
+enum { REMOTE_LID = 2, REMOTE_QP = 0x55, REMOTE_QKEY = 0x66, REMOTE_SRQ = 0x44, REMOTE_DC_KEY = 0x33 };
+enum work { WORK_WRITE, WORK_INLINE, WORK_RECV, WORK_DATAGRAM, WORK_SHARED_RECV, WORK_FETCH_ADD, WORK_XRC, WORK_DC };
 
 // With many QPs, a burst of completions is polled at a stretch. One QP of the
 // default depth can supply it.

@@ -37,7 +37,7 @@ func TestEveryRowRuns(t *testing.T) {
 		t.Fatal(err)
 	}
 	tables := strings.Split(strings.TrimSpace(output.String()), "\n\n")
-	wantRows := []int{25, 12, 34, 37, 3, 2}
+	wantRows := []int{33, 12, 42, 45, 3, 2}
 	if len(tables) != len(wantRows) {
 		t.Fatalf("want %d tables:\n%s", len(wantRows), &output)
 	}

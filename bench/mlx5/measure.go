@@ -93,7 +93,7 @@ func (c *contender) cost() cost {
 type row struct {
 	benchCase
 	contenders []*contender
-	// These are among the contenders. With timestamps there is no cgo or lazy.
+	// These are among the contenders. With timestamps or DC there is no cgo or lazy.
 	ours, cgo, lazy *contender
 	waysToPost      []*contender
 }
@@ -115,6 +115,11 @@ func (r *row) open() error {
 		r.contenders = append(r.contenders, c)
 		err = cmp.Or(err, adapter.sameShape(a))
 		return c
+	}
+	// Only ibv_wr_* can name a DC target.
+	if r.work == dcWrite {
+		r.waysToPost = append(r.waysToPost, add("ibv_wr_*", func(l libmlx5) library { return libmlx5WR{l} }))
+		return err
 	}
 	if !r.timestamps {
 		r.cgo = add("cgo", func(l libmlx5) library { return shim{l} })

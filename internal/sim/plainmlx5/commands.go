@@ -48,6 +48,8 @@ func (n *node) Ioctl(message []byte) error {
 	case method(abi.MLX5_IB_OBJECT_UAR, abi.MLX5_IB_METHOD_UAR_OBJ_ALLOC):
 		n.newObject(c, abi.MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE)
 		ioctl.Output(c, abi.MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_LENGTH, uint32(os.Getpagesize()))
+	case method(abi.MLX5_IB_OBJECT_DEVX, abi.MLX5_IB_METHOD_DEVX_OTHER):
+		return queryCapabilities(c)
 	case method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_CREATE):
 		n.createCQ(c)
 	case method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_CREATE):
@@ -75,11 +77,11 @@ func (n *node) write(c ioctl.Call) error {
 	switch ioctl.Input[uint64](c, abi.UVERBS_ATTR_WRITE_CMD) {
 	case abi.IB_USER_VERBS_CMD_FLAG_EXTENDED | abi.IB_USER_VERBS_EX_CMD_QUERY_DEVICE:
 		const atomicHCA = 1 // enum ib_atomic_cap
-		ioctl.Output(c, out, abi.QueryDeviceResp{
+		ioctl.Output(c, out, abi.ExQueryDeviceResp{DeviceCapFlagsEx: abi.IB_UVERBS_DEVICE_XRC, Base: abi.QueryDeviceResp{
 			MaxMRSize: 1<<64 - 1, MaxQP: qpCount, MaxQPWR: maxQPDepth, MaxCQE: maxCQDepth, MaxSGE: maxSGEs, MaxSGERd: maxSGEs,
 			MaxQPRdAtom: maxReadDepth, MaxQPInitRdAtom: maxReadDepth, AtomicCap: atomicHCA, PhysPortCnt: 1,
 			MaxSRQ: qpCount, MaxSRQWR: maxQPDepth - 1, MaxSRQSGE: maxSGEs,
-		})
+		}})
 	case abi.IB_USER_VERBS_CMD_ALLOC_PD:
 		ioctl.Output(c, out, abi.AllocPDResp{PDHandle: n.newNumber()})
 	case abi.IB_USER_VERBS_CMD_REG_MR:
@@ -112,6 +114,16 @@ func getContext(c ioctl.Call) {
 		BfRegSize: 512, CacheLineSize: 64, NumPorts: 1, CQEVersion: 1, NumUarsPerPage: uint32(os.Getpagesize() / uarSize),
 		CompMask: abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS,
 	})
+}
+
+// queryCapabilities answers the firmware's QUERY_HCA_CAP for the general group, with DC alone.
+func queryCapabilities(c ioctl.Call) error {
+	const dcByte, dcBit = 0x10 + 0x43, 1 << 5 // include/linux/mlx5/mlx5_ifc.h
+	if ioctl.Input[[8]byte](c, abi.MLX5_IB_ATTR_DEVX_OTHER_CMD_IN) != [8]byte{0: 1, 7: 1} {
+		return syscall.EOPNOTSUPP
+	}
+	ioctl.Output(c, abi.MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT, [...]byte{dcByte: dcBit})
+	return nil
 }
 
 func queryPort(c ioctl.Call) {
