@@ -35,20 +35,22 @@ TEXT ·burst(SB), NOSPLIT, $0-56
 	MOVQ count+48(FP), CX
 	MOVL BX, (AX)
 	SFENCE
-
-block:
 	COPY_BLOCK
-	DECQ    CX
-	JNZ     more
-	SFENCE
-	RET
+	DECQ CX
+	JZ   done
 
 more:
 	ADDQ    $64, DI
 	CMPQ    SI, last+40(FP)
 	LEAQ    64(SI), SI
 	CMOVQEQ first+32(FP), SI
-	JMP     block
+	COPY_BLOCK
+	DECQ    CX
+	JNZ     more
+
+done:
+	SFENCE
+	RET
 
 // func burstOne(record *uint32, value uint32, register *uint64, block *Block)
 TEXT ·burstOne(SB), NOSPLIT, $0-32

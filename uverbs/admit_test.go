@@ -3,6 +3,7 @@ package uverbs
 import (
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/driver"
@@ -57,6 +58,8 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 			}
 			return Slice{length: pick[uint64](random, 0, 1, 8, 39, 40, 64, 65, 1<<31-1, 1<<31), mr: pick(random, regions...)}
 		}
+		// Each send ends a batch that begins with the last one accepted.
+		var taken []SendWR
 		for range 500 {
 			s.head, r.head = random.Uint32(), random.Uint32()
 			wr := SendWR{
@@ -65,12 +68,16 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 				To: Destination{AH: pick(random, addresses...), QP: pick[QPN](random, 1, 1, 1<<24)}, SRQ: pick[SRQN](random, 0, 1, 1, 1<<24),
 				Remote: Remote{Addr: pick[uint64](random, 0, 0, 4), Len: pick[uint64](random, 0, 7, 8, 64), Key: pick[RKey](random, 0, 1, 1), Access: pick(random, 0, NoAccess, RemoteRead, RemoteWrite, RemoteAtomic)},
 			}
-			if s.admitFast([]SendWR{wr}) {
-				sends++
-				kinds[wr.Op] = true
-				fast := s.receipts[s.slot(s.head)]
-				if why := s.admit(s.head, &wr); why != accepted || s.receipts[s.slot(s.head)] != fast {
-					t.Fatalf("%+v took the fast path as %+v, but is %+v, %v", wr, fast, s.receipts[s.slot(s.head)], s.refuse(why))
+			clear(s.overflow)
+			if batch := slices.Concat(taken, []SendWR{wr}); s.admitFast(batch) {
+				sends, taken, kinds[wr.Op] = sends+1, []SendWR{wr}, true
+				for i := range batch {
+					request := s.head + uint32(i)
+					slot := s.slot(request)
+					fast, tags := s.receipts[slot], s.appendTags(nil, slot)
+					if why := s.admit(request, &batch[i]); why != accepted || s.receipts[slot] != fast || !slices.Equal(s.appendTags(nil, slot), tags) {
+						t.Fatalf("%+v took the fast path as %+v with %v, but is %+v, %v", batch[i], fast, tags, s.receipts[slot], s.refuse(why))
+					}
 				}
 			}
 			recv := RecvWR{ID: wr.ID, Local: wr.Local, SGL: wr.SGL}

@@ -12,25 +12,35 @@ type fastRule struct {
 	maxLength, maxInline uint32
 	// excused has the bits of a permit that the slice's region need not have.
 	excused uint8
-	// special says that there is more to check: the request is an atomic, or has an address.
-	special, atomic bool
-	remote          Access
+	extra   extraChecks
+	remote  Access
 }
 
+// extraChecks is what a request needs beyond those of its data and its Remote.
+type extraChecks uint8
+
+const (
+	checkWord extraChecks = 1 << iota
+	checkSRQ
+	checkDestination
+)
+
+var addressChecks = map[driver.Addressing]extraChecks{driver.ConnectedToSRQ: checkSRQ, driver.Datagram: checkDestination}
+
 func (s *sendQueue) newFastRule(op operation) fastRule {
-	rule := fastRule{maxLength: s.maxLength.Load(), excused: uint8(s.sinkExcused), special: s.addressing != driver.Connected, remote: op.remote}
+	rule := fastRule{maxLength: s.maxLength.Load(), excused: uint8(s.sinkExcused), extra: addressChecks[s.addressing], remote: op.remote}
 	switch op.shape {
 	case shapeSource:
 		rule.maxInline, rule.excused = min(s.maxInline, rule.maxLength), uint8(s.sourceExcused)
 	case shapeResult:
-		rule.special, rule.atomic = true, true
+		rule.extra |= checkWord
 	default:
 	}
 	return rule
 }
 
 // Each test is one comparison, because the compiler branches on that directly, but
-// first makes a value of the result of several.
+// first makes a value of the result of several. Likewise a case's list is cheaper than ||.
 
 func (r *fastRule) takesLength(length uint64) bool { return length-1 < uint64(r.maxLength) }
 func (r *fastRule) takesInline(length int) bool    { return uint(length)-1 < uint(r.maxInline) }
@@ -42,11 +52,11 @@ func (r *fastRule) takesRegion(mr *MR, want permit) bool {
 // covers takes a length of at least one. An unknown Len wraps around to the greatest.
 func (r *Remote) covers(length uint64) bool { return length-1 <= r.Len-1 }
 
-// grants is true for an unknown Access too, whose predecessor has the upper half set,
+func (r *Remote) grants(rights Access) bool { return r.Access&rights != 0 }
+
+// mayGrant is true for an unknown Access, whose predecessor has the upper half set,
 // unless the key is zero, as in a Remote that was never set.
-func (r *Remote) grants(rights Access) bool {
-	return (uint64(r.Access)-1)>>32&uint64(r.Key)|uint64(r.Access&rights) != 0
-}
+func (r *Remote) mayGrant() bool { return (uint64(r.Access)-1)>>32&uint64(r.Key) != 0 }
 
 // note writes a send's receipt field by field, since a literal would be built on
 // the stack and copied in wider words, which stalls the CPU.
@@ -55,11 +65,13 @@ func (rec *receipt) note(next uint32, id uint64, op Opcode, flags SendFlags, len
 	rec.op, rec.more, rec.flags = op, 0, uint8(flags)
 }
 
-// admitFast writes the receipts of a batch, and reports whether it accepts them all.
+// admitFast writes the receipts of a batch, which is not empty, and reports whether it
+// accepts them all. A pointer that is carried round the loop takes one register, where
+// an element of a slice would take two.
 func (s *sendQueue) admitFast(wrs []SendWR) bool {
 	request := s.head
-	for i := range wrs {
-		wr := &wrs[i]
+	wr, rec := &wrs[0], &s.receipts[request&s.mask]
+	for i := 1; ; i++ {
 		if wr.Op >= Opcode(driver.Opcodes) || len(wr.SGL) != 0 {
 			return false
 		}
@@ -76,34 +88,33 @@ func (s *sendQueue) admitFast(wrs []SendWR) bool {
 			}
 			first = mr.tag
 		}
-		if rule.remote != 0 && (!wr.Remote.covers(length) || !wr.Remote.grants(rule.remote)) {
+		if rule.remote != 0 && (!wr.Remote.covers(length) || !wr.Remote.grants(rule.remote) && !wr.Remote.mayGrant()) {
 			return false
 		}
-		slot := request & s.mask
-		request++
-		rec := &s.receipts[slot]
-		rec.note(request, wr.ID, wr.Op, wr.Flags, length, first)
-		if !rule.special {
-			continue
-		}
-		if rule.atomic && (length != wordSize || wr.Remote.Addr%wordSize != 0) {
-			return false
-		}
-		switch ah := wr.To.AH; {
-		case s.addressing == driver.Connected:
-		case s.addressing == driver.ConnectedToSRQ:
-			if !wr.SRQ.valid() {
+		rec.note(request+1, wr.ID, wr.Op, wr.Flags, length, first)
+		if extra := rule.extra; extra != 0 {
+			if extra&checkWord != 0 && (length != wordSize || wr.Remote.Addr%wordSize != 0) {
 				return false
 			}
-		case ah == nil || wr.To.QP > max24 || permit(ah.permit.Load())|permitRights != s.permit:
-			return false
-		case first == 0:
-			rec.first = ah.tag
-		default:
-			s.overflow[slot*s.maxSGEs], rec.more = ah.tag, 1
+			switch ah := wr.To.AH; {
+			case extra&checkDestination == 0:
+				if extra&checkSRQ != 0 && !wr.SRQ.valid() {
+					return false
+				}
+			case ah == nil || wr.To.QP > max24 || permit(ah.permit.Load())|permitRights != s.permit:
+				return false
+			case first == 0:
+				rec.first = ah.tag
+			default:
+				s.overflow[(request&s.mask)*s.maxSGEs], rec.more = ah.tag, 1
+			}
 		}
+		if uint(i) >= uint(len(wrs)) {
+			return true
+		}
+		request++
+		wr, rec = &wrs[i], &s.receipts[request&s.mask]
 	}
-	return true
 }
 
 // takesRecvLength and takesSink are the rule for a receive of one slice.

@@ -19,8 +19,8 @@ func (cq *CQ) retireFast(wcs []Completion) int {
 		switch sends, receives := l.send.inOrder, l.recv.inOrder; {
 		case wc.Op == OpSend && len(sends) != 0:
 			p, requests := &l.send, l.requests
+			rec := &sends[uint(requestAt(requests, position))&uint(len(sends)-1)]
 			for {
-				rec := &sends[uint(requestAt(requests, position))&uint(len(sends)-1)]
 				if rec.silent() || p.watches != 0 && p.passesWatch(rec) {
 					return i
 				}
@@ -30,19 +30,19 @@ func (cq *CQ) retireFast(wcs []Completion) int {
 					return i
 				}
 				wc = &wcs[i]
-				position = uint32(wc.ID)
 				if driver.Index(wc.ID>>32) != index || wc.Status != StatusSuccess || wc.Op != OpSend {
 					break
 				}
+				rec = &sends[uint(requestAt(requests, uint32(wc.ID)))&uint(len(sends)-1)]
 			}
 		case wc.Op != OpSend && len(receives) != 0:
 			p := &l.recv
+			rec := &receives[uint(p.tail)&uint(len(receives)-1)]
 			for {
-				rec := &receives[uint(p.tail)&uint(len(receives)-1)]
 				if rec.watched {
 					return i
 				}
-				l.retireRecv(rec, wc)
+				l.retireRecv(rec, wc, uint64(wc.Len))
 				i++
 				if uint(i) >= uint(len(wcs)) {
 					return i
@@ -51,6 +51,7 @@ func (cq *CQ) retireFast(wcs []Completion) int {
 				if driver.Index(wc.ID>>32) != index || wc.Status != StatusSuccess || wc.Op != OpRecv || wc.Flags != 0 {
 					break
 				}
+				rec = &receives[uint(p.tail)&uint(len(receives)-1)]
 			}
 		case wc.Op != OpSend && l.srq != nil:
 			retired := l.srq.retireFast(wc, position)
@@ -70,14 +71,16 @@ func (cq *CQ) retireFast(wcs []Completion) int {
 func (p *progress) passesWatch(rec *receipt) bool { return rec.watched || rec.next-p.tail != 1 }
 
 func (p *progress) retireSend(rec *receipt, wc *Completion) {
-	wc.ID, wc.Op, wc.Len, wc.QP = rec.id, rec.op, int(rec.length), p.qp
+	// One assignment of all four would take a register for each.
+	wc.ID, wc.Op = rec.id, rec.op
+	wc.Len, wc.QP = int(rec.length), p.qp
 	p.tail = rec.next
 }
 
-func (l *lanes) retireRecv(rec *receipt, wc *Completion) {
+func (l *lanes) retireRecv(rec *receipt, wc *Completion, length uint64) {
 	wc.ID, wc.QP = rec.id, l.recv.qp
 	l.recv.tail++
-	l.received.bytes += uint64(wc.Len)
+	l.received.bytes += length
 }
 
 func (l *lanes) tookShared(wc *Completion) {

@@ -39,9 +39,10 @@ func (qp *QP) postSlice(op Opcode, id uint64, local Slice, remote *Remote) (err 
 		s.mu.Lock()
 	}
 	rule := &s.fastRules[op]
-	if s.gate.Load() != 0 || !s.hasRoom(1) && !s.fitsNow(1) ||
-		rule.special || !rule.takesLength(local.length) || !rule.takesRegion(local.mr, s.permit) ||
-		rule.remote != 0 && (!remote.covers(local.length) || !remote.grants(rule.remote)) {
+	switch {
+	case s.gate.Load() != 0, !s.hasRoom(1) && !s.fitsNow(1),
+		rule.extra != 0, !rule.takesLength(local.length), !rule.takesRegion(local.mr, s.permit),
+		rule.remote != 0 && (!remote.covers(local.length) || !remote.grants(rule.remote) && !remote.mayGrant()):
 		return qp.postLone(op, id, local, nil, remote)
 	}
 	s.receipts[s.head&s.mask].note(s.head+1, id, op, 0, local.length, local.mr.tag)
@@ -63,9 +64,10 @@ func (qp *QP) postInline(op Opcode, id uint64, data []byte, remote *Remote) (err
 		s.mu.Lock()
 	}
 	rule := &s.fastRules[op]
-	if s.gate.Load() != 0 || !s.hasRoom(1) && !s.fitsNow(1) ||
-		rule.special || !rule.takesInline(len(data)) ||
-		rule.remote != 0 && (!remote.covers(uint64(len(data))) || !remote.grants(rule.remote)) {
+	switch {
+	case s.gate.Load() != 0, !s.hasRoom(1) && !s.fitsNow(1),
+		rule.extra != 0, !rule.takesInline(len(data)),
+		rule.remote != 0 && (!remote.covers(uint64(len(data))) || !remote.grants(rule.remote) && !remote.mayGrant()):
 		return qp.postLone(op, id, Slice{}, driver.Lend[byte](data), remote)
 	}
 	s.receipts[s.head&s.mask].note(s.head+1, id, op, 0, uint64(len(data)), 0)
@@ -83,8 +85,7 @@ func (qp *QP) postInline(op Opcode, id uint64, data []byte, remote *Remote) (err
 
 // postLone takes over from the fast path, and releases the queue's lock.
 func (qp *QP) postLone(op Opcode, id uint64, local Slice, data []byte, remote *Remote) error {
-	defer qp.send.unlock()
-	_, err := qp.postAnySend(driver.Lend[SendWR]([]SendWR{{ID: id, Op: op, Local: local, Inline: data, Remote: *remote}}))
+	_, err := qp.postOthers(driver.Lend[SendWR]([]SendWR{{ID: id, Op: op, Local: local, Inline: data, Remote: *remote}}))
 	return err
 }
 
@@ -94,8 +95,9 @@ func (qp *QP) Recv(id uint64, local Slice) error {
 	if q.locked {
 		q.mu.Lock()
 	}
-	if q.gate.Load() != 0 || !q.hasRoom(1) && !q.fitsNow(1) ||
-		!q.ordered || !q.takesRecvLength(local.length) || !q.takesSink(local.mr) {
+	switch {
+	case q.gate.Load() != 0, !q.hasRoom(1) && !q.fitsNow(1),
+		!q.ordered, !q.takesRecvLength(local.length), !q.takesSink(local.mr):
 		return qp.recvLone(id, local)
 	}
 	q.receipts[q.head&q.mask].noteRecv(id, local.mr.tag)

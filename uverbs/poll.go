@@ -57,7 +57,7 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 			}
 		} else if receives := l.recv.inOrder; op == driver.OpRecv && len(receives) != 0 {
 			if rec := &receives[uint(l.recv.tail)&uint(len(receives)-1)]; !rec.watched {
-				l.retireRecv(rec, wc)
+				l.retireRecv(rec, wc, uint64(length))
 				break
 			}
 		} else if op == driver.OpRecv && l.srq != nil {

@@ -42,25 +42,31 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 		s.mu.Lock()
 	}
 	n = len(batch)
-	if n > 0 && s.gate.Load() == 0 && (s.hasRoom(n) || s.fitsNow(n)) && s.admitFast(batch) {
-		signalLast := false
-		if batch[n-1].Flags&Unsignaled == 0 {
-			s.head, s.silent = s.head+uint32(n), 0
-		} else {
-			signalLast = s.advance(batch)
-		}
-		race.ToDevice()
-		err = qp.provider.PostFast(providerSends(batch), signalLast)
-		if err != nil {
-			err = s.refuse(s.rang(err))
-		}
+	switch {
+	case n == 0, s.gate.Load() != 0, !s.hasRoom(n) && !s.fitsNow(n), !s.admitFast(batch):
+		return qp.postOthers(batch)
+	}
+	signalLast := false
+	if batch[n-1].Flags&Unsignaled == 0 {
+		s.head, s.silent = s.head+uint32(n), 0
 	} else {
-		n, err = qp.postAnySend(batch)
+		signalLast = s.advance(batch)
+	}
+	race.ToDevice()
+	err = qp.provider.PostFast(providerSends(batch), signalLast)
+	if err != nil {
+		err = s.refuse(s.rang(err))
 	}
 	if s.locked {
 		s.mu.Unlock()
 	}
 	return n, err
+}
+
+// postOthers takes over from the fast path, and releases the queue's lock.
+func (qp *QP) postOthers(wrs []SendWR) (int, error) {
+	defer qp.send.unlock()
+	return qp.postAnySend(wrs)
 }
 
 func (qp *QP) postAnySend(wrs []SendWR) (int, error) {

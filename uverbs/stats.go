@@ -52,14 +52,23 @@ type received struct{ bytes, shared uint64 }
 func (q *workQueue) catchUp() {
 	t := &q.tally
 	t.retired += uint64(q.tail - t.counted)
-	if receipts := q.inOrder; q.sends && len(receipts) != 0 {
-		bytes := t.bytes
-		for request, tail := t.counted, q.tail; request != tail; request++ {
-			bytes += uint64(receipts[uint(request)&uint(len(receipts)-1)].length)
-		}
-		t.bytes = bytes
+	if q.sends && len(q.inOrder) != 0 {
+		count, first := int(min(q.tail-t.counted, q.mask+1)), q.inOrder[t.counted&q.mask:]
+		first = first[:min(len(first), count)]
+		t.bytes += totalLength(first) + totalLength(q.inOrder[:count-len(first)])
 	}
 	t.counted = q.tail
+}
+
+// totalLength takes four at a time, because every send pays for this loop.
+func totalLength(receipts []receipt) (sum uint64) {
+	for ; len(receipts) > 4; receipts = receipts[4:] {
+		sum += uint64(receipts[0].length) + uint64(receipts[1].length) + uint64(receipts[2].length) + uint64(receipts[3].length)
+	}
+	for i := range receipts {
+		sum += uint64(receipts[i].length)
+	}
+	return sum
 }
 
 func (q *workQueue) stats() QueueStats {

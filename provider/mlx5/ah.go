@@ -85,10 +85,12 @@ var laterRates = map[uint8]uint8{11: 11, 12: 13, 13: 15, 15: 9, 16: 15, 19: 9, 2
 // setDestination writes the address vector into a request's first block.
 func (r *sendRing) setDestination(block *mmio.Block, to *driver.Destination) {
 	const extendedBit = 1 << 31
-	key, address := uint64(to.QKey)<<32, to.AH
-	if r.dynamic {
-		key = to.DCKey
+	key, address := to.DCKey, to.AH
+	if !r.dynamic {
+		key = uint64(to.QKey) << 32
 	}
 	block[2], block[3] = be64(key), address[1]|be64(uint64(extendedBit|to.QP)<<32)
-	*(*[4]uint64)(block[4:]) = [4]uint64(address[2:])
+	// Any longer copy would be a call, since the two might overlap.
+	*(*segment)(block[4:]) = segment(address[2:])
+	*(*segment)(block[6:]) = segment(address[4:])
 }

@@ -115,14 +115,15 @@ func (c *cq) Poll(wcs []driver.Completion) int {
 			wc.ID, wc.Op = e.ticket(t), driver.OpSend
 			continue
 		}
-		if n == 0 && t.isAbsent(owner) {
-			return 0
-		}
 		if !t.is(kindRecv, owner) || e.class() != plainEntries {
+			if n == 0 && t.isAbsent(owner) {
+				return 0
+			}
 			break
 		}
+		ticket := e.ticket(t)
 		*wc = driver.Completion{}
-		wc.ID, wc.Op, wc.Len = e.ticket(t), driver.OpRecv, int(binary.BigEndian.Uint32(e.length[:]))
+		wc.ID, wc.Op, wc.Len = ticket, driver.OpRecv, int(binary.BigEndian.Uint32(e.length[:]))
 	}
 	if c.stampMask != 0 {
 		for i := range n {

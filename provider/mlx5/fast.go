@@ -62,16 +62,30 @@ var flagWords = func() (words [len(controlFlagsFor)]uint64) {
 	return words
 }()
 
+// number notes which request begins at a block, unless every entry is one block.
+func (r *sendRing) number(block uint) {
+	if block < uint(len(r.requests)) {
+		r.requests[block] = uint16(r.posted)
+		r.posted++
+	}
+}
+
 // begin writes the control segment of the next entry, and steps past its first block.
 func (r *sendRing) begin(f *form, flags uint64) *mmio.Block {
 	index := uint(r.position) & uint(len(r.blocks)-1)
-	if index < uint(len(r.requests)) {
-		r.requests[index] = uint16(r.posted)
-		r.posted++
-	}
+	r.number(index)
 	block := &r.blocks[index]
 	block[0], block[1] = be64(f.head|controlPosition(r.position)), flags
 	r.position++
+	return block
+}
+
+// beginAt is begin for a loop that keeps the ring and its position in registers.
+func (r *sendRing) beginAt(blocks []mmio.Block, position uint32, f *form, flags driver.SendFlags) *mmio.Block {
+	index := uint(position) & uint(len(blocks)-1)
+	r.number(index)
+	block := &blocks[index]
+	block[0], block[1] = be64(f.head|controlPosition(position)), flagWords[flags%8]
 	return block
 }
 
@@ -83,13 +97,9 @@ func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	if signalLast || r.fence != 0 {
 		return r.post(wrs, signalLast, len(wrs) == 1)
 	}
-	if r.addressing != driver.Connected {
-		if r.addressing == driver.Datagram {
-			return r.postDatagrams(wrs)
-		}
+	if r.addressing == driver.ConnectedToSRQ {
 		return r.postToSRQs(wrs)
 	}
-	// This is begin, with the ring in registers.
 	blocks, position := r.blocks, r.position
 	block := &blocks[0]
 	for i := range wrs {
@@ -100,13 +110,7 @@ func (q *qp) PostFast(wrs []driver.SendWR, signalLast bool) error {
 			r.position = position
 			return r.postAtomics(wrs[i:], len(wrs) == 1)
 		}
-		index := uint(position) & uint(len(blocks)-1)
-		if index < uint(len(r.requests)) {
-			r.requests[index] = uint16(r.posted)
-			r.posted++
-		}
-		block = &blocks[index]
-		block[0], block[1] = be64(f.head|controlPosition(position)), flagWords[wr.Flags%8]
+		block = r.beginAt(blocks, position, f, wr.Flags)
 		position++
 		if f.imm {
 			block[1] |= be64(join(0, wr.Imm))
@@ -160,66 +164,95 @@ func (r *sendRing) postAtomics(wrs []driver.SendWR, lone bool) error {
 	return nil
 }
 
-// postDatagrams writes entries of two blocks: the address, and then the rest.
-func (r *sendRing) postDatagrams(wrs []driver.SendWR) error {
-	const blocks = 2
-	mask := uint(len(r.blocks) - 1)
-	for i := range wrs {
-		wr := &wrs[i]
+func blockAt(blocks []mmio.Block, position uint32) *mmio.Block {
+	return &blocks[uint(position)&uint(len(blocks)-1)]
+}
+
+// datagramQP is a UD QP or a DC initiator. A type of its own spares each post a call.
+type datagramQP struct{ *qp }
+
+// withFastPath returns q with the PostFast for its addressing.
+func (q *qp) withFastPath() driver.QP {
+	if q.send.addressing == driver.Datagram {
+		return datagramQP{q}
+	}
+	return q
+}
+
+// PostFast writes entries of two blocks: the address, and then the rest. Pointers
+// that are carried round the loop take one register each, where elements would take two.
+func (q datagramQP) PostFast(wrs []driver.SendWR, signalLast bool) error {
+	const size = 2
+	r := &q.send
+	if signalLast || r.fence != 0 {
+		return r.post(wrs, signalLast, len(wrs) == 1)
+	}
+	blocks, position := r.blocks, r.position
+	wr, block := &wrs[0], blockAt(blocks, position)
+	for i := 1; ; i++ {
 		f := &r.forms[wr.Op]
 		if len(wr.Inline) != 0 || f.special {
-			return r.post(wrs[i:], false, len(wrs) == 1)
+			r.position = position
+			return r.post(wrs[i-1:len(wrs):len(wrs)], false, len(wrs) == 1)
 		}
-		r.latest = r.position
-		block := r.begin(f, flagWords[wr.Flags%8])
+		r.number(uint(position) & uint(len(blocks)-1))
+		block[0], block[1] = be64(f.head|controlPosition(position)), flagWords[wr.Flags%8]
 		if f.imm {
 			block[1] |= be64(join(0, wr.Imm))
 		}
 		r.setDestination(block, &wr.To)
-		second := &r.blocks[uint(r.position)&mask]
-		data := (*segment)(second[:])
+		block = blockAt(blocks, position+1)
 		if f.remote {
-			data.setRemote(&wr.Remote)
-			data = (*segment)(second[2:])
+			(*segment)(block[0:]).setRemote(&wr.Remote)
+			(*segment)(block[2:]).setSlice(&wr.Local)
+		} else {
+			(*segment)(block[0:]).setSlice(&wr.Local)
 		}
-		data.setSlice(&wr.Local)
-		r.position++
+		position += size
+		if uint(i) >= uint(len(wrs)) {
+			break
+		}
+		wr, block = &wrs[i], blockAt(blocks, position)
 	}
-	last := uint(r.latest) & mask
-	if bell := r.bell; bell.own && len(wrs) == 1 && bell.burstBlocks >= blocks {
+	r.position, r.latest = position, position-size
+	last := uint(r.latest) & uint(len(blocks)-1)
+	if bell := r.bell; bell.own && len(wrs) == 1 && bell.burstBlocks >= size {
 		race.ToDevice()
-		bell.nextHalf().Burst(r.record, counter(r.position), r.blocks, int(last), blocks)
+		bell.nextHalf().Burst(r.record, counter(position), r.blocks, int(last), size)
 		return nil
 	}
-	r.ring(uint32(last), blocks*segmentsPerBlock, len(wrs) == 1)
+	r.ring(uint32(last), size*segmentsPerBlock, len(wrs) == 1)
 	return nil
 }
 
 // postToSRQs writes XRC's entries of one block.
 func (r *sendRing) postToSRQs(wrs []driver.SendWR) error {
-	var block *mmio.Block
+	blocks, position := r.blocks, r.position
+	block := &blocks[0]
 	for i := range wrs {
 		wr := &wrs[i]
 		f := &r.forms[wr.Op]
 		if len(wr.Inline) != 0 || f.special {
+			r.position = position
 			return r.post(wrs[i:], false, len(wrs) == 1)
 		}
-		r.latest = r.position
-		block = r.begin(f, flagWords[wr.Flags%8])
+		block = r.beginAt(blocks, position, f, wr.Flags)
+		position++
 		if f.imm {
 			block[1] |= be64(join(0, wr.Imm))
 		}
 		(*segment)(block[2:]).setSRQ(wr.SRQ)
-		data := (*segment)(block[4:])
 		if f.remote {
-			data.setRemote(&wr.Remote)
-			data = (*segment)(block[6:])
+			(*segment)(block[4:]).setRemote(&wr.Remote)
+			(*segment)(block[6:]).setSlice(&wr.Local)
+		} else {
+			(*segment)(block[4:]).setSlice(&wr.Local)
 		}
-		data.setSlice(&wr.Local)
 	}
+	r.position, r.latest = position, position-1
 	if bell := r.bell; bell.own && len(wrs) == 1 {
 		race.ToDevice()
-		bell.nextHalf().BurstOne(r.record, counter(r.position), block)
+		bell.nextHalf().BurstOne(r.record, counter(position), block)
 		return nil
 	}
 	r.ringLast(len(wrs) == 1)

@@ -29,7 +29,7 @@ func TestFastEncodersAgreeWithTheGeneralOnes(t *testing.T) {
 			switch lone := len(sends) == 1 && !signalLast && wr.Flags == 0 && fast.send.addressing == driver.Connected &&
 				driver.OperationsOf(driver.OpSend, driver.OpWrite, driver.OpRead).Has(wr.Op); {
 			case !lone:
-				_ = fast.PostFast(sends, signalLast)
+				_ = fast.withFastPath().PostFast(sends, signalLast)
 			case len(wr.Inline) != 0:
 				_ = fast.PostInline(wr.Op, wr.Inline, wr.Remote.Addr, wr.Remote.Key)
 			default:

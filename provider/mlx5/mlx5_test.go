@@ -54,7 +54,7 @@ func TestArgumentsDoNotEscape(t *testing.T) {
 		to := driver.Destination{AH: &driver.Address{}}
 		_ = q.PostSend([]driver.SendWR{{Op: driver.OpSend, SGL: sgl, To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
 		q.PostRecv([]driver.RecvWR{{SGL: sgl}}, false)
-		_ = q.PostFast([]driver.SendWR{{Op: driver.OpSend, Local: sgl[0], To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
+		_ = datagramQP{q}.PostFast([]driver.SendWR{{Op: driver.OpSend, Local: sgl[0], To: to}, {Op: driver.OpSend, Inline: []byte{1}, To: to}}, false)
 		_ = connected.PostInline(driver.OpSend, make([]byte, shortInline+1), 0, 0)
 		shared.PostRecv([]driver.RecvWR{{SGL: sgl}})
 		completions.Poll(make([]driver.Completion, 2))

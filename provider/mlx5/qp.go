@@ -93,7 +93,7 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 	if g.entryBlocks > 1 {
 		q.send.requests = make([]uint16, g.sendBlocks)
 	}
-	return q, driver.QPInfo{
+	return q.withFastPath(), driver.QPInfo{
 		Granted: g.sizes(s), Fast: q.send.fastOperations(), Requests: q.send.requests,
 		ECE: driver.ECE{Vendor: mellanox, Options: response.ECEOptions},
 	}, nil

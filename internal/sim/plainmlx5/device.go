@@ -4,8 +4,8 @@
 // taking requests from a [QP] and completing them.
 //
 // Nothing happens by itself: no data moves, doorbells reach nobody, and commands
-// are not validated. There are no windows, and XRC and DC only send.
-// Package connectx is the faithful model.
+// are not validated. There are no windows, and XRC and DC only send. Package
+// connectx is the faithful model.
 package plainmlx5
 
 import (
