@@ -21,7 +21,7 @@ import (
 )
 
 func TestPerf(t *testing.T) {
-	atomics := rdmatest.Open(t).Supports(uverbs.FeatureAtomics)
+	dev := rdmatest.Open(t)
 	for _, test := range []struct {
 		args       string
 		sizes      []int
@@ -40,6 +40,12 @@ func TestPerf(t *testing.T) {
 		{"send_bw -R -be -n40 -q3 -t8 -r4 -s100", []int{100}, 120},
 		{"read_bw -R -e -n10 -o2 -m512 -u18 -T32", []int{65536}, 10},
 		{"write_bw -z -e -n2 -q40 -t2 -s8", []int{8}, 80},
+		{"send_lat -c uc -en3", []int{2}, 3},
+		{"send_bw -c UD -ben5 -q2 -r8", []int{1024}, 10},
+		{"send_bw -c XRC -ben20 -q2 -t8 -r2 -s100", []int{100}, 40},
+		{"atomic_lat -c xrc -en2", []int{8}, 2},
+		{"send_lat -c Dc -en3 -r2 -m512 -s2K", []int{2048}, 3},
+		{"read_bw -c DC -en9 -q2 -l3 -o2 -T32 -s5K", []int{5120}, 18},
 	} {
 		t.Run(strings.Fields(test.args)[0], func(t *testing.T) {
 			perf := tool(t, "perf").with("--json")
@@ -48,9 +54,14 @@ func TestPerf(t *testing.T) {
 				serving = flag
 			}
 			server, client := converse(t, perf.with(serving), perf.with(test.args))
-			if strings.HasPrefix(test.args, "atomic") && !atomics {
-				client.expect(t, cli.ExitFailure, "has no atomics")
-				return
+			for _, needed := range []struct {
+				word, name string
+				feature    uverbs.Features
+			}{{"ATOMIC", "atomics", uverbs.FeatureAtomics}, {"-C XRC", "XRC", uverbs.FeatureXRC}, {"-C DC", "DC", uverbs.FeatureDC}} {
+				if strings.Contains(strings.ToUpper(test.args), needed.word) && !dev.Supports(needed.feature) {
+					client.expect(t, cli.ExitFailure, "has no "+needed.name)
+					return
+				}
 			}
 			output := client.succeed(t)
 			if diff := cmp.Diff(output, server.succeed(t)); diff != "" {
@@ -102,6 +113,23 @@ func TestPerfDirections(t *testing.T) {
 	}
 	if got := slices.Collect(maps.Values(requests)); !slices.Equal(got, []int{7, 7}) {
 		t.Errorf("requests by QP: %v, want 7 on each of two", requests)
+	}
+}
+
+// The kernel has the QPs that -c asks for, and res shows their types. It keeps no list of DC targets.
+func TestPerfTransportsInRes(t *testing.T) {
+	rdmatest.Open(t, uverbs.FeatureXRC|uverbs.FeatureDC)
+	perf := tool(t, "perf")
+	for transport, types := range map[string][]string{"XRC": {"XRC_INI", "XRC_TGT"}, "DC": {"DCI"}} {
+		server, client := converse(t, perf, perf.with("write_bw --run_infinitely -et1 -s8 -c "+transport))
+		client.until(t, client.stdout.written.Load)
+		listed := answer(t, "res qp -a")
+		rdmatest.Check(t, client.cmd.Process.Signal(os.Interrupt))
+		match(t, client.succeed(t), "Connection: "+transport)
+		server.succeed(t)
+		for _, name := range types {
+			match(t, listed, " "+name+" ")
+		}
 	}
 }
 

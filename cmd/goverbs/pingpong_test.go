@@ -80,6 +80,32 @@ func TestPingPongWithC(t *testing.T) {
 	}
 }
 
+func TestPingPongXRC(t *testing.T) {
+	ours := tool(t, "pingpong").with("--type XRC -c -e -r 2")
+	if !rdmatest.Open(t).Supports(uverbs.FeatureXRC) {
+		ours.start(t).expect(t, cli.ExitFailure, "has no XRC")
+		return
+	}
+	theirs := original(t, "xsrq").with("-e" + gidFlag(t))
+	check := func(goverbs, c *process) {
+		t.Helper()
+		output := goverbs.succeed(t)
+		address := regexp.MustCompile(`LID .*\n`).FindAllString(output, 2)
+		match(t, c.succeed(t), "remote: "+address[0])
+		match(t, c.succeed(t), "(?s)local: "+address[1]+".*success\n$")
+		match(t, output, "\n5 iters in ")
+	}
+	check(converse(t, ours, theirs))
+	// The C server sends without waiting for its client, and gives up after half a second, so it must not run ahead.
+	server, client := converse(t, append(program{testenv.Program(t, "nice"), "-n", "19"}, theirs...), ours)
+	check(client, server)
+
+	server, client = converse(t, tool(t, "pingpong").with("--type xrc -e"), ours)
+	agree(t, client, server)
+	server, _ = converse(t, ours, tool(t, "pingpong"))
+	server.expect(t, cli.ExitFailure, "not a pingpong program of this --type")
+}
+
 // A server answers with a GID like its client's: IPv6 on RoCE, and any at all on InfiniBand.
 func TestPingPongServerFollowsGID(t *testing.T) {
 	testenv.Guest(t)

@@ -108,7 +108,7 @@ func TestAgainstDevinfo(t *testing.T) {
 	if len(sections) != 1+len(ports) || dev["max_qp"] == nil {
 		t.Fatalf("got %s, but ibv_devinfo says %s", dev, sections)
 	}
-	compareDevinfo(t, dev, sections[0], "ifname ifindex node_type protocol driver path fw pci_address numa_node features max_inline_data ports")
+	compareDevinfo(t, dev, sections[0], "ifname ifindex node_type protocol driver path fw pci_address numa_node features max_inline_data max_bind_sge ports")
 	for i, p := range ports {
 		compareDevinfo(t, p, sections[1+i], "port state physical_state netdev netdev_index subnet_prefix lid lmc grh_required gids")
 		var got, want []string

@@ -48,6 +48,7 @@ type DeviceAttr struct {
 	MaxSGEs            int      `json:"max_sge"`
 	MaxReadSGEs        int      `json:"max_sge_rd"`
 	MaxInline          int      `json:"max_inline_data"`
+	MaxBindSGEs        int      `json:"max_bind_sge,omitempty"`
 	MaxReadDepth       int      `json:"max_qp_init_rd_atom"`
 	MaxResponderDepth  int      `json:"max_qp_rd_atom"`
 	MaxSRQs            int      `json:"max_srq"`
@@ -57,6 +58,8 @@ type DeviceAttr struct {
 	MaxQPsPerGroup     int      `json:"max_mcast_qp_attach"`
 	Vectors            int      `json:"num_comp_vectors"`
 	ClockKHz           uint64   `json:"hca_core_clock,omitempty" format:"%d kHz"`
+	ModerationCount    int      `json:"max_cq_count,omitempty"`
+	ModerationMicros   int64    `json:"max_cq_period,omitempty" format:"%d us"`
 }
 
 func newDeviceAttr(a uverbs.DeviceAttr) *DeviceAttr {
@@ -69,11 +72,12 @@ func newDeviceAttr(a uverbs.DeviceAttr) *DeviceAttr {
 		MaxMRSize: a.MaxMRSize, PageSizes: a.PageSizes,
 		MaxPDs: a.MaxPDs, MaxMRs: a.MaxMRs, MaxMWs: a.MaxMWs, MaxAHs: a.MaxAHs,
 		MaxCQs: a.MaxCQs, MaxCQDepth: a.MaxCQDepth, MaxQPs: a.MaxQPs, MaxQPDepth: a.MaxQPDepth,
-		MaxSGEs: a.MaxSGEs, MaxReadSGEs: a.MaxReadSGEs, MaxInline: a.MaxInline,
+		MaxSGEs: a.MaxSGEs, MaxReadSGEs: a.MaxReadSGEs, MaxInline: a.MaxInline, MaxBindSGEs: a.MaxBindSGEs,
 		MaxReadDepth: a.MaxReadDepth, MaxResponderDepth: a.MaxResponderDepth,
 		MaxSRQs: a.MaxSRQs, MaxSRQDepth: a.MaxSRQDepth, MaxSRQSGEs: a.MaxSRQSGEs,
 		MaxMulticastGroups: a.MaxMulticastGroups, MaxQPsPerGroup: a.MaxQPsPerGroup,
 		Vectors: a.Vectors, ClockKHz: a.ClockKHz,
+		ModerationCount: a.MaxModerationCount, ModerationMicros: a.MaxModerationPeriod.Microseconds(),
 	}
 }
 

@@ -27,6 +27,7 @@ func (b *bench) fill(index int, s *stream, wrs []uverbs.SendWR) error {
 			return nil
 		}
 		for i := range wrs[:n] {
+			b.links[index].Direct(&wrs[i])
 			s.posted++
 			s.unsignaled++
 			wrs[i].ID, wrs[i].Flags = uint64(index)<<indexShift|uint64(s.unsignaled), uverbs.Unsignaled
@@ -34,7 +35,7 @@ func (b *bench) fill(index int, s *stream, wrs []uverbs.SendWR) error {
 				wrs[i].Flags, s.unsignaled = 0, 0
 			}
 		}
-		if _, err := b.qps[index].PostSend(wrs[:n]...); err != nil {
+		if _, err := b.links[index].QP.PostSend(wrs[:n]...); err != nil {
 			return err
 		}
 	}

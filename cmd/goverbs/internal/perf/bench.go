@@ -2,7 +2,6 @@ package perf
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -18,7 +17,7 @@ type bench struct {
 	plan
 	client bool
 	cq     *uverbs.CQ
-	qps    []*uverbs.QP
+	links  []*adapter.Link
 	// owned is the adapter, and then any connections of the connection manager.
 	owned []io.Closer
 	// receives is how many each QP keeps posted.
@@ -27,7 +26,6 @@ type bench struct {
 	// All QPs send from out and receive into in, and nothing reads their contents.
 	// Messages end where these do, so that each covers the last word.
 	out, in *uverbs.MR
-	remote  uverbs.Remote
 
 	completed atomic.Int64
 }
@@ -40,11 +38,19 @@ func (b *bench) close() {
 
 // allocate makes all but the QPs.
 func (b *bench) allocate(a *adapter.Adapter) (err error) {
-	if b.Test.uses("atomic") && !a.Supports(uverbs.FeatureAtomics) {
-		return fmt.Errorf("%s has no atomics: %w", a.Name(), errors.ErrUnsupported)
+	if b.Test.uses("atomic") {
+		if err := a.Require(uverbs.FeatureAtomics, "atomics"); err != nil {
+			return err
+		}
 	}
 	_, access := b.operation()
 	length := (b.Size + wordSize - 1) / wordSize * wordSize
+	if b.requester() == uverbs.UD {
+		if b.Size > int(a.Port.MTU) {
+			return fmt.Errorf("a datagram of %d bytes exceeds the port's MTU of %d", b.Size, a.Port.MTU)
+		}
+		length += uverbs.GRHLen
+	}
 	b.in, err = a.PD.Alloc(length, uverbs.LocalWrite|access)
 	if err != nil {
 		return err
@@ -64,33 +70,35 @@ func (b *bench) allocate(a *adapter.Adapter) (err error) {
 	return err
 }
 
-// addQP has create make a QP, and posts its receives.
-func (b *bench) addQP(pd *uverbs.PD, config uverbs.QPConfig, create func(*uverbs.PD, uverbs.QPConfig) (*uverbs.QP, error)) error {
-	config.SendCQ, config.SendDepth, config.RecvDepth = b.cq, b.TxDepth, max(b.receives, 1)
-	config.SendSGEs, config.RecvSGEs, config.MaxInline = 1, 1, b.Inline
-	config.SingleOwner, config.ScatterToCQE = true, true
-	qp, err := create(pd, config)
-	if err != nil {
-		return err
+// config describes a QP, but for its port and address.
+func (b *bench) config() uverbs.QPConfig {
+	return uverbs.QPConfig{
+		Type: b.requester(), SendCQ: b.cq, SendDepth: b.TxDepth, RecvDepth: max(b.receives, 1),
+		SendSGEs: 1, RecvSGEs: 1, MaxInline: b.Inline, SingleOwner: true, ScatterToCQE: true,
 	}
-	b.qps = append(b.qps, qp)
+}
+
+// add takes a new link, and posts its receives.
+func (b *bench) add(link *adapter.Link) error {
+	link.Offered = b.in.Remote()
+	b.links = append(b.links, link)
 	for range b.receives {
-		if err := b.postRecv(uint64(len(b.qps) - 1)); err != nil {
+		if err := b.postRecv(uint64(len(b.links) - 1)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (b *bench) postRecv(qp uint64) error {
-	_, err := b.qps[qp].PostRecv(uverbs.RecvWR{ID: qp, Local: b.in.Slice(0, b.in.Len())})
-	return err
+func (b *bench) postRecv(link uint64) error {
+	return b.links[link].PostRecv(uverbs.RecvWR{ID: link, Local: b.in.All()})
 }
 
-// request returns the test's operation on size bytes.
+// request returns the test's operation on size bytes, for the first link.
 func (b *bench) request(size int) (wr uverbs.SendWR, err error) {
 	end := b.out.Len()
 	wr.Op, _ = b.operation()
+	b.links[0].Direct(&wr)
 	wr.Local = b.out.Slice(end-size, end)
 	if b.Test.uses("atomic") {
 		wr.Value = 1
@@ -98,7 +106,7 @@ func (b *bench) request(size int) (wr uverbs.SendWR, err error) {
 		wr.Local, wr.Inline = uverbs.Slice{}, wr.Local.Bytes()
 	}
 	if wr.Op != uverbs.OpSend {
-		wr.Remote, err = b.remote.Slice(uint64(end-size), uint64(end))
+		wr.Remote, err = b.links[0].Remote.Slice(uint64(end-size), uint64(end))
 	}
 	return wr, err
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/peer"
 )
 
-const protocol = "goverbs perf 2"
+const protocol = "goverbs perf 3"
 
 // Command is "goverbs perf".
 var Command = cli.Command{
@@ -31,6 +31,7 @@ The flags and columns are perftest's, but both ends must be goverbs.`,
 		"                            # a server",
 		"send_lat node1",
 		"write_bw -a -q 4 node1      # every size, on four QPs",
+		"write_lat -c DC node1",
 		"read_bw -D 10 --json node1",
 		"-R                          # a server on rdma_cm,",
 		"send_bw -Rb node1           # and its client, with traffic both ways",
@@ -61,7 +62,7 @@ var lacking = map[string]string{
 	"-f --margin --perform_warm_up":                                               "bandwidth is timed from the first request to the last",
 	"--rate_limit --rate_units --rate_limit_type --burst_size --typical_pkt_size": "a test runs as fast as it can",
 	"--odp --use_hugepages --use_cuda --use_rocm --mmap --mr_per_qp":              "all QPs use the same ordinary, pinned memory",
-	"--use-srq --recv_post_list":                                                  "each QP posts its own receives, one at a time",
+	"--use-srq --recv_post_list":                                                  "each QP has its own receives, posted one at a time",
 	"--ipv6 --ipv6-addr --source_ip --bind_source_ip":                             "give -d the local address, or -x its index",
 	"-g --mcg":      "there is no multicast test, and the index of the GID is -x",
 	"-O --dualport": "run a test on each port",

@@ -17,22 +17,21 @@ func (b *bench) connect(ctx context.Context, c *peer.Channel, a *adapter.Adapter
 	if err != nil {
 		return err
 	}
-	var links []adapter.Link
-	for i := range b.QPs {
-		if err := b.addQP(a.PD, uverbs.QPConfig{Port: a.Port.Number, Source: source}, (*uverbs.PD).NewQP); err != nil {
+	config := b.config()
+	config.Port, config.Source = a.Port.Number, source
+	for range b.QPs {
+		link, err := a.NewLink(config)
+		if err != nil {
 			return err
 		}
-		links = append(links, adapter.Link{QP: b.qps[i], Offered: b.in.Remote()})
+		if err := b.add(link); err != nil {
+			return err
+		}
 	}
-	remotes, err := adapter.Connect(ctx, c, links, uverbs.ConnectOptions{
+	return adapter.Connect(ctx, c, b.links, uverbs.ConnectOptions{
 		MTU: b.MTU, ServiceLevel: uint8(b.ServiceLevel), TrafficClass: uint8(max(b.TrafficClass, 0)),
 		ReadDepth: b.ReadDepth, AckTimeout: b.ackTimeout(),
 	})
-	if err != nil {
-		return err
-	}
-	b.remote = remotes[0]
-	return nil
 }
 
 // connectCM has the connection manager make the QPs, between the addresses at which
@@ -71,7 +70,7 @@ func (b *bench) connectCM(ctx context.Context, c *peer.Channel, pd *uverbs.PD, m
 	if err != nil {
 		return err
 	}
-	b.remote, err = peer.Swap(ctx, c, b.in.Remote())
+	b.links[0].Remote, err = peer.Swap(ctx, c, b.in.Remote())
 	return err
 }
 
@@ -81,7 +80,7 @@ func (b *bench) dial(ctx context.Context, pd *uverbs.PD, server netip.AddrPort, 
 		return err
 	}
 	defer route.Close()
-	if err := b.addQP(pd, uverbs.QPConfig{}, route.NewQP); err != nil {
+	if err := b.addQP(route.NewQP(pd, b.config())); err != nil {
 		return err
 	}
 	return b.keep(route.Connect(ctx, nil))
@@ -93,10 +92,17 @@ func (b *bench) accept(ctx context.Context, pd *uverbs.PD, listener *cm.Listener
 		return err
 	}
 	defer request.Close()
-	if err := b.addQP(pd, uverbs.QPConfig{}, request.NewQP); err != nil {
+	if err := b.addQP(request.NewQP(pd, b.config())); err != nil {
 		return err
 	}
 	return b.keep(request.Accept(ctx, nil))
+}
+
+func (b *bench) addQP(qp *uverbs.QP, err error) error {
+	if err != nil {
+		return err
+	}
+	return b.add(adapter.LinkOf(qp))
 }
 
 func (b *bench) keep(conn *cm.Conn, err error) error {

@@ -46,7 +46,7 @@ func (r *rally) hit(ctx context.Context) error {
 	if r.wr.Op == uverbs.OpWrite {
 		r.ours.Store(r.base + uint64(r.posted))
 	}
-	_, err := r.qps[0].PostSend(r.wr)
+	_, err := r.links[0].QP.PostSend(r.wr)
 	for err == nil && r.sent < r.posted {
 		err = r.collect(ctx)
 	}

@@ -23,7 +23,20 @@ func (t test) latency() bool { return strings.HasSuffix(string(t), "_lat") }
 
 func (t test) uses(operation string) bool { return strings.HasPrefix(string(t), operation+"_") }
 
+// transports has perftest's names for them, the type of QP that makes requests, and the tests.
+var transports = map[string]struct {
+	requester uverbs.QPType
+	tests     []test
+}{
+	"RC": {uverbs.RC, tests}, "XRC": {uverbs.XRCSend, tests}, "DC": {uverbs.DCInitiator, tests},
+	"UC": {uverbs.UC, tests[:4]}, "UD": {uverbs.UD, tests[:2]},
+}
+
+var errTransport = errors.New("want RC, UC, UD, XRC or DC")
+
 const (
+	// datagramSize fits the MTU of RoCE on plain Ethernet.
+	datagramSize = 1024
 	wordSize     = 8
 	largestSweep = 8 << 20
 	maxQPs       = 4096
@@ -41,6 +54,7 @@ const (
 // plan is a measurement. The client makes it, and sends it to the server.
 type plan struct {
 	Test        test
+	Transport   string
 	Size        int
 	Sweep       bool
 	Iters       int
@@ -85,7 +99,7 @@ func (p *plan) numbers() []number {
 }
 
 func (p *plan) declare(flags *cli.Flags) {
-	*p = plan{Iters: 1000, QPs: 1, TxDepth: 128, RxDepth: 512, PostList: 1, CQMod: 16, Inline: 64, TrafficClass: unset, AckExponent: unset}
+	*p = plan{Transport: "RC", Iters: 1000, QPs: 1, TxDepth: 128, RxDepth: 512, PostList: 1, CQMod: 16, Inline: 64, TrafficClass: unset, AckExponent: unset}
 	for _, n := range p.numbers() {
 		flags.Int(n.value, n.names, n.lo, n.hi, n.usage)
 	}
@@ -96,9 +110,10 @@ func (p *plan) declare(flags *cli.Flags) {
 	flags.Bool(&p.Reversed, "reversed", "have the server transmit")
 	flags.Bool(&p.Endless, "run_infinitely", "report bandwidth every -D (default 5s), until either end is interrupted")
 	flags.Bool(&p.CM, "R,rdma_cm", "meet and connect the QPs through rdma_cm; the server needs it too")
-	flags.Func("c,connection", "`transport`: RC", func(text string) error {
-		if !strings.EqualFold(text, uverbs.RC.String()) {
-			return errors.New("want RC")
+	flags.Func("c,connection", "`transport`: RC (default), UC, UD, XRC or DC", func(text string) error {
+		p.Transport = strings.ToUpper(text)
+		if p.requester() == 0 {
+			return errTransport
 		}
 		return nil
 	})
@@ -112,6 +127,8 @@ func (p *plan) declare(flags *cli.Flags) {
 	adapter.DeclareMTU(flags, &p.MTU, ": the most that both ports carry")
 }
 
+func (p *plan) requester() uverbs.QPType { return transports[p.Transport].requester }
+
 // firstSize is where a sweep starts.
 func (p *plan) firstSize() int {
 	if p.Test.uses("atomic") || p.Test == "write_lat" {
@@ -124,6 +141,8 @@ func (p *plan) defaultSize() int {
 	switch {
 	case p.Test.uses("atomic"):
 		return wordSize
+	case p.requester() == uverbs.UD && (p.Sweep || !p.Test.latency()):
+		return datagramSize
 	case p.Sweep:
 		return largestSweep
 	case p.Test.latency():
@@ -146,6 +165,14 @@ func (p *plan) complete() error {
 	switch {
 	case !slices.Contains(tests, p.Test):
 		return fmt.Errorf("there is no test %q; there are %v", p.Test, tests)
+	case p.requester() == 0:
+		return errTransport
+	case !slices.Contains(transports[p.Transport].tests, p.Test):
+		return fmt.Errorf("%s has no %s; it has %v", p.Transport, p.Test, transports[p.Transport].tests)
+	case p.CM && p.requester() != uverbs.RC:
+		return fmt.Errorf("-R connects only RC; for %s use -z, or neither", p.Transport)
+	case p.requester() == uverbs.UD && p.MTU != 0:
+		return errors.New("-m does not apply to UD, which uses the port's MTU")
 	case p.Test.uses("atomic") && p.Size != wordSize:
 		return errors.New("an atomic has 8 bytes; leave out -s")
 	case p.CompareSwap && !p.Test.uses("atomic"):

@@ -15,6 +15,7 @@ type printer struct {
 	report         struct {
 		Test          test     `json:"test"`
 		Operation     string   `json:"operation"`
+		Transport     string   `json:"connection"`
 		Device        string   `json:"ifname"`
 		QPs           int      `json:"qps"`
 		Bidirectional bool     `json:"bidirectional,omitempty"`
@@ -39,8 +40,8 @@ func (p *printer) begin(device string, plan *plan) {
 	op, _ := plan.operation()
 	r := &p.report
 	r.Test, r.Operation, r.Device, r.QPs = plan.Test, op.String(), cli.Text(device), plan.QPs
-	p.endless, r.Bidirectional = plan.Endless, plan.Bidirectional
-	p.printf("Test: %s  Operation: %s  Device: %s  QPs: %d", r.Test, r.Operation, r.Device, r.QPs)
+	p.endless, r.Bidirectional, r.Transport = plan.Endless, plan.Bidirectional, plan.Transport
+	p.printf("Test: %s  Operation: %s  Connection: %s  Device: %s  QPs: %d", r.Test, r.Operation, r.Transport, r.Device, r.QPs)
 	if r.Bidirectional {
 		p.printf("  Bidirectional")
 	}

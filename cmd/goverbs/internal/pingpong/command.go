@@ -1,5 +1,5 @@
-// Package pingpong is a peer for rdma-core's ibv_rc_pingpong, ibv_uc_pingpong and
-// ibv_ud_pingpong.
+// Package pingpong is a peer for rdma-core's ibv_rc_pingpong, ibv_uc_pingpong,
+// ibv_ud_pingpong and ibv_xsrq_pingpong.
 package pingpong
 
 import (
@@ -25,8 +25,8 @@ var Command = cli.Command{
 	Summary:   "exchange messages with itself, or with ibv_rc_pingpong and its kin",
 	Arguments: "[flags] [HOST]",
 	About: `Without a host, wait for one client; with one, connect to it. The other end may be
-ibv_rc_pingpong, ibv_uc_pingpong or ibv_ud_pingpong, which on RoCE need -g.
-Give both ends the same --type, -s, -m and -n.`,
+ibv_rc_pingpong, ibv_uc_pingpong, ibv_ud_pingpong or ibv_xsrq_pingpong, which on
+RoCE need -g. Give both ends the same --type, -s, -m and -n.`,
 	Examples: []string{
 		"-c                     # a server",
 		"-c node1               # its client",
@@ -51,23 +51,24 @@ const (
 	connectedSize = 4096
 	datagramSize  = 1024
 	connectedMTU  = 1024
+	usualIters    = 1000
+	xrcIters      = 5
 )
 
 func declare(flags *cli.Flags) *options {
 	const maxDepth, maxLevel = 1 << 20, 15
-	o := &options{transport: uverbs.RC, size: unsetSize, depth: 500, iters: 1000}
-	flags.Func("type", "`transport`: rc, uc or ud (default rc)", func(text string) error {
-		for _, o.transport = range []uverbs.QPType{uverbs.RC, uverbs.UC, uverbs.UD} {
-			if strings.EqualFold(text, o.transport.String()) {
-				return nil
-			}
+	o := &options{transport: uverbs.RC, size: unsetSize, depth: 500}
+	flags.Func("type", "`transport`: rc, uc, ud or xrc (default rc)", func(text string) error {
+		o.transport = map[string]uverbs.QPType{"rc": uverbs.RC, "uc": uverbs.UC, "ud": uverbs.UD, "xrc": uverbs.XRCSend}[strings.ToLower(text)]
+		if o.transport == 0 {
+			return errors.New("want rc, uc, ud or xrc")
 		}
-		return errors.New("want rc, uc or ud")
+		return nil
 	})
 	o.adapter.Declare(flags, "g,gid-idx")
 	flags.Int(&o.size, "s,size", 0, adapter.MaxMessage, "`bytes` in a message (default 4096, for ud 1024)")
 	adapter.DeclareMTU(flags, &o.mtu, " 1024; not for ud")
-	flags.Int(&o.iters, "n,iters", 1, math.MaxInt32, "`number` of exchanges")
+	flags.Int(&o.iters, "n,iters", 1, math.MaxInt32, "`number` of exchanges (default 1000, for xrc 5)")
 	flags.Int(&o.depth, "r,rx-depth", 1, maxDepth, "`number` of receives to keep posted")
 	flags.Int(&o.level, "l,sl", 0, maxLevel, "service `level`")
 	flags.Bool(&o.events, "e,events", "sleep until a completion, instead of polling")
@@ -76,9 +77,13 @@ func declare(flags *cli.Flags) *options {
 	flags.Refuse("-o --odp -O --iodp -P --prefetch -j --dm", "messages are in ordinary, pinned memory")
 	flags.Refuse("-t --ts", "completions are not timed")
 	flags.Refuse("-N --new_send", "there is one way to post")
+	flags.Refuse("--clients", "a server takes one")
+	flags.Refuse("--num_tests", "use -n")
 	flags.Refuse("-x", "the index of the GID is -g")
 	return o
 }
+
+func (o *options) xrc() bool { return o.transport == uverbs.XRCSend }
 
 // complete fills in the defaults that depend on the transport.
 func (o *options) complete(args []string) error {
@@ -94,6 +99,10 @@ func (o *options) complete(args []string) error {
 	if o.size == unsetSize {
 		o.size = size
 	}
+	if o.xrc() {
+		o.iters = cmp.Or(o.iters, xrcIters)
+	}
+	o.iters = cmp.Or(o.iters, usualIters)
 	return o.peer.SetHost(args)
 }
 
@@ -110,14 +119,23 @@ func (o *options) run(ctx context.Context, console cli.Console, args []string) e
 	if err != nil {
 		return err
 	}
-	if err := p.meet(ctx, console); err != nil {
+	conn, err := o.peer.Meet(ctx, console)
+	if err != nil {
 		return err
 	}
-	start := time.Now()
-	if err := p.play(ctx); err != nil {
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	if err := p.meet(conn, console.Out); err != nil {
+		return err
+	}
+	elapsed, err := p.play(ctx)
+	if err != nil {
 		return fmt.Errorf("after %d of %d exchanges: %w", p.exchanges.Load(), o.iters, err)
 	}
-	return report(console.Out, o.size, o.iters, time.Since(start))
+	if err := p.part(conn); err != nil {
+		return err
+	}
+	return report(console.Out, o.size, o.iters, elapsed)
 }
 
 // report prints the closing lines of the C programs, which scripts read.

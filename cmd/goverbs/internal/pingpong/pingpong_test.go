@@ -8,17 +8,17 @@ import (
 
 func TestAddress(t *testing.T) {
 	const wire = "0011:0001ab:fedcba:00000000000000000000ffffc0000201\x00"
-	e, err := readAddress(strings.NewReader(wire))
-	if want := "LID 0x0011, QPN 0x0001ab, PSN 0xfedcba, GID ::ffff:192.0.2.1"; err != nil || describe(e) != want {
-		t.Fatalf("%s, %v; want %s", describe(e), err, want)
+	e, err := readAddress(strings.NewReader(wire), false)
+	if want := "LID 0x0011, QPN 0x0001ab, PSN 0xfedcba, GID ::ffff:192.0.2.1"; err != nil || describe(e, false) != want {
+		t.Fatalf("%s, %v; want %s", describe(e, false), err, want)
 	}
 	var again strings.Builder
-	if err := writeAddress(&again, e); err != nil || again.String() != wire {
+	if err := writeAddress(&again, e, false); err != nil || again.String() != wire {
 		t.Errorf("%q, %v", &again, err)
 	}
 	for i := range wire {
 		for _, bad := range []string{wire[:i], wire[:i] + "\x1b" + wire[i+1:]} {
-			if _, err := readAddress(strings.NewReader(bad)); err == nil {
+			if _, err := readAddress(strings.NewReader(bad), false); err == nil {
 				t.Errorf("%q is accepted", bad)
 			}
 		}

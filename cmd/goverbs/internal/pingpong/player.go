@@ -1,6 +1,7 @@
 package pingpong
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -10,7 +11,6 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/adapter"
-	"github.com/goverbs/goverbs/cmd/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/peer"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -23,7 +23,7 @@ type player struct {
 	*options
 	dev  *adapter.Adapter
 	cq   *uverbs.CQ
-	qp   *uverbs.QP
+	link *adapter.Link
 	send uverbs.SendWR
 	recv uverbs.RecvWR
 	// inbox is the part of recv that follows a datagram's header.
@@ -49,7 +49,7 @@ func newPlayer(a *adapter.Adapter, o *options) (p *player, err error) {
 		return nil, err
 	}
 	config.SendCQ = p.cq
-	p.qp, err = a.PD.NewQP(config)
+	p.link, err = a.NewLink(config)
 	if err != nil {
 		return nil, err
 	}
@@ -67,14 +67,17 @@ func newPlayer(a *adapter.Adapter, o *options) (p *player, err error) {
 		if err != nil {
 			return nil, err
 		}
+	}
+	// ibv_xsrq_pingpong has no -c, so there one end checks without the other.
+	if o.check || o.xrc() {
 		markPages(outbox.Bytes())
 	}
 	p.send = uverbs.SendWR{Op: uverbs.OpSend, Local: outbox}
-	if o.size <= p.qp.Config().MaxInline {
+	if o.size <= p.link.QP.Config().MaxInline {
 		p.send = uverbs.SendWR{Op: uverbs.OpSend, Inline: outbox.Bytes()}
 	}
 	for range o.depth {
-		if _, err := p.qp.PostRecv(p.recv); err != nil {
+		if err := p.link.PostRecv(p.recv); err != nil {
 			return nil, err
 		}
 	}
@@ -91,20 +94,28 @@ func (p *player) alloc(size int) (uverbs.Slice, error) {
 }
 
 // meet swaps addresses with the peer, and connects to it.
-func (p *player) meet(ctx context.Context, console cli.Console) error {
-	conn, err := p.peer.Meet(ctx, console)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+func (p *player) meet(conn net.Conn, out io.Writer) error {
 	if err := conn.SetDeadline(time.Now().Add(p.peer.Timeout)); err != nil {
 		return err
 	}
 	if p.peer.IsClient() {
-		return p.greet(conn, console.Out)
+		return p.greet(conn, out)
 	}
-	return p.answer(conn, console.Out)
+	return p.answer(conn, out)
+}
+
+// part keeps the QPs of XRC until the peer has finished too.
+func (p *player) part(conn net.Conn) error {
+	if !p.xrc() {
+		return nil
+	}
+	if err := conn.SetDeadline(time.Now().Add(p.peer.Timeout)); err != nil {
+		return err
+	}
+	if _, err := io.WriteString(conn, farewell); err != nil {
+		return err
+	}
+	return readWord(conn, farewell)
 }
 
 func (p *player) greet(conn net.Conn, out io.Writer) error {
@@ -112,14 +123,14 @@ func (p *player) greet(conn net.Conn, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	if err := writeAddress(conn, local); err != nil {
+	if err := writeAddress(conn, local, p.xrc()); err != nil {
 		return err
 	}
-	remote, err := readAddress(conn)
+	remote, err := readAddress(conn, p.xrc())
 	if err != nil {
 		return err
 	}
-	if err := p.connect(out, local, remote, source); err != nil {
+	if err := p.connect(out, local, remote, source); err != nil || p.xrc() {
 		return err
 	}
 	_, err = io.WriteString(conn, confirmation)
@@ -127,27 +138,27 @@ func (p *player) greet(conn net.Conn, out io.Writer) error {
 }
 
 func (p *player) answer(conn net.Conn, out io.Writer) error {
-	remote, err := readAddress(conn)
+	remote, err := readAddress(conn, p.xrc())
 	if err != nil {
 		return err
 	}
-	local, source, err := p.address(conn, remote.GID)
+	local, source, err := p.address(conn, remote.Requester.GID)
 	if err != nil {
 		return err
 	}
 	if err := p.connect(out, local, remote, source); err != nil {
 		return err
 	}
-	if err := writeAddress(conn, local); err != nil {
+	if err := writeAddress(conn, local, p.xrc()); err != nil || p.xrc() {
 		return err
 	}
-	return readConfirmation(conn)
+	return readWord(conn, confirmation)
 }
 
 // address returns what to tell the peer. On InfiniBand that has a GID only if
 // someone wants one, since it makes the peer send a global route header.
-func (p *player) address(conn net.Conn, remote uverbs.GID) (local uverbs.Endpoint, source uverbs.GIDEntry, err error) {
-	local, err = p.qp.Endpoint()
+func (p *player) address(conn net.Conn, remote uverbs.GID) (local adapter.Address, source uverbs.GIDEntry, err error) {
+	local, err = p.link.Address(uverbs.ConnectOptions{})
 	if err != nil {
 		return local, source, err
 	}
@@ -155,50 +166,49 @@ func (p *player) address(conn net.Conn, remote uverbs.GID) (local uverbs.Endpoin
 	if port.LinkLayer == uverbs.Ethernet || port.GRHRequired || !p.dev.Chosen.GID.IsZero() || !remote.IsZero() {
 		source, err = p.dev.Source(peer.LocalAddr(conn), remote)
 	}
-	local.GID = source.GID
+	local.Requester.GID = source.GID
 	return local, source, err
 }
 
-func (p *player) connect(out io.Writer, local, remote uverbs.Endpoint, source uverbs.GIDEntry) (err error) {
-	fmt.Fprintf(out, "  local address:  %s\n  remote address: %s\n", describe(local), describe(remote))
-	global := !remote.GID.IsZero()
+func (p *player) connect(out io.Writer, local, remote adapter.Address, source uverbs.GIDEntry) error {
+	global := !remote.Requester.GID.IsZero()
+	fmt.Fprintf(out, "  local address:  %s\n  remote address: %s\n", describe(local, p.xrc()), describe(remote, p.xrc()))
 	if !global && (p.dev.Port.LinkLayer == uverbs.Ethernet || p.dev.Port.GRHRequired) {
 		return errors.New("the peer sent no GID, which this port needs: give the peer -g")
 	}
-	if p.transport != uverbs.UD {
-		return p.qp.ConnectWithOptions(remote, uverbs.ConnectOptions{
-			Source: source, Global: global, ServiceLevel: uint8(p.level), MTU: p.mtu, Access: uverbs.NoAccess,
-		})
+	options := uverbs.ConnectOptions{Source: source, Global: global, ServiceLevel: uint8(p.level), MTU: p.mtu, Access: uverbs.NoAccess}
+	if p.xrc() {
+		// The server's first message does not wait for the client to connect.
+		options.AckTimeout = time.Second
 	}
-	p.send.To = uverbs.Destination{QP: remote.QP, QKey: qkey}
-	p.send.To.AH, err = p.dev.PD.NewAH(uverbs.Path{
-		GID: remote.GID, LID: remote.LID, Port: p.dev.Port.Number, Source: source, Global: global, ServiceLevel: uint8(p.level),
-	})
-	if err != nil {
-		return err
-	}
-	return p.qp.Activate()
+	err := p.link.Connect(remote, options)
+	p.link.Direct(&p.send)
+	return err
 }
 
-// play makes the exchanges. A client sends first, and a server answers.
-func (p *player) play(ctx context.Context) error {
+// play makes the exchanges, and times them. A client sends first, or with XRC a server.
+func (p *player) play(ctx context.Context) (time.Duration, error) {
 	ctx, stop := peer.Watch(ctx, p.peer.Timeout, &p.exchanges)
 	defer stop()
 	lead := 0
-	if p.peer.IsClient() {
+	if p.peer.IsClient() != p.xrc() {
 		lead = 1
 	}
 	var wcs [2]uverbs.Completion
+	start := time.Now()
 	for posted, sent, received := 0, 0, 0; sent < p.iters || received < p.iters; {
 		if posted == sent && posted < p.iters && posted-lead < received {
-			if _, err := p.qp.PostSend(p.send); err != nil {
-				return err
+			if _, err := p.link.QP.PostSend(p.send); err != nil {
+				return 0, err
 			}
 			posted++
 		}
 		done, err := adapter.Await(ctx, p.cq, wcs[:], p.events)
 		if err != nil {
-			return err
+			return 0, err
+		}
+		if p.xrc() && sent+received == 0 {
+			start = time.Now() // The first message may have been sent again.
 		}
 		for _, wc := range done {
 			if wc.Op != uverbs.OpRecv {
@@ -206,24 +216,26 @@ func (p *player) play(ctx context.Context) error {
 				continue
 			}
 			if err := p.take(wc); err != nil {
-				return err
+				return 0, err
 			}
 			received++
 			p.exchanges.Add(1)
 		}
 	}
-	return nil
+	return time.Since(start), nil
 }
 
 // take checks a message if asked to, and replaces its receive.
 func (p *player) take(wc uverbs.Completion) error {
 	if p.check {
 		header := p.recv.Local.Len() - len(p.inbox)
-		if err := verify(p.inbox[:wc.Len-header], p.size); err != nil {
+		message := p.inbox[:wc.Len-header]
+		// An ibv_xsrq_pingpong server opens with zeros, and from then on returns what it gets.
+		opening := p.xrc() && p.peer.IsClient() && p.exchanges.Load() == 0 && bytes.Count(message, []byte{0}) == p.size
+		if err := verify(message, p.size); err != nil && !opening {
 			return err
 		}
 		fill(p.inbox, poison)
 	}
-	_, err := p.qp.PostRecv(p.recv)
-	return err
+	return p.link.PostRecv(p.recv)
 }

@@ -36,7 +36,7 @@ a number may be a range. The filter pid takes a thread or a process.`,
 		var selection fields.Selection
 		var all bool
 		selection.Declare(flags)
-		flags.Bool(&all, "a,all", "with qp, include the types that are a driver's own")
+		flags.Bool(&all, "a,all", "with qp, include the types that are a driver's own, such as DC")
 		return func(ctx context.Context, console cli.Console, args []string) error {
 			k, err := choose(&selection, args, all)
 			if err != nil {

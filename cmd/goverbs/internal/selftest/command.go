@@ -17,7 +17,7 @@ import (
 	"github.com/goverbs/goverbs/cmd/goverbs/internal/peer"
 )
 
-const protocol = "goverbs selftest 1"
+const protocol = "goverbs selftest 2"
 
 // Command is "goverbs selftest".
 var Command = cli.Command{
@@ -25,8 +25,8 @@ var Command = cli.Command{
 	Summary:   "stress an adapter from every core, and verify every byte",
 	Arguments: "[flags] [--server | HOST]",
 	About: `Run sends, writes, reads and atomics on many QPs that share CQs and doorbell
-registers, and print a report. Alone, it tests an adapter against itself. Between
-two hosts, the client's flags decide the work.`,
+registers, and print a report. Alone, it tests an adapter against itself, and then
+tries its optional features. Between two hosts, the client's flags decide the work.`,
 	Examples: []string{
 		"-d mlx5_0      # one host",
 		"--server       # two hosts: the first,",
@@ -107,10 +107,15 @@ func (o *options) run(ctx context.Context, console cli.Console, args []string) e
 	erase := console.Progress(func() string { return fmt.Sprintf("%d operations verified", sum(ends).Operations) })
 	err = o.runEnds(ctx, ends, conns)
 	erase()
+	var features []featureResult
+	if err == nil && len(ends) == 2 {
+		features, err = ends[0].checkFeatures(ctx, o.peer.Timeout)
+	}
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
 	r := newReport(ends, err)
+	r.Features = features
 	if o.json {
 		return cmp.Or(err, console.JSON(r))
 	}

@@ -84,7 +84,7 @@ func (e *end) connect(ctx context.Context, c *peer.Channel, cores int, timeout t
 		}
 		e.cqs = append(e.cqs, cq)
 	}
-	var links []adapter.Link
+	var links []*adapter.Link
 	e.byQP = map[uverbs.QPN]*lane{}
 	for i := range e.plan.QPs {
 		l, err := newLane(e, i)
@@ -92,16 +92,17 @@ func (e *end) connect(ctx context.Context, c *peer.Channel, cores int, timeout t
 			return err
 		}
 		e.lanes, e.byQP[l.qp.Number()] = append(e.lanes, l), l
-		links = append(links, adapter.Link{QP: l.qp, Offered: l.mr.Remote()})
+		links = append(links, adapter.LinkOf(l.qp))
+		links[i].Offered = l.mr.Remote()
 	}
 	// Patient, since every core is busy, and with Soft-RoCE those are the adapter too.
 	options := uverbs.ConnectOptions{AckTimeout: time.Second / 2}
 	if e.plan.Lossless {
 		options = uverbs.ConnectOptions{AckTimeout: min(timeout/4, time.Minute), Retries: uverbs.NoRetries}
 	}
-	remotes, err := adapter.Connect(ctx, c, links, options)
-	for i, remote := range remotes {
-		e.lanes[i].remote = remote
+	err := adapter.Connect(ctx, c, links, options)
+	for i, link := range links {
+		e.lanes[i].remote = link.Remote
 	}
 	return err
 }

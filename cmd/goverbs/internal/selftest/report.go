@@ -97,16 +97,17 @@ func sum(ends []*end) (t totals) {
 }
 
 type report struct {
-	Local    machine  `json:"local"`
-	Peer     *machine `json:"peer,omitempty"`
-	QPs      int      `json:"qps"`
-	CQs      int      `json:"cqs"`
-	Seed     int      `json:"seed"`
-	Lossless bool     `json:"lossless"`
-	Seconds  float64  `json:"seconds"`
-	Verified totals   `json:"verified"`
-	Passed   bool     `json:"passed"`
-	Error    string   `json:"error,omitempty"`
+	Local    machine         `json:"local"`
+	Peer     *machine        `json:"peer,omitempty"`
+	QPs      int             `json:"qps"`
+	CQs      int             `json:"cqs"`
+	Seed     int             `json:"seed"`
+	Lossless bool            `json:"lossless"`
+	Seconds  float64         `json:"seconds"`
+	Verified totals          `json:"verified"`
+	Features []featureResult `json:"features,omitempty"`
+	Passed   bool            `json:"passed"`
+	Error    string          `json:"error,omitempty"`
 }
 
 func newReport(ends []*end, err error) report {
@@ -135,6 +136,12 @@ func (r report) print(w io.Writer) {
 	}
 	fmt.Fprintf(w, "Test\n  queues    %d QPs on %d CQs\n  seed      %d\n  lossless  %t\n  verified  %d bytes of %d operations in %.1f s\n",
 		r.QPs, r.CQs, r.Seed, r.Lossless, r.Verified.Bytes, r.Verified.Operations, r.Seconds)
+	for i, f := range r.Features {
+		if i == 0 {
+			fmt.Fprintln(w, "Features")
+		}
+		fmt.Fprintf(w, "  %-16s %s\n", f.Name, f.Result)
+	}
 	if r.Passed {
 		fmt.Fprintln(w, "PASS")
 	} else {
