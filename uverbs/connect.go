@@ -78,7 +78,7 @@ func (qp *QP) endpoint() (Endpoint, error) {
 		return Endpoint{}, err
 	}
 	endpoint := Endpoint{
-		QP: qp.Number(), PSN: qp.psn, Type: c.Type, MTU: d.mtuFrom(port, qp.presented), LID: port.LID,
+		QP: qp.Number(), PSN: qp.psn, Type: c.Type, MTU: cmp.Or(qp.mtu, d.mtuFrom(port, qp.presented)), LID: port.LID,
 		GID: qp.presented.GID, GIDType: qp.presented.Type, GRHRequired: port.GRHRequired, DCKey: c.DCKey,
 	}
 	if qp.transport.Takes(kernel.AttrResponderDepth) {
@@ -122,7 +122,7 @@ func (qp *QP) ConnectWithOptions(peer Endpoint, options ConnectOptions) error {
 func (qp *QP) Activate() error { return qp.ActivateWithOptions(ConnectOptions{}) }
 
 // ActivateWithOptions is [QP.Activate] with options for DC, which other types ignore. An
-// initiator's MTU must not be above its targets'.
+// initiator's MTU must not be above that in its targets' [Endpoint].
 func (qp *QP) ActivateWithOptions(options ConnectOptions) error {
 	return qp.control("activate "+qp.res.name, func() error {
 		if qp.transport.Addressing.HasPeer() {

@@ -174,6 +174,9 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 	if change.Path != nil || m.to == StateReset {
 		qp.noteConnection(change, encoded.route.source)
 	}
+	if !qp.transport.Addressing.HasPeer() && (change.MTU != nil || m.to == StateReset) {
+		qp.mtu = valueOf(change.MTU)
+	}
 	if encoded.maxLength != 0 {
 		qp.send.maxLength.Store(encoded.maxLength)
 	}

@@ -168,8 +168,10 @@ type QP struct {
 	state     QPState
 	// presented is the address in the last Endpoint or connection, if any.
 	presented GIDEntry
-	groups    map[group]struct{}
-	ece       ECE
+	// mtu is that of a DC QP that is active.
+	mtu    MTU
+	groups map[group]struct{}
+	ece    ECE
 	// offered is ece as it was before any negotiation.
 	offered ECE
 	// repeatError is made by flushReceives.

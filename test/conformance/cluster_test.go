@@ -169,6 +169,11 @@ func TestDC(t *testing.T) {
 	expectError(t, first.QP.Reset(), uverbs.ErrState)
 	expectError(t, from.QP.Send(0, from.MR.Slice(0, 1)), syscall.EINVAL, "To.AH")
 
+	narrow := rdmatest.Must(first.PD.NewQP(first.QP.Config()))(t)
+	rdmatest.Check(t, narrow.ActivateWithOptions(uverbs.ConnectOptions{MTU: 256}))
+	equal(t, "the MTU", rdmatest.Must(narrow.Endpoint())(t).MTU, 256)
+	rdmatest.Check(t, narrow.Close())
+
 	// A target ignores a wrong key. That fails the initiator, but not the target.
 	rdmatest.Check(t, errors.Join(from.QP.Reset(), from.QP.ActivateWithOptions(impatient)))
 	wrong := first.direct(uverbs.SendWR{ID: 1, Op: uverbs.OpSend})
