@@ -17,6 +17,8 @@ func TestModeration(t *testing.T) {
 		}
 		wantEvents := func(when string, want int) {
 			synctest.Wait()
+			r.mu.Lock()
+			defer r.mu.Unlock()
 			if len(r.events) != want {
 				t.Fatalf("%d events %s, want %d", len(r.events), when, want)
 			}
