@@ -21,7 +21,7 @@ var Profiles = []Profile{
 	{"mlx5", firmware.Profile{}},
 	{"mlx5-nowc", firmware.Profile{NoBlueFlame: true}},
 	{"mlx5-fewuars", firmware.Profile{UARs: fewUARs}},
-	{"mlx5-uar4k", firmware.Profile{UAR4K: true}},
+	{"mlx5-uar4k", firmware.Profile{UAR4K: true, InlineHeaders: true}},
 	{"mlx5-noatomic", firmware.Profile{NoAtomics: true, NoDEVX: true}},
 	{"mlx5-pciatomic", firmware.Profile{BusAtomics: true}},
 	{"mlx5-realtime", firmware.Profile{RealTime: true}},

@@ -141,7 +141,6 @@ var ethernetOffloads = []capability{
 	{"vlan_cap", 0x1, 1, 1},
 	{"self_lb_en_modifiable", 0x8, 1, 1},
 	{"max_lso_cap", 0xb, 5, 16},
-	{"wqe_inline_mode", 0x12, 2, 2}, // not required
 	{"rss_ind_tbl_cap", 0x14, 4, 8},
 }
 
@@ -186,7 +185,7 @@ func (f *Firmware) queryCapabilities(r request) error {
 	case groupGeneral:
 		group = f.general
 	case groupEthernet:
-		group = encode(ethernetOffloads)
+		group = encode(ethernetOffloads, when(!f.config.InlineHeaders, capability{"wqe_inline_mode", 0x12, 2, 2})) // not required
 	case groupPaging:
 		group = encode(onDemandPaging)
 	case groupAtomic:

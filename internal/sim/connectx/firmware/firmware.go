@@ -21,17 +21,18 @@ const (
 
 // Profile is a kind of adapter. The zero value is RoCE with every feature.
 type Profile struct {
-	InfiniBand  bool
-	SecondPort  bool // InfiniBand only
-	NeedsGRH    bool // InfiniBand only
-	NoBlueFlame bool
-	NoAtomics   bool
-	NoDEVX      bool // there are no user contexts, and so no indirect keys but windows
-	BusAtomics  bool // atomics are PCIe's own, which only a user context can ask about
-	UAR4K       bool
-	RealTime    bool
-	ECE         bool
-	UARs        int // the most that can be allocated, the kernel's included; zero fills the BAR
+	InfiniBand    bool
+	SecondPort    bool // InfiniBand only
+	NeedsGRH      bool // InfiniBand only
+	NoBlueFlame   bool
+	NoAtomics     bool
+	NoDEVX        bool // there are no user contexts, and so no indirect keys but windows
+	BusAtomics    bool // atomics are PCIe's own, which only a user context can ask about
+	UAR4K         bool
+	InlineHeaders bool // asks that a frame's Ethernet header be in its WQE
+	RealTime      bool
+	ECE           bool
+	UARs          int // the most that can be allocated, the kernel's included; zero fills the BAR
 }
 
 // Config describes one adapter.
