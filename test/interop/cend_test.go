@@ -2,11 +2,15 @@ package interop
 
 import (
 	"bufio"
+	"context"
+	"errors"
 	"io"
+	"os"
 	"os/exec"
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
@@ -18,18 +22,19 @@ type peer struct {
 	// source is the address that the process uses.
 	source   uverbs.GIDEntry
 	ethernet bool
+	process  *os.Process
 	in       *bufio.Writer
 	out      *bufio.Reader
 }
 
 func startPeer(t *testing.T, dev *uverbs.Device, source uverbs.GIDEntry) *peer {
 	t.Helper()
-	cmd := exec.CommandContext(rdmatest.Context(t), testenv.Built(t, "peer"), dev.Name(), strconv.Itoa(source.Index), "serve")
+	cmd := exec.CommandContext(t.Context(), testenv.Built(t, "peer"), dev.Name(), strconv.Itoa(source.Index), "serve")
 	in, out := rdmatest.Must(cmd.StdinPipe())(t), rdmatest.Must(cmd.StdoutPipe())(t)
 	cmd.Stderr = cmd.Stdout
 	rdmatest.Check(t, cmd.Start())
 	t.Cleanup(func() { _ = cmd.Wait() }) // The context has killed it.
-	return &peer{source: source, ethernet: source.Type != uverbs.GIDTypeIB, in: bufio.NewWriter(in), out: bufio.NewReader(out)}
+	return &peer{source: source, ethernet: source.Type != uverbs.GIDTypeIB, process: cmd.Process, in: bufio.NewWriter(in), out: bufio.NewReader(out)}
 }
 
 // cEnd is an end in libibverbs.
@@ -38,38 +43,75 @@ type cEnd struct {
 	t         *testing.T
 	transport uverbs.QPType
 	laterPSNs []uverbs.PSN
-	self      uverbs.Endpoint
+	via       route
+	self      address
 	region    uverbs.Remote
 }
 
 // newEnd returns an end that lasts until the test ends.
 func (p *peer) newEnd(t *testing.T, c config) *cEnd {
 	t.Helper()
-	e, qp := &cEnd{peer: p, t: t}, c.qp
+	e, qp := &cEnd{peer: p, t: t, transport: c.qp.Type, via: c.via, laterPSNs: c.psns}, c.qp
+	ctx := rdmatest.Context(t)
+	context.AfterFunc(ctx, func() {
+		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			_ = p.process.Kill() // ends a hang
+		}
+	})
 	e.put("create_cq", uint64(c.cq.Depth), bit(c.cq.WideEntries))
+	switch {
+	case c.domain != nil:
+		e.put("open_domain " + c.domain.Name())
+	case qp.Type == uverbs.XRCSend:
+		e.put("open_domain -")
+	}
+	var srq uverbs.SRQN
 	if c.srq {
 		e.put("create_srq", uint64(qp.RecvDepth), uint64(qp.RecvSGEs))
-		qp.RecvDepth, qp.RecvSGEs = 0, 0
+		srq, qp.RecvDepth, qp.RecvSGEs = uverbs.SRQN(e.number(e.answer()[0])), 0, 0
 	}
 	if c.flush {
 		e.put("allow_flush")
 	}
-	e.put("create_mr", regionSize, c.iova, bit(c.relaxed))
+	e.put("create_mr", regionSize, c.iova, bit(c.relaxed), uint64(c.region))
 	e.region = e.answerRemote()
-	e.put("create_qp", uint64(qp.Type), uint64(qp.SendDepth), uint64(qp.RecvDepth), uint64(qp.SendSGEs), uint64(qp.RecvSGEs),
-		uint64(qp.MaxInline), uint64(qp.QKey), bit(c.atomicWrite))
-	words := e.answer()
-	// Only what C programs commonly exchange.
-	e.self = uverbs.Endpoint{
-		QP: uverbs.QPN(e.number(words[0])), LID: uverbs.LID(e.number(words[1])), GID: rdmatest.Must(uverbs.ParseGID(words[2]))(t),
-		PSN: c.psns[0], QKey: qp.QKey,
+
+	second := uverbs.QPConfig{Type: receivers[qp.Type]}
+	e.self.sender = e.createQP(sendingQP, qp, c.srq && second.Type == 0, c.atomicWrite)
+	switch e.self.Endpoint = e.self.sender; second.Type {
+	case uverbs.XRCRecv:
+		e.self.Endpoint = e.createQP(receivingQP, second, false, false)
+		e.self.SRQ = srq
+	case uverbs.DCTarget:
+		second.DCKey = dcKey
+		e.self.Endpoint = e.createQP(receivingQP, second, true, false)
+		e.self.QP = e.connectQP(receivingQP, 0, e.self.Endpoint)
+	default:
 	}
-	e.transport, e.laterPSNs = qp.Type, c.psns[1:]
+	e.nextPSNs()
 	t.Cleanup(func() {
 		e.put("destroy")
 		e.answer()
 	})
 	return e
+}
+
+// The C peer's numbers for its QPs.
+const sendingQP, receivingQP = 0, 1
+
+func (e *cEnd) createQP(which uint64, qp uverbs.QPConfig, srq, atomicWrite bool) uverbs.Endpoint {
+	e.put("create_qp", which, uint64(qp.Type), bit(srq), uint64(qp.SendDepth), uint64(qp.RecvDepth), uint64(qp.SendSGEs), uint64(qp.RecvSGEs),
+		uint64(qp.MaxInline), uint64(qp.QKey), uint64(qp.DCKey), uint64(qp.BindSGEs), bit(atomicWrite))
+	words := e.answer()
+	// Only what C programs commonly exchange.
+	return uverbs.Endpoint{
+		QP: uverbs.QPN(e.number(words[0])), LID: uverbs.LID(e.number(words[1])), GID: rdmatest.Must(uverbs.ParseGID(words[2]))(e.t),
+		QKey: qp.QKey, DCKey: qp.DCKey,
+	}
+}
+
+func (e *cEnd) nextPSNs() {
+	e.self.sender.PSN, e.self.PSN, e.laterPSNs = e.laterPSNs[0], e.laterPSNs[1], e.laterPSNs[2:]
 }
 
 func bit(b bool) uint64 {
@@ -94,7 +136,7 @@ func (e *cEnd) putBytes(b []byte) {
 }
 
 func (e *cEnd) putFlags(f uverbs.SendFlags) {
-	e.put("", bit(f&uverbs.Unsignaled == 0), bit(f&uverbs.Solicited != 0), bit(f&uverbs.Fence != 0))
+	e.put("", bit(f&uverbs.Unsignaled == 0), bit(f&uverbs.Solicited != 0), bit(f&uverbs.Checksum != 0), bit(f&uverbs.Fence != 0))
 }
 
 func (e *cEnd) putSpans(spans []span) {
@@ -131,24 +173,50 @@ func (e *cEnd) answerRemote() uverbs.Remote {
 	return uverbs.Remote{Addr: e.number(words[0]), Key: uverbs.RKey(e.number(words[1]))}
 }
 
-func (e *cEnd) endpoint() uverbs.Endpoint { return e.self }
-func (e *cEnd) remote() uverbs.Remote     { return e.region }
-func (e *cEnd) resizeCQ(depth int)        { e.put("resize_cq", uint64(depth)) }
-func (e *cEnd) limitSRQ(limit int)        { e.put("limit_srq", uint64(limit)) }
+func (e *cEnd) endpoint() address     { return e.self }
+func (e *cEnd) remote() uverbs.Remote { return e.region }
+func (e *cEnd) resizeCQ(depth int)    { e.put("resize_cq", uint64(depth)) }
+func (e *cEnd) limitSRQ(limit int)    { e.put("limit_srq", uint64(limit)) }
 
-func (e *cEnd) restart() {
-	e.put("fail_qp reset_qp")
-	e.self.PSN, e.laterPSNs = e.laterPSNs[0], e.laterPSNs[1:]
+func (e *cEnd) moderateCQ(count int, period time.Duration) {
+	e.put("moderate_cq", uint64(count), uint64(period.Microseconds()))
 }
 
-func (e *cEnd) connect(peer uverbs.Endpoint, via route) {
-	global := via.global || e.ethernet || peer.GRHRequired
-	e.put("connect_qp", uint64(peer.QP), uint64(peer.QKey), uint64(peer.PSN), uint64(e.self.PSN),
-		uint64(peer.LID), uint64(via.serviceLevel), bit(global))
+func (e *cEnd) restart() {
+	e.put("restart_qp", sendingQP)
+	if e.transport == uverbs.XRCSend {
+		e.put("restart_qp", receivingQP)
+	}
+	e.nextPSNs()
+}
+
+func (e *cEnd) connect(peer address) {
+	e.put("aim", uint64(peer.QP), uint64(peer.QKey), uint64(peer.SRQ), uint64(peer.DCKey))
+	e.connectQP(sendingQP, e.self.sender.PSN, peer.Endpoint)
+	if e.transport == uverbs.XRCSend {
+		e.connectQP(receivingQP, e.self.PSN, peer.sender)
+	}
+}
+
+func (e *cEnd) connectQP(which uint64, psn uverbs.PSN, peer uverbs.Endpoint) uverbs.QPN {
+	global := e.via.global || e.ethernet || peer.GRHRequired
+	e.put("connect_qp", which, uint64(peer.QP), uint64(peer.PSN), uint64(psn), uint64(peer.LID), uint64(e.via.serviceLevel), bit(global))
 	if global {
-		e.put("", uint64(via.trafficClass), uint64(via.flowLabel), uint64(via.hops()))
+		e.put("", uint64(e.via.trafficClass), uint64(e.via.flowLabel), uint64(e.via.hops()))
 		e.putBytes(peer.GID[:])
 	}
+	return uverbs.QPN(e.number(e.answer()[0]))
+}
+
+func (e *cEnd) holdQP(number uverbs.QPN) {
+	e.put("hold_qp", uint64(number))
+	e.answer()
+}
+
+func (e *cEnd) steer(rule uverbs.FlowRule) {
+	e.put("create_flow", uint64(rule.DestinationPort), uint64(rule.Source.Bits()))
+	e.putBytes(rule.Source.Addr().AsSlice())
+	e.putBytes(rule.DestinationMAC)
 	e.answer()
 }
 
@@ -197,8 +265,8 @@ func (e *cEnd) recv(batch ...request) {
 func (e *cEnd) bind(b binding) uverbs.Remote {
 	e.put("bind_window", uint64(b.kind), b.id)
 	e.putFlags(b.flags)
-	e.put("", uint64(b.span.at), uint64(b.span.length),
-		bit(b.access&uverbs.RemoteRead != 0), bit(b.access&uverbs.RemoteWrite != 0), bit(b.access&uverbs.RemoteAtomic != 0))
+	e.putSpans(b.spans)
+	e.put("", bit(b.access&uverbs.RemoteRead != 0), bit(b.access&uverbs.RemoteWrite != 0), bit(b.access&uverbs.RemoteAtomic != 0))
 	return e.answerRemote()
 }
 
@@ -214,9 +282,12 @@ func (e *cEnd) await(n int) (all []completion) {
 		flag := func(f uverbs.CompletionFlags) uverbs.CompletionFlags { return f * uverbs.CompletionFlags(next()) }
 		c := completion{
 			ID: next(), Status: uverbs.Status(next()), Op: word(), QP: uverbs.QPN(next()), Len: int(next()),
-			Flags: flag(uverbs.HasImm) | flag(uverbs.HasInvalidated) | flag(uverbs.HasGRH),
+			Flags: flag(uverbs.HasImm) | flag(uverbs.HasInvalidated) | flag(uverbs.HasGRH) | flag(uverbs.ChecksumOK),
 			Imm:   uint32(next()), Invalidated: uverbs.RKey(next()),
 			SourceQP: uverbs.QPN(next()), SourceLID: uverbs.LID(next()), ServiceLevel: uint8(next()),
+		}
+		if e.transport == uverbs.RawPacket && c.Op == "recv" {
+			c.QP = e.self.QP // libmlx5 gives the flow's tag.
 		}
 		all = append(all, c.defined(e.transport))
 	}

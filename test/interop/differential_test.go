@@ -42,13 +42,15 @@ var intended = []difference{
 		reason: "Send rings can be smaller: libmlx5 sizes each entry for a bind and the data together.",
 		only:   func(s scenario) bool { return strings.HasPrefix(s.name, "life cycle") },
 		undo: func(ours, theirs *record.Record) bool {
-			return adopt(ours, theirs, "log_sq_size", func(ours, theirs uint64) bool { return ours < theirs })
+			less := func(ours, theirs uint64) bool { return ours < theirs }
+			return adopt(ours, theirs, "log_sq_size", less) || ours.Name == "CREATE_SQ" && adopt(ours, theirs, "log_wq_sz", less)
 		},
 	},
 	{
 		reason: "An SRQ can be half the size: libmlx5 adds a wait queue, for entries that met a page fault.",
 		undo: func(ours, theirs *record.Record) bool {
-			return adopt(ours, theirs, "log_wq_sz", func(ours, theirs uint64) bool { return ours+1 == theirs })
+			half := func(ours, theirs uint64) bool { return ours+1 == theirs }
+			return ours.Name == "CREATE_RMP" && adopt(ours, theirs, "log_wq_sz", half) || adopt(ours, theirs, "log_xrc_srq_size", half)
 		},
 	},
 	{
@@ -96,7 +98,6 @@ func sortFields(r *record.Record) {
 type scenario struct {
 	name   string
 	config config
-	via    route
 	play   func(*player)
 	// sweep checks that play's entries start at the slots that it meant.
 	sweep bool
@@ -114,22 +115,33 @@ func roomy(transport uverbs.QPType, depth int) config {
 
 func scenarios() (all []scenario) {
 	mix := func(p *player) { p.mix(40) }
-	for _, transport := range []uverbs.QPType{uverbs.RC, uverbs.UC, uverbs.UD} {
+	for _, transport := range []uverbs.QPType{uverbs.RC, uverbs.UC, uverbs.UD, uverbs.XRCSend, uverbs.DCInitiator, uverbs.RawPacket} {
 		add := func(name string, c config, via route, play func(*player)) {
-			all = append(all, scenario{name: name + "/" + transport.String(), config: c, via: via, play: play})
+			c.via, c.srq = via, c.srq && transport != uverbs.RawPacket || receivers[transport] != 0
+			all = append(all, scenario{name: name + "/" + transport.String(), config: c, play: play})
 		}
-		all = append(all, scenario{name: "sweep/" + transport.String(), config: roomy(transport, 2), sweep: true})
+		// How long a frame's entry is depends on the adapter, so mixes alone take those round the ring.
+		if transport != uverbs.RawPacket {
+			all = append(all, scenario{name: "sweep/" + transport.String(), config: roomy(transport, 2), sweep: true})
+		}
 
 		c := roomy(transport, mixDepth)
 		c.qp.RecvSGEs = 4
-		add("mix", c, route{}, mix)
+		if !c.srq {
+			add("mix", c, route{}, mix)
+		}
 		c.srq, c.qp.RecvSGEs, c.qp.RecvDepth, c.cq.WideEntries = true, 3, 7, true
-		add("mix with SRQ", c, marked, mix)
+		if transport != uverbs.RawPacket {
+			add("mix with SRQ", c, marked, mix)
+		}
 
 		for _, size := range []struct {
 			depth, sges, inline int
 			srq, other          bool
 		}{{1, 1, 1, false, false}, {128, 2, 64, false, true}, {80, 5, 400, true, false}, {15, 1, 28, true, true}} {
+			if transport > uverbs.UD && size.depth != 1 && size.depth != 80 {
+				continue // Their queues and paths are made by the same code.
+			}
 			c, via := plain(transport), route{}
 			c.qp.SendDepth, c.qp.RecvDepth, c.cq.Depth = 2*size.depth+2, size.depth, 3*size.depth
 			c.qp.SendSGEs, c.qp.RecvSGEs, c.qp.MaxInline, c.srq = size.sges, size.sges, size.inline, size.srq
@@ -139,7 +151,15 @@ func scenarios() (all []scenario) {
 			add(fmt.Sprint("life cycle/", size.depth), c, via, (*player).lifeCycle)
 		}
 	}
+	lists := func(depth int) config {
+		c := roomy(uverbs.RC, depth)
+		c.qp.BindSGEs, c.qp.RecvSGEs = largest, 4
+		return c
+	}
 	return append(all,
+		scenario{name: "sweep/lists", config: lists(2), sweep: true},
+		// A list window takes three binds at a time.
+		scenario{name: "mix/lists", config: lists(6), play: mix},
 		scenario{name: "silence", config: roomy(uverbs.RC, mixDepth), play: (*player).silence},
 		scenario{name: "index wrap", config: roomy(uverbs.RC, 128), play: (*player).wrapIndex})
 }
@@ -157,7 +177,7 @@ func (s scenario) perform(t *testing.T, b bench, model *remote.Model, create fun
 	start := func() { rdmatest.Check(t, model.Start()) }
 	start()
 	p := &player{
-		end: create(s.config), Rand: rand.New(rand.NewPCG(1, uint64(len(s.name)))), t: t, config: s.config, via: s.via,
+		end: create(s.config), Rand: rand.New(rand.NewPCG(1, uint64(len(s.name)))), t: t, config: s.config,
 		classes: classesOf(b.dev, s.config.qp), restartRecording: start,
 	}
 	memory := make([]byte, regionSize)
@@ -172,12 +192,11 @@ func (s scenario) perform(t *testing.T, b bench, model *remote.Model, create fun
 	}
 	result := transcript{memory: p.load(), psns: p.psns}
 
-	self := p.endpoint().QP
+	self := p.endpoint()
 	for _, c := range p.completions {
-		c.QP -= self // The QPs' numbers differ.
-		if c.SourceQP != 0 {
-			c.SourceQP -= self - 1
-		}
+		// The QPs' numbers differ.
+		numbers := []uverbs.QPN{0, self.QP, self.sender.QP}
+		c.QP, c.SourceQP = uverbs.QPN(slices.Index(numbers, c.QP)), uverbs.QPN(slices.Index(numbers, c.SourceQP))
 		c.Invalidated = 0 // TestPeer checks it.
 		if b.ethernet {
 			c.ServiceLevel = 0 // It has no meaning there.
@@ -267,6 +286,7 @@ func TestDifferential(t *testing.T) {
 	all, played, seen := scenarios(), 0, map[string]bool{}
 	for _, s := range all {
 		t.Run(s.name, func(t *testing.T) {
+			b.need(t, features[s.config.qp.Type])
 			s.config.iova, s.config.qp.Source, s.config.cq.Spin = 0x010203040000, b.source, -1
 			ours := s.perform(t, b, model, func(c config) end { return newGoEnd(t, b.dev, c) })
 			s.config.psns = ours.psns

@@ -2,17 +2,24 @@ package interop
 
 import (
 	"cmp"
+	"os"
+	"time"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// An end is a QP with a CQ and a region of its own, in either library. Its
-// methods fail the test instead of returning errors.
+// An end is a QP with a CQ and a region of its own, in either library. For XRC
+// and DC it has a second QP, and an SRQ, to receive through. Its methods fail the
+// test instead of returning errors.
 type end interface {
-	endpoint() uverbs.Endpoint
+	endpoint() address
 	remote() uverbs.Remote
-	// connect also gives a UD QP the destination of its sends.
-	connect(peer uverbs.Endpoint, via route)
+	// connect also sets the destination of requests that name one.
+	connect(peer address)
+	// holdQP closes the XRCRecv QP, and opens another in its place unless number is zero.
+	holdQP(number uverbs.QPN)
+	// steer takes only a rule on DestinationMAC, an IPv4 Source and a UDP DestinationPort.
+	steer(rule uverbs.FlowRule)
 	// store and load copy the whole region.
 	store(memory []byte)
 	load() []byte
@@ -24,12 +31,33 @@ type end interface {
 	// sleep arms the CQ, calls cause, waits for the event, and then for n completions.
 	sleep(solicited bool, cause func(), n int) []completion
 	resizeCQ(depth int)
+	moderateCQ(count int, period time.Duration)
 	limitSRQ(limit int)
-	// restart moves the QP through the error and reset states to init.
+	// restart moves each QP but a DC target through the error and reset states to init.
 	restart()
 }
 
+// address is the QP at which requests arrive, and the one from which they leave.
+type address struct {
+	uverbs.Endpoint
+	sender uverbs.Endpoint
+}
+
+// receivers has the types that need another to receive through.
+var receivers = map[uverbs.QPType]uverbs.QPType{uverbs.XRCSend: uverbs.XRCRecv, uverbs.DCInitiator: uverbs.DCTarget}
+
 const regionSize = 64 << 10
+
+// registration is how a region is made. The C peer has the same numbers.
+type registration int
+
+const (
+	pinned registration = iota
+	onDemand
+	implicit
+	// reregistered began with other memory and no rights.
+	reregistered
+)
 
 // config describes an end.
 type config struct {
@@ -37,13 +65,17 @@ type config struct {
 	qp  uverbs.QPConfig
 	cq  uverbs.CQConfig
 	srq bool
+	via route
+	// domain is the file of an XRC domain, if that is shared.
+	domain *os.File
+	region registration
 	// iova is the region's address; zero leaves it to chance.
 	iova    uint64
 	relaxed bool
 	// flush and atomicWrite prepare for operations that few devices have.
 	flush, atomicWrite bool
-	// psns are libibverbs' first sequence numbers, one for each connection. This
-	// library picks its own.
+	// psns are libibverbs' first sequence numbers, two for each connection: the
+	// sender's and the receiver's. This library picks its own.
 	psns []uverbs.PSN
 }
 
@@ -86,7 +118,7 @@ type binding struct {
 	id     uint64
 	kind   uverbs.WindowType
 	flags  uverbs.SendFlags
-	span   span
+	spans  []span
 	access uverbs.Access
 }
 

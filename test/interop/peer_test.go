@@ -17,6 +17,7 @@ const (
 	// No two bytes of these are alike, so a wrong byte order shows.
 	immediate = 0x01020304
 	qkey      = 0x11223344
+	dcKey     = 0x4142434445464748
 	oldWord   = 0x0102030405060708
 	newWord   = 0x1112131415161718
 
@@ -27,11 +28,12 @@ const (
 // side is an end, and what its region should hold.
 type side struct {
 	end
-	t        *testing.T
-	qp       uverbs.QPN
-	want     []byte
-	seed     uint8
-	ethernet bool
+	t *testing.T
+	// qp sends, and receiver receives.
+	qp, receiver uverbs.QPN
+	want         []byte
+	seed         uint8
+	ethernet     bool
 }
 
 // refill gives the region bytes that it has not held before.
@@ -56,7 +58,9 @@ func (s *side) scatter(spans []span, data []byte) {
 
 func (s *side) expect(want completion) {
 	s.t.Helper()
-	want.QP = s.qp
+	if want.QP = s.qp; want.ID == recvID {
+		want.QP = s.receiver
+	}
 	got := s.await(1)[0]
 	if s.ethernet {
 		got.ServiceLevel = 0 // It has no meaning there, and mlx5 reports the kind of packet.
@@ -71,6 +75,11 @@ func (s *side) do(r request) {
 	s.t.Helper()
 	r.id = sendID
 	s.send(r)
+	s.succeed(r)
+}
+
+func (s *side) succeed(r request) {
+	s.t.Helper()
 	s.expect(completion{ID: sendID, Op: opcodes[r.op].completion, Len: r.length()}.defined(uverbs.RC))
 }
 
@@ -93,8 +102,11 @@ func (s *side) at(offset int) uverbs.Remote {
 // bench is a device with a C peer on it.
 type bench struct {
 	*peer
-	dev *uverbs.Device
-	via route
+	dev    *uverbs.Device
+	via    route
+	region registration
+	// transports are those on which to test transfers.
+	transports []uverbs.QPType
 }
 
 func newBench(t *testing.T, features ...uverbs.Features) bench {
@@ -107,10 +119,11 @@ func plain(transport uverbs.QPType) config {
 	return config{
 		qp: uverbs.QPConfig{
 			Type: transport, SendDepth: 4, RecvDepth: 4, SendSGEs: 3, RecvSGEs: 3, MaxInline: maxInline,
-			Windows: transport != uverbs.UD, QKey: qkey, Port: 1,
+			Windows: transport == uverbs.RC || transport == uverbs.UC, QKey: qkey, Port: 1,
 		},
 		cq:   uverbs.CQConfig{Depth: 16},
-		psns: []uverbs.PSN{0xfffff0}, // soon wraps
+		srq:  receivers[transport] != 0,
+		psns: []uverbs.PSN{0xfffff0, 0xfffff0}, // soon wraps
 	}
 }
 
@@ -126,18 +139,41 @@ func (b bench) eachWay(t *testing.T, c config, test func(t *testing.T, from, to 
 	})
 }
 
+// features has what a device needs for a transport.
+var features = map[uverbs.QPType]uverbs.Features{
+	uverbs.XRCSend: uverbs.FeatureXRC, uverbs.DCInitiator: uverbs.FeatureDC, uverbs.RawPacket: uverbs.FeatureRawPacket,
+}
+
+// pair returns two ends that are connected to each other.
 func (b bench) pair(t *testing.T, c config) (ours, theirs *side) {
 	t.Helper()
-	c.qp.Source = b.source
+	ours, theirs = b.sides(t, c)
+	ours.connect(theirs.endpoint())
+	theirs.connect(ours.endpoint())
+	return ours, theirs
+}
+
+func (b bench) sides(t *testing.T, c config) (ours, theirs *side) {
+	t.Helper()
+	b.need(t, features[c.qp.Type])
+	c.qp.Source, c.via, c.region = b.source, b.via, b.region
 	ours, theirs = &side{end: newGoEnd(t, b.dev, c)}, &side{end: b.newEnd(t, c), seed: 1}
-	ours.connect(theirs.endpoint(), b.via)
-	theirs.connect(ours.endpoint(), b.via)
 	for _, s := range []*side{ours, theirs} {
-		s.t, s.qp, s.want = t, s.endpoint().QP, make([]byte, regionSize)
+		self := s.endpoint()
+		s.t, s.qp, s.receiver, s.want = t, self.sender.QP, self.QP, make([]byte, regionSize)
 		s.ethernet = b.ethernet
 		s.refill()
 	}
 	return ours, theirs
+}
+
+// eachReliable is eachWay on the transports that can fetch.
+func (b bench) eachReliable(t *testing.T, test func(t *testing.T, from, to *side)) {
+	for _, transport := range b.transports {
+		if transport != uverbs.UC {
+			b.eachWay(t, plain(transport), test)
+		}
+	}
 }
 
 // payloads lie on both sides of the sizes at which an encoding changes: what
@@ -185,26 +221,31 @@ var room = []span{{60000, 7}, {50000, 2000}, {1000, 30000}}
 func deliver(from, to *side, r request) {
 	from.t.Helper()
 	to.recv(request{id: recvID, spans: room})
-	from.do(r)
-	to.expect(arrival(r))
+	r.id = sendID
+	from.send(r)
+	to.expect(arrival(r)) // First, since an SRQ gets past a page fault only when polled.
+	from.succeed(r)
 	if r.op != uverbs.OpWriteImm {
 		to.scatter(room, append(from.gather(r.spans), r.inline...))
 	}
 }
 
-var connected = []uverbs.QPType{uverbs.RC, uverbs.UC}
-
 func TestPeer(t *testing.T) {
 	b := newBench(t)
+	b.transports = []uverbs.QPType{uverbs.RC, uverbs.UC, uverbs.XRCSend, uverbs.DCInitiator}
 	t.Run("send", b.testSend)
 	t.Run("write", b.testWrite)
 	t.Run("read", b.testRead)
-	t.Run("RemoteIO", b.testRemoteIO)
 	t.Run("atomics", b.testAtomics)
+	t.Run("RemoteIO", b.testRemoteIO)
 	t.Run("atomic write", b.testAtomicWrite)
 	t.Run("flush", b.testFlush)
 	t.Run("windows", b.testWindows)
+	t.Run("lists", b.testLists)
 	t.Run("datagrams", b.testDatagrams)
+	t.Run("shared domain", b.testSharedDomain)
+	t.Run("frames", b.testFrames)
+	t.Run("regions", b.testRegions)
 }
 
 func (b bench) rxe() bool { return b.dev.Info().Driver.String() == "rxe" }
@@ -222,7 +263,7 @@ func (b bench) testSend(t *testing.T) {
 		}
 		from.check("the sender")
 	}
-	for _, transport := range connected {
+	for _, transport := range b.transports {
 		b.eachWay(t, plain(transport), test)
 	}
 	t.Run("SRQ", func(t *testing.T) {
@@ -234,7 +275,7 @@ func (b bench) testSend(t *testing.T) {
 }
 
 func (b bench) testWrite(t *testing.T) {
-	for _, transport := range connected {
+	for _, transport := range b.transports {
 		b.eachWay(t, plain(transport), func(_ *testing.T, from, to *side) {
 			for i, r := range slices.Concat(sources(uverbs.OpWrite, regionSize), sources(uverbs.OpWriteImm, regionSize)) {
 				offset := 1 + 1001*i
@@ -254,7 +295,7 @@ func (b bench) testWrite(t *testing.T) {
 }
 
 func (b bench) testRead(t *testing.T) {
-	b.eachWay(t, plain(uverbs.RC), func(_ *testing.T, from, to *side) {
+	b.eachReliable(t, func(_ *testing.T, from, to *side) {
 		for i, spans := range payloads {
 			offset := 1 + 1001*i
 			r := request{op: uverbs.OpRead, spans: spans, remote: to.at(offset)}
@@ -268,7 +309,7 @@ func (b bench) testRead(t *testing.T) {
 
 func (b bench) testAtomics(t *testing.T) {
 	b.need(t, uverbs.FeatureAtomics)
-	b.eachWay(t, plain(uverbs.RC), func(_ *testing.T, from, to *side) {
+	b.eachReliable(t, func(_ *testing.T, from, to *side) {
 		const target, result = 808, 16
 		binary.NativeEndian.PutUint64(to.want[target:], oldWord)
 		to.store(to.want)

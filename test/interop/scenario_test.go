@@ -4,18 +4,19 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// A player posts seeded random requests on an end that is connected to itself.
+// A player posts seeded random requests on an end that is connected to itself. Raw
+// frames only leave, since a QP does not hear its own.
 type player struct {
 	end
 	*rand.Rand
 	t      *testing.T
 	config config
-	via    route
 	// classes are the requests that the QP can post.
 	classes []class
 	// restartRecording drops what has been recorded so far.
@@ -25,7 +26,7 @@ type player struct {
 	requests uint64
 	// slot is where the next entry should start, counting blocks.
 	slot int
-	// window is the key of the type 2 window, while that is bound.
+	// window is the key of the type 2 or list window, while that is bound.
 	window uverbs.RKey
 	// due counts the completions to come.
 	due         int
@@ -35,8 +36,8 @@ type player struct {
 // loop connects the end to itself.
 func (p *player) loop() {
 	self := p.endpoint()
-	p.connect(self, p.via)
-	p.psns = append(p.psns, self.PSN)
+	p.connect(self)
+	p.psns = append(p.psns, self.sender.PSN, self.PSN)
 }
 
 // A class is the requests that have one opcode and one layout.
@@ -56,18 +57,39 @@ const (
 	// largest is the most data segments in a request. It takes an entry past the
 	// 256 bytes that fit a BlueFlame register.
 	largest = 16
+	// shortestFrame is a header with a VLAN tag.
+	shortestFrame = 18
 )
 
+// addressSegments is how many follow the control segment to say where a request goes.
+var addressSegments = map[uverbs.QPType]int{uverbs.UD: 3, uverbs.DCInitiator: 3, uverbs.XRCSend: 1, uverbs.RawPacket: 1}
+
+// listClasses are those of a QP that binds lists, which end on both sides of a block and of BlueFlame's limit.
+func listClasses() []class {
+	all := []class{{op: uverbs.OpSend}, {op: uverbs.OpWrite, spans: 1}, {op: uverbs.OpFetchAdd, spans: 1}, {op: uverbs.OpLocalInvalidate}, {op: uverbs.OpSendInvalidate}}
+	for _, n := range []int{1, 4, 5, 8, 9, largest} {
+		all = append(all, class{op: uverbs.OpBind, window: uverbs.WindowList, spans: n})
+	}
+	return all
+}
+
 func classesOf(dev *uverbs.Device, qp uverbs.QPConfig) (all []class) {
-	ops := []uverbs.Opcode{uverbs.OpSend, uverbs.OpSendImm}
-	if qp.Type != uverbs.UD {
-		ops = append(ops, uverbs.OpWrite, uverbs.OpWriteImm)
+	if qp.BindSGEs != 0 {
+		return listClasses()
+	}
+	ops := []uverbs.Opcode{uverbs.OpSend, uverbs.OpSendImm, uverbs.OpWrite, uverbs.OpWriteImm}
+	switch qp.Type {
+	case uverbs.UD:
+		ops = ops[:2]
+	case uverbs.RawPacket:
+		ops = ops[:1]
+	default:
 	}
 	if qp.Windows {
 		all = append(all, class{op: uverbs.OpLocalInvalidate}, class{op: uverbs.OpBind, window: uverbs.WindowType2, spans: 1},
 			class{op: uverbs.OpBind, window: uverbs.WindowType1, spans: 1}, class{op: uverbs.OpBind, window: uverbs.WindowType1})
 	}
-	if qp.Type == uverbs.RC {
+	if qp.Type == uverbs.RC || receivers[qp.Type] != 0 {
 		ops = append(ops, uverbs.OpRead)
 		if qp.Windows {
 			ops = append(ops, uverbs.OpSendInvalidate)
@@ -78,12 +100,13 @@ func classesOf(dev *uverbs.Device, qp uverbs.QPConfig) (all []class) {
 	}
 	for _, op := range ops {
 		// Entries that end at each segment of a block, and on both sides of BlueFlame's limit.
-		sizes := []int{0, 1, 2, 3, 4, 7, 12, 13}
-		if qp.Type != uverbs.UD {
-			sizes = append(sizes[:6], 14, 15, largest)
+		fits := largest - 1 - addressSegments[qp.Type]
+		sizes := []int{0, 1, 2, fits - 1, fits, fits + 1}
+		if receivers[qp.Type] == 0 { // The others only move the same encoder along.
+			sizes = append(sizes, 3, 4, 7)
 		}
 		for _, n := range sizes {
-			if n <= qp.SendSGEs {
+			if n <= qp.SendSGEs && (n > 0 || qp.Type != uverbs.RawPacket) {
 				all = append(all, class{op: op, spans: n})
 			}
 			if op != uverbs.OpRead && n > 0 && n*segmentSize-inlineHeader <= qp.MaxInline {
@@ -100,10 +123,7 @@ func (p *player) blocks(c class) int {
 		uverbs.OpWrite: 2, uverbs.OpWriteImm: 2, uverbs.OpRead: 2, uverbs.OpCompareSwap: 3, uverbs.OpFetchAdd: 3,
 		uverbs.OpBind: 8, uverbs.OpLocalInvalidate: 8,
 	}[c.op]
-	if p.config.qp.Type == uverbs.UD {
-		header = 4
-	}
-	return (max(header, 1) + c.spans + c.inline + segmentsPerBlock - 1) / segmentsPerBlock
+	return (max(header, 1) + addressSegments[p.config.qp.Type] + c.spans + c.inline + segmentsPerBlock - 1) / segmentsPerBlock
 }
 
 // possible says whether the type 2 window is in the state that c needs.
@@ -163,6 +183,15 @@ func (p *player) request(c class, flags uverbs.SendFlags) (r request, receives [
 		rdmatest.Fill(r.inline, uint8(p.Uint32()))
 	}
 
+	if p.config.qp.Type == uverbs.RawPacket {
+		r.flags |= p.flags(uverbs.Checksum)
+		if missing := max(shortestFrame-r.length(), 0); c.inline > 0 {
+			r.inline = append(r.inline, make([]byte, missing)...)
+		} else {
+			r.spans[0].length += missing
+		}
+		return r, nil
+	}
 	switch c.op {
 	case uverbs.OpCompareSwap, uverbs.OpFetchAdd:
 		r.spans = []span{{p.cell(resultZone), 8}}
@@ -199,16 +228,18 @@ func (p *player) post(c class, flags uverbs.SendFlags) {
 		p.postBatch([]request{r}, receives)
 		return
 	}
-	b := binding{id: r.id, kind: c.window, flags: flags}
+	b := binding{id: r.id, kind: c.window, flags: flags, spans: make([]span, max(c.spans, 1))}
+	for i := range c.spans {
+		b.spans[i] = span{p.IntN(regionSize / 2), 1 + p.IntN(regionSize/2)}
+	}
 	if c.spans > 0 {
-		b.span = span{p.IntN(regionSize / 2), 1 + p.IntN(regionSize/2)}
 		for _, right := range []uverbs.Access{uverbs.RemoteRead, uverbs.RemoteWrite, uverbs.RemoteAtomic} {
 			if p.IntN(2) == 0 && (right != uverbs.RemoteAtomic || slices.Contains(p.classes, class{op: uverbs.OpFetchAdd, spans: 1})) {
 				b.access |= right
 			}
 		}
 	}
-	if window := p.bind(b); c.window == uverbs.WindowType2 {
+	if window := p.bind(b); c.window != uverbs.WindowType1 {
 		p.window = window.Key
 	}
 }
@@ -269,6 +300,8 @@ func (p *player) step(missing [][]class) class {
 	switch {
 	case slices.ContainsFunc(missing, func(at []class) bool { return slices.ContainsFunc(at, p.possible) }):
 		return class{op: uverbs.OpSend}
+	case p.window == 0 && p.config.qp.BindSGEs != 0:
+		return class{op: uverbs.OpBind, window: uverbs.WindowList, spans: 1}
 	case p.window == 0:
 		return class{op: uverbs.OpBind, window: uverbs.WindowType2, spans: 1}
 	}
@@ -309,8 +342,11 @@ func (p *player) burst(n int) {
 
 // nap arms the CQ and wakes it with a send.
 func (p *player) nap() {
-	const sendAndReceive = 2
-	p.collect(p.sleep(p.IntN(2) == 0, func() { p.post(class{op: uverbs.OpSend, spans: 1}, uverbs.Solicited) }, sendAndReceive))
+	solicited, completions := p.IntN(2) == 0, 2
+	if p.config.qp.Type == uverbs.RawPacket {
+		solicited, completions = false, 1
+	}
+	p.collect(p.sleep(solicited, func() { p.post(class{op: uverbs.OpSend, spans: 1}, uverbs.Solicited) }, completions))
 }
 
 // mix plays bursts and naps.
@@ -332,6 +368,7 @@ func (p *player) lifeCycle() {
 	if p.config.srq {
 		p.limitSRQ(1)
 	}
+	p.moderateCQ(0x102, 0x304*time.Microsecond)
 	p.restart()
 	p.loop()
 	p.nap()

@@ -39,7 +39,7 @@ func whole(changes ...suite) []suite {
 // tests whose outcome their difference cannot change.
 var (
 	shortSafety  = except(safety, "Million", "CreateCloseCycles", "FaultAtEvery", "SpinningWait")
-	shortInterop = except(interop, "Differential/sweep/RC", "Differential/sweep/UC")
+	shortInterop = except(interop, "Differential/sweep/(RC|UC|XRC|DC|lists)")
 	shortTool    = except(tool, "Perf", "SelftestCatches", "PingPongPeerLeaves", "Cat")
 	shortNetlink = except(netlink, "TenThousand")
 	shortStreams = except(rdmanet, "Thousand")
@@ -131,7 +131,7 @@ var matrix = []row{
 	{kernel: "6.12", device: "mlx5-grh", suites: []suite{conforms(paths), only(model, "Profile", "PingPong", "RPing")}},
 	{kernel: "6.12", device: "mlx5-nowc", suites: []suite{conforms(doorbells), modelProfile}},
 	{kernel: "6.12", device: "mlx5-fewuars", suites: []suite{conforms(doorbells), modelProfile}},
-	{kernel: "6.12", device: "mlx5-uar4k", suites: []suite{conforms(doorbells), modelProfile}},
+	{kernel: "6.12", device: "mlx5-uar4k", suites: []suite{conforms(doorbells), only(interop, "Differential/mix/RawPacket", "Peer/frames"), modelProfile}},
 	{kernel: "6.1", device: "mlx5-noatomic", suites: []suite{conforms(atomics), modelProfile}},
 	{kernel: "6.12", device: "mlx5-pciatomic", suites: []suite{only(conformance, "GuestProfile", "Atomics"), modelProfile}},
 	{kernel: "6.12", device: "mlx5-ece", suites: []suite{conforms(paths), only(cm, "ECE"), only(model, "Profile", "PingPong", "RPing")}},
