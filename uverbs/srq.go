@@ -128,15 +128,16 @@ func (srq *SRQ) PostRecv(wrs ...RecvWR) (n int, err error) {
 	if q.locked {
 		q.mu.Lock()
 	}
-	if len(wrs) == 1 && q.gate.Load() == 0 && (q.hasRoom(1) || q.fitsNow(1)) && len(wrs[0].SGL) == 0 &&
-		q.takesRecvLength(wrs[0].Local.length) && q.takesSink(wrs[0].Local.mr) {
+	switch {
+	case len(wrs) != 1, q.gate.Load() != 0, !q.hasRoom(1) && !q.fitsNow(1), len(wrs[0].SGL) != 0,
+		!q.takesRecvLength(wrs[0].Local.length), !q.takesSink(wrs[0].Local.mr):
+		n, err = srq.postAny(wrs)
+	default:
 		local := &wrs[0].Local
 		q.receipts[q.slots.Of(q.head)].noteRecv(wrs[0].ID, local.mr.tag)
 		q.head, n = q.head+1, 1
 		race.ToDevice()
 		srq.provider.PostOneRecv(local.addr, uint32(local.length), local.mr.region.LKey)
-	} else {
-		n, err = srq.postAny(wrs)
 	}
 	if q.locked {
 		q.mu.Unlock()
