@@ -4,6 +4,8 @@ import (
 	"errors"
 	"runtime"
 	"testing"
+
+	"github.com/goverbs/goverbs/internal/driver"
 )
 
 func must[T any](value T, err error) T {
@@ -52,6 +54,26 @@ func TestSurveyAfterTheCountersWrap(t *testing.T) {
 	// The last survey was so long ago that the next post comes round to it.
 	q.survey.reached = q.head + 1
 	must(qp.PostRecv(RecvWR{Local: mr.All()}))
+	if err := mr.Close(); !errors.Is(err, ErrInUse) {
+		t.Errorf("Close gave %v", err)
+	}
+}
+
+// unmoved is a shared queue whose device is not told of a receive's move.
+type unmoved struct{ driver.SRQ }
+
+func (unmoved) Repost(uint32) {}
+
+func TestCloseFindsAReceiveThatHasJustMoved(t *testing.T) {
+	pd := simulatedQP(t).pd
+	mr, srq := must(pd.Alloc(8, LocalWrite)), must(pd.NewSRQ(SRQConfig{}))
+	srq.provider = unmoved{srq.provider}
+	slot := srq.queue.slots.Of(0)
+	must(srq.PostRecv(RecvWR{Local: mr.All()}))
+	// The move comes between the survey of a Close and its search.
+	pd.uses.survey(pd.uses.takeActive()[0])
+	srq.repost(slot)
+	pd.uses.takeActive()
 	if err := mr.Close(); !errors.Is(err, ErrInUse) {
 		t.Errorf("Close gave %v", err)
 	}

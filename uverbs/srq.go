@@ -220,6 +220,7 @@ func (srq *SRQ) repost(slot uint32) {
 	q.vacate(slot)
 	q.raiseLimit()
 	q.head++
+	q.survey.moves = true
 	race.ToDevice()
 	srq.provider.Repost(slot)
 }

@@ -38,9 +38,11 @@ type uses struct {
 
 // survey is a queue's part in its PD's uses.
 type survey struct {
-	// The queue's mu guards these two. Requests from reached on are yet to be surveyed.
+	// The queue's mu guards these. Requests from reached on are yet to be surveyed.
 	reached uint32
 	active  bool
+	// moves says that a receive has ever changed its slot.
+	moves bool
 
 	inActive link[*workQueue]
 	// found has, by slot, the tags under which that place is listed.
@@ -92,15 +94,28 @@ func (u *uses) holdWhileQueued(r *resource, t tag) {
 		u.survey(q)
 	}
 	var tags []tag
-	for p := range u.places[t-1] {
-		p.queue.freeze()
-		if p.queue.outstanding(p.slot) {
-			tags = p.queue.appendTags(tags[:0], p.slot)
-			if slices.Contains(tags, t) {
-				p.queue.holdUntilRetired(p.slot, r)
+	hold := func(q *workQueue, slot uint32) {
+		if q.outstanding(slot) {
+			if tags = q.appendTags(tags[:0], slot); slices.Contains(tags, t) {
+				q.holdUntilRetired(slot, r)
 			}
 		}
-		p.queue.thaw()
+	}
+	var searched []*workQueue
+	for p := range u.places[t-1] {
+		q := p.queue
+		q.freeze()
+		switch {
+		case !q.survey.moves:
+			hold(q, p.slot)
+		case !slices.Contains(searched, q):
+			// The receive may have moved since the survey.
+			searched = append(searched, q)
+			for slot := range q.mask + 1 {
+				hold(q, slot)
+			}
+		}
+		q.thaw()
 	}
 	u.places[t-1] = nil
 }
