@@ -96,6 +96,10 @@ type modification struct {
 }
 
 func (qp *QP) modify(change QPChange) error {
+	if qp.transport.Addressing == driver.Frame && (change.State == StateError || change.State == StateReset) {
+		// Only a query tells the kernel that one of the two queues has failed, which it must know to move it.
+		_, _ = qp.query()
+	}
 	d, m, mask := qp.res.dev, move{qp.state, cmp.Or(change.State, qp.state)}, change.mask()
 	if err := m.check(qp.transport, mask); err != nil {
 		return err

@@ -21,6 +21,8 @@ type qp struct {
 	index  driver.Index
 	// negotiates says that the QP takes part in enhanced connection establishment.
 	negotiates bool
+	// frames says that it is a raw packet QP.
+	frames bool
 	// refused is for the QP's scatterer.
 	refused atomic.Bool
 }
@@ -81,10 +83,10 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 		return nil, driver.QPInfo{}, memory.refused(err)
 	}
 
-	q := &qp{memory: memory, device: d, index: config.Index, negotiates: negotiates}
+	q := &qp{memory: memory, device: d, index: config.Index, negotiates: negotiates, frames: config.Transport.Addressing == driver.Frame}
 	q.recv = recvRing{segments: abi.ViewAll[segment](memory.ring[:recvSize]), stride: uint32(g.recvStride), record: &memory.record[recordRecv]}
 	q.send = newSendRing(memory.ring[sendStart:], &memory.record[recordSend], bell, reply.QPN, config.Type, scatterLimit(config))
-	if config.Transport.Addressing == driver.Frame && d.limits.EthMinInline != abi.MLX5_USER_INLINE_MODE_NONE {
+	if q.frames && d.limits.EthMinInline != abi.MLX5_USER_INLINE_MODE_NONE {
 		q.send.headers = &d.scatterers
 	}
 	if config.ScatterToCQE {
@@ -136,6 +138,12 @@ func move(change driver.Change, modify driver.Command, negotiates, isTarget bool
 }
 
 func (q *qp) Modify(change driver.Change, modify driver.Command) (driver.Moved, error) {
+	if q.frames && change.To == driver.StateError && change.From >= driver.StateSQE {
+		// The two queues fail apart. The kernel moves the receiving one, and then reports
+		// that the other cannot go where it is already.
+		_ = modify.Bare()
+		return driver.Moved{}, nil
+	}
 	// The adapter watches the record of a failed QP, so late receives need no help.
 	refused := q.refused.Swap(false)
 	if change.Move == (driver.Move{From: driver.StateError, To: driver.StateError}) && !refused {

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -78,6 +79,19 @@ func TestRawFrames(t *testing.T) {
 	rdmatest.Check(t, b.QP.Fail(os.ErrClosed))
 	expect(t, b, flushed(2, uverbs.OpRecv))
 	rdmatest.Check(t, errors.Join(b.QP.Close(), b.MR.Close(), b.PD.Close(), flow.Close()))
+}
+
+// The adapter has two queues for such a QP, and fails only the sending one.
+func TestFailedFrameFlushesReceives(t *testing.T) {
+	a, _ := newWire(t)
+	forged := []uverbs.Slice{rdmatest.Must(a.PD.Alloc(100, 0))(t).All()}
+	driver.Lend[driver.Slice](forged)[0].Region.LKey ^= 0x7700
+	for range 2 {
+		a.Recv(t, uverbs.RecvWR{ID: 1, Local: a.MR.All()})
+		rdmatest.Check(t, a.QP.Send(2, forged[0]))
+		expect(t, a, failed(2, uverbs.OpSend, uverbs.StatusLocalProtection), flushed(1, uverbs.OpRecv))
+		rdmatest.Check(t, errors.Join(a.QP.Fail(os.ErrClosed), a.QP.Reset(), a.QP.Activate()))
+	}
 }
 
 func TestFlowRules(t *testing.T) {

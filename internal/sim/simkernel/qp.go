@@ -194,8 +194,12 @@ func (q *qp) decodeAttr(r *abi.ModifyQP) engine.QPAttr {
 func (n *node) queryQP(c ioctl.Call) error {
 	q := n.qps[kernel.Handle(ioctl.Input[abi.QueryQP](c, coreIn).QPHandle)]
 	state, attr, err := n.engine.QueryQP(q.number)
-	if q.frames != nil && state != engine.StateError {
+	switch {
+	case q.frames == nil:
+	case state != engine.StateError:
 		state = q.frames.state
+	case q.frames.state != engine.StateError && q.frames.receive != 0:
+		state = engine.StateSendError
 	}
 	path := &attr.Path
 	dest := abi.QPDest{
