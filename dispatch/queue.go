@@ -161,8 +161,12 @@ func (q *Queue) stop(cause error) {
 		defer s.endStop()
 		ctx, cancel := context.WithTimeout(context.Background(), flushPatience)
 		defer cancel()
-		_ = q.qp.Fail(cause) // This only gives the flushes their reason.
-		unflushed := q.qp.Shutdown(ctx)
+		var unflushed error
+		// A mere target has no requests of its own, and other processes may have it open.
+		if q.largest != 0 {
+			_ = q.qp.Fail(cause) // This only gives the flushes their reason.
+			unflushed = q.qp.Shutdown(ctx)
+		}
 		select {
 		case <-q.dropped:
 			unflushed = errDropped

@@ -23,7 +23,8 @@ type Message struct {
 
 // Handler takes messages one at a time and in order, on a goroutine of its own. It may block, and
 // may submit requests. It must not call Close, which waits for it. To end a connection it
-// returns an error: that fails the message's QP, whose further messages are dropped.
+// returns an error: that fails the message's QP, whose further messages are dropped. A DC target
+// cannot be failed, so the error is ignored there, as it is for a message with no Queue.
 type Handler func(Message) error
 
 // Receive posts the buffers, passes each message to the handler, and then posts its buffer again,
@@ -45,7 +46,7 @@ func (q *Queue) Receive(buffers []uverbs.Slice, handler Handler) error {
 		return invalid("%v has a handler already", q.qp)
 	}
 	r := &receiver{buffers: slices.Clone(buffers), handler: handler, queue: q}
-	started, err := q.d.start(r, config.RecvDepth)
+	started, err := q.d.start(r, max(config.RecvDepth, 0))
 	if started {
 		q.receiver = r
 	}
@@ -184,7 +185,7 @@ func (r *receiver) deliver(m Message) {
 	if bytes := r.buffers[m.Completion.ID].Bytes(); m.Completion.Op == uverbs.OpRecv && bytes != nil {
 		m.Header, m.Data = bytes[:header:header], bytes[header:m.Completion.Len]
 	}
-	if err := r.handler(m); err != nil && q != nil {
+	if err := r.handler(m); err != nil && q != nil && q.qp.Config().Type != uverbs.DCTarget {
 		q.deaf = true
 		_ = q.qp.Fail(err) // It may be closed or gone already.
 	}

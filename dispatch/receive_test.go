@@ -190,9 +190,30 @@ func TestXRCMessageNeedsNoQueue(t *testing.T) {
 	srq, got := must(h.pd.NewSRQ(uverbs.SRQConfig{XRCDomain: domain, CQ: h.RecvCQ()}))(t), make(chan string, 1)
 	check(t, h.ReceiveShared(srq, h.mr.Split(100)[:1], func(m dispatch.Message) error { got <- string(m.Data); return nil }))
 	q := must(h.attach(uverbs.QPConfig{Type: uverbs.XRCSend}))(t)
-	rdmatest.Connect(t, q.QP(), must(h.pd.NewQP(uverbs.QPConfig{Type: uverbs.XRCRecv, XRCDomain: domain}))(t), patient)
+	// The receiving QP lives on in its other handle, as it would in another process.
+	receiver := must(h.attach(uverbs.QPConfig{Type: uverbs.XRCRecv, XRCDomain: domain}))(t)
+	rdmatest.Connect(t, q.QP(), receiver.QP(), patient)
+	must(h.pd.OpenQP(domain, receiver.QP().Number()))(t)
+	check(t, receiver.Close())
 	for _, text := range []string{"one", "two"} {
 		check(t, q.Do(rdmatest.Context(t), uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte(text), SRQ: srq.Number()}))
+		if received := receive(t, got); received != text {
+			t.Errorf("got %q, want %q", received, text)
+		}
+	}
+}
+
+func TestHandlerErrorLeavesADCTargetListening(t *testing.T) {
+	dev := rdmatest.Open(t, uverbs.FeatureDC)
+	h, from := newHost(t, dev, uverbs.CQConfig{}), rdmatest.NewSide(t, dev, uverbs.QPConfig{Type: uverbs.DCInitiator})
+	srq, got := must(h.pd.NewSRQ(uverbs.SRQConfig{}))(t), make(chan string, 1)
+	target := must(h.pd.NewQP(uverbs.QPConfig{Type: uverbs.DCTarget, SRQ: srq, SendCQ: h.SendCQ(), RecvCQ: h.RecvCQ()}))(t)
+	check(t, errors.Join(from.QP.Activate(), target.Activate()))
+	must(h.Attach(target))(t)
+	check(t, h.ReceiveShared(srq, h.mr.Split(100)[:2], func(m dispatch.Message) error { got <- string(m.Data); return errors.New("unwelcome") }))
+	to := from.To(t, &rdmatest.Side{QP: target})
+	for _, text := range []string{"one", "two"} {
+		from.Send(t, say(text, to))
 		if received := receive(t, got); received != text {
 			t.Errorf("got %q, want %q", received, text)
 		}
