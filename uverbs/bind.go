@@ -29,7 +29,7 @@ type BindWR struct {
 func (qp *QP) Bind(wr BindWR) (Remote, error) { return qp.BindList(wr) }
 
 // BindList is [QP.Bind] for a [WindowList], which exposes wr.Slice followed by more. Empty
-// slices are skipped.
+// slices are skipped. It allocates only when more binds of the window are outstanding than ever before.
 func (qp *QP) BindList(wr BindWR, more ...Slice) (Remote, error) {
 	s := &qp.send
 	s.lock()
@@ -39,15 +39,12 @@ func (qp *QP) BindList(wr BindWR, more ...Slice) (Remote, error) {
 	if why == accepted {
 		why = qp.admitBind(wr, more)
 	}
-	var change windowChange
-	if why == accepted {
-		change, why = wr.Window.beginBind(s.binding)
-	}
 	if why != accepted {
 		return Remote{}, s.refuse(why)
 	}
 
 	mw := wr.Window
+	change := mw.beginBind(s.binding)
 	if mw.kind == WindowType2 {
 		change.through = qp
 	}
@@ -112,14 +109,14 @@ func (s *sendQueue) admitBound(wr *BindWR, slice Slice) reason {
 }
 
 // beginBind gives the window its next key, and has it hold the regions.
-func (mw *MW) beginBind(slices []Slice) (windowChange, reason) {
+func (mw *MW) beginBind(slices []Slice) windowChange {
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
 	change := windowChange{window: mw, key: stepKey(mw.key, 1), number: mw.binds + 1}
 	if last := len(mw.lists) - 1; last >= 0 {
 		change.list, mw.lists = mw.lists[last], mw.lists[:last]
 	} else if mw.kind == WindowList {
-		return change, refusedBinds
+		change.list = make([]*MR, 0, mw.res.dev.attr.MaxBindSGEs)
 	}
 	mw.key, mw.binds = change.key, change.number
 	for _, slice := range slices {
@@ -130,7 +127,7 @@ func (mw *MW) beginBind(slices []Slice) (windowChange, reason) {
 			change.region = slice.mr
 		}
 	}
-	return change, accepted
+	return change
 }
 
 // watchWindow has change applied when the request in slot retires.

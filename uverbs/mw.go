@@ -79,8 +79,8 @@ func (pd *PD) NewMW(kind WindowType) (*MW, error) {
 			return err
 		}
 		config := driver.MWConfig{PD: pd.provider, Type2: kind != WindowType1, List: kind == WindowList}
-		// One is for the bind in force, and the others for those outstanding.
-		for i := 0; config.List && i < 4; i++ {
+		// One is for the bind in force, and one for the next.
+		for i := 0; config.List && i < 2; i++ {
 			mw.lists = append(mw.lists, make([]*MR, 0, d.attr.MaxBindSGEs))
 		}
 		if err := d.provider.NewMW(config, mw.res.creating(mw.createInKernel)); err != nil {

@@ -48,7 +48,6 @@ const (
 	refusedNoSRQ
 	refusedBind
 	refusedList
-	refusedBinds
 	refusedDoorbell
 	// refusedLacking, plus an opcode, means that the device or the provider lacks it.
 	refusedLacking
@@ -93,7 +92,6 @@ var explanations = [reasons]struct {
 	refusedNoAH:           {syscall.EINVAL, "a datagram or DC request needs To.AH, and a To.QP of 24 bits"},
 	refusedNoSRQ:          {syscall.EINVAL, "an XRC request needs SRQ, the number of one of the peer's"},
 	refusedList:           {ErrTooManySGEs, "a WindowList takes the QP's BindSGEs, which is %d, and another window one"},
-	refusedBinds:          {ErrQueueFull, "a WindowList keeps track of four binds, the one in force included, until the CQ is polled"},
 	refusedBind: {syscall.EINVAL, "a bind needs a Window, a region with WindowBind, only remote write, read and atomic " +
 		"access, and from 1 byte (0 for type 1) to 2 GiB in each slice"},
 	refusedDoorbell: {syscall.EIO, "the requests are queued, but the kernel refused the doorbell"},

@@ -299,11 +299,10 @@ func TestWindowList(t *testing.T) {
 		rdmatest.Check(t, err)
 		rdmatest.Check(t, errorOf(l.b.CQ.Next(ctx)))
 	}), 0)
-	for range 3 {
+	for range 5 {
 		remote = rdmatest.Must(l.b.QP.BindList(wr, pieces[:2]...))(t)
 	}
-	expectError(t, errorOf(l.b.QP.BindList(wr, pieces[0])), uverbs.ErrQueueFull, "four binds")
-	rdmatest.Await(t, l.b.CQ, 3)
+	rdmatest.Await(t, l.b.CQ, 5)
 
 	// The peer gives the key back, as storage protocols do, and that lets go of every region.
 	expectError(t, regions[1].Close(), uverbs.ErrInUse, "window")
