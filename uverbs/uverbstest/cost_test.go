@@ -1,11 +1,13 @@
 package uverbstest_test
 
 import (
+	"math"
 	"os"
 	"os/exec"
 	"runtime"
 	"runtime/metrics"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -85,5 +87,20 @@ func TestLinkedOnlyIfImported(t *testing.T) {
 	}
 	if slices.Contains(with, "testing") || !slices.Contains(with, module+"provider/mlx5") {
 		t.Errorf("uverbstest must bring its provider, and not package testing: %v", with)
+	}
+}
+
+func TestVastRegionIsNotOnTheHeap(t *testing.T) {
+	if runtime.GOOS != "linux" || strconv.IntSize < 64 {
+		t.Skip("only 64-bit Linux maps it")
+	}
+	const size = min(64<<30, math.MaxInt)
+	a, b := connected(t, uverbs.ConnectOptions{})
+	vast := must(b.PD.AllocWithOptions(size, uverbs.OnDemand|uverbs.RemoteWrite, uverbs.AllocOptions{Memory: uverbs.OffHeap}))
+	end := vast.Slice(size-5, size)
+	check(a.QP.WriteInline(0, []byte("there"), end.Remote()))
+	a.expectStatus(t, uverbs.StatusSuccess)
+	if got := string(end.Bytes()); got != "there" {
+		t.Errorf("the end holds %q", got)
 	}
 }

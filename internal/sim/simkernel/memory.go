@@ -3,6 +3,7 @@ package simkernel
 import (
 	"math"
 	"os"
+	"runtime"
 	"syscall"
 	"unsafe"
 
@@ -23,13 +24,23 @@ func (processMemory) Slice(address uint64, n int) []byte {
 	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(address))), n)
 }
 
-// MapAnonymous uses the Go heap, which every operating system has.
+// mostOnHeap keeps a vast OnDemand region from ending the program, as a refused heap allocation would.
+const mostOnHeap = 1 << 30
+
+// MapAnonymous prefers the Go heap, which every operating system has, and the race detector watches.
 func (*node) MapAnonymous(length int, _ sys.Backing) ([]byte, error) {
+	if length > mostOnHeap && runtime.GOOS == "linux" {
+		return sys.MapAnonymous(length, sys.Shared)
+	}
 	return abi.Aligned(length, os.Getpagesize()), nil
 }
 
-// Unmap leaves the memory to the collector.
-func (*node) Unmap([]byte) {}
+// Unmap leaves the heap's memory to the collector.
+func (*node) Unmap(memory []byte) {
+	if len(memory) > mostOnHeap {
+		sys.Unmap(memory)
+	}
+}
 
 // Map knows the clock's page, and UARs, whose offset is their number.
 func (n *node) Map(offset uint64, _ int, _ sys.Protection) ([]byte, error) {
