@@ -20,6 +20,9 @@ func (qp *QP) Drain(ctx context.Context) error { return qp.drain(ctx, "drain", 0
 // [ErrQueueFull] when the outstanding requests may all be [Unsignaled], so that
 // [CQ.Wait] would have nothing to return. It treats completions as Drain does.
 func (qp *QP) WaitRoom(ctx context.Context) error {
+	if qp.send.depth == 0 {
+		return qp.res.dev.fail("wait for room on "+qp.res.name, qp.send.explain(refusedAbsent))
+	}
 	return qp.drain(ctx, "wait for room on", qp.send.depth-1)
 }
 

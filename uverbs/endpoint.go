@@ -110,7 +110,7 @@ func endpointFormat(version byte) format {
 }
 
 // MarshalBinary returns bytes that every later version of this package decodes.
-// There are 42, which every earlier version decodes too, or 54 with a DCKey or an SRQ.
+// There are 42, or 54 with a DCKey or an SRQ. Every earlier version decodes those of RC, UC and UD.
 func (e Endpoint) MarshalBinary() ([]byte, error) {
 	v1 := endpointV1{
 		QP: e.QP, PSN: e.PSN, QKey: e.QKey, GID: e.GID, LID: e.LID, MTU: uint16(e.MTU),

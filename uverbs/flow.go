@@ -31,6 +31,7 @@ const (
 type FlowRule struct {
 	_ [0]func()
 	// Priority is from 0 to 15. Of the rules that match a frame, the one with the lowest gets it.
+	// A rule with a multicast DestinationMAC comes last, whatever its priority.
 	Priority int
 
 	SourceMAC, DestinationMAC net.HardwareAddr

@@ -19,7 +19,7 @@ const pagesForSends, pagesForReceives, pagesForShared paging = 1 << 0, 1 << 1, 1
 
 func newPaging(reported *abi.ExQueryDeviceResp) map[QPType]paging {
 	caps := abi.ViewAll[paging](reported.ODPCaps.PerTransportCaps[:])
-	// The kernel does not report DC's, which libmlx5's users take to be RC's.
+	// The kernel does not report DC's here, so RC's stand in for them.
 	return map[QPType]paging{RC: caps[0], UC: caps[1], UD: caps[2], XRCSend: paging(reported.XRCODPCaps), DCInitiator: caps[0]}
 }
 
@@ -68,6 +68,9 @@ func (m *ImplicitMR) Register(memory []byte) (*MR, error) {
 		return nil
 	})
 }
+
+// sharesKey reports whether the region is one of an ImplicitMR's.
+func (mr *MR) sharesKey() bool { return mr.res.needs[0] != &mr.pd.res }
 
 // Close closes the key. It returns [ErrInUse] while one of its regions is open.
 func (m *ImplicitMR) Close() error { return m.mr.Close() }

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
@@ -146,8 +147,10 @@ type QP struct {
 	transport *driver.Transport
 	index     driver.Index
 	psn       PSN
-	pd        *PD
-	port      atomic.Int32
+	// none has None where that was asked for, since config has zero there.
+	none struct{ recvDepth, inline int }
+	pd   *PD
+	port atomic.Int32
 
 	// waiters wait for the QP's sends, and are woken if it is reset or closed.
 	waiters waiters
@@ -192,7 +195,11 @@ func (qp *QP) SendCQ() *CQ { return qp.config.SendCQ }
 func (qp *QP) RecvCQ() *CQ { return qp.config.RecvCQ }
 
 // Config returns the QP's configuration, with the defaults filled in.
-func (qp *QP) Config() QPConfig { return qp.config }
+func (qp *QP) Config() QPConfig {
+	config := qp.config
+	config.RecvDepth, config.MaxInline = cmp.Or(config.RecvDepth, qp.none.recvDepth), cmp.Or(config.MaxInline, qp.none.inline)
+	return config
+}
 
 // control runs a control call that reads or changes the QP's state.
 func (qp *QP) control(op string, call func() error) error {

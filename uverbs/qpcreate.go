@@ -132,6 +132,7 @@ func (qp *QP) create() (err error) {
 	if !c.Windows || !d.Supports(FeatureWindowList) {
 		c.BindSGEs = 0
 	}
+	qp.none.recvDepth, qp.none.inline = min(c.RecvDepth, 0), min(c.MaxInline, 0)
 	sizes := c.sizes(qp.transport, &d.attr)
 	if err := ask(sizes); err != nil {
 		return err

@@ -40,13 +40,14 @@ func (mr *MR) Reregister(change MRChange) (*MR, error) {
 		switch {
 		case !d.Supports(FeatureReregister):
 			return d.require(FeatureReregister)
-		case mr.memory == nil, mr.res.needs[0] != &mr.pd.res:
+		case mr.memory == nil, mr.sharesKey():
 			return invalid.Errorf("a dma-buf or a region of an implicit key cannot be registered again")
 		}
 		renewed = pd.initMR(len(memory), access, nil)
 		// Pages that were pinned only for reading, or not at all, must be pinned anew.
 		const pinning = LocalWrite | WindowBind | OnDemand
-		if (renewed.access^mr.access)&pinning != 0 {
+		// mlx5 makes some changes to an OnDemand region only along with its memory.
+		if (renewed.access^mr.access)&pinning != 0 || mr.access&OnDemand != 0 {
 			changes |= kernel.ChangeMemory
 		}
 		return renewed.build(access, func(renewed *MR) error {

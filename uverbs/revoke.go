@@ -20,6 +20,8 @@ import (
 // stays in place until they have ended, which [MR.Released] tells. Until then, a region
 // that they could mistake for this one, as with [AllocOptions.ZeroBased], is refused
 // with ErrInUse.
+//
+// A region of an [ImplicitMR] has no key of its own to end. Its windows are closed, and the rest is as with Close.
 func (mr *MR) Revoke() error {
 	d := mr.res.dev
 	mr.res.withdraw()
@@ -28,6 +30,9 @@ func (mr *MR) Revoke() error {
 		if err := mw.res.revoke(); err != nil {
 			return err
 		}
+	}
+	if mr.sharesKey() {
+		return mr.Close()
 	}
 	d.ledger.mu.Lock()
 	if !mr.freed && mr.res.holds.Load() != 0 {

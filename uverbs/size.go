@@ -7,7 +7,7 @@ import (
 )
 
 // None asks for none of [QPConfig.RecvDepth] or [QPConfig.MaxInline], where zero means the
-// default. [QP.Config] then gives zero.
+// default.
 const None = -1
 
 // size is one size of a queue, on its way from a configuration to the device and back.

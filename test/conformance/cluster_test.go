@@ -209,7 +209,7 @@ func TestNoInlineSpaceAndNoReceiveQueue(t *testing.T) {
 	a := rdmatest.NewSide(t, dev, uverbs.QPConfig{RecvDepth: uverbs.None, MaxInline: uverbs.None})
 	l := join(t, a, rdmatest.NewSide(t, dev, uverbs.QPConfig{}), uverbs.ConnectOptions{})
 	config := a.QP.Config()
-	equal(t, "the sizes", [3]int{config.RecvDepth, config.RecvSGEs, config.MaxInline}, [3]int{})
+	equal(t, "the sizes", [3]int{config.RecvDepth, config.RecvSGEs, config.MaxInline}, [3]int{uverbs.None, 0, uverbs.None})
 	expectError(t, a.QP.Recv(0, a.MR.All()), syscall.EINVAL, "no such queue")
 	expectError(t, a.QP.SendInline(0, []byte{1}), uverbs.ErrInlineTooLarge)
 	l.ping(t)
@@ -217,6 +217,11 @@ func TestNoInlineSpaceAndNoReceiveQueue(t *testing.T) {
 	l.b.Send(t, uverbs.SendWR{Op: uverbs.OpRead, Local: l.b.MR.Slice(0, 8), Remote: a.MR.Remote()})
 	l.b.Succeed(t)
 	rdmatest.Check(t, a.QP.Shutdown(rdmatest.Context(t)))
+}
+
+func TestNoRoomWithoutASendQueue(t *testing.T) {
+	_, receiver, _ := newXRC(t, rdmatest.Open(t, uverbs.FeatureXRC), nil, uverbs.QPConfig{})
+	expectError(t, receiver.WaitRoom(rdmatest.Context(t)), syscall.EINVAL, "no such queue")
 }
 
 func TestNoAllocationInClusters(t *testing.T) {

@@ -45,6 +45,10 @@ func TestOnDemand(t *testing.T) {
 	readOnly := untouched(t, l.a.PD, 0).All()
 	rdmatest.Check(t, errors.Join(readOnly.Prefetch(uverbs.PrefetchRead), readOnly.Prefetch(uverbs.PrefetchResident)))
 	rdmatest.Check(t, untouched(t, l.a.PD, uverbs.LocalWrite).All().Prefetch(uverbs.PrefetchWrite))
+	changed := rdmatest.Must(untouched(t, l.b.PD, uverbs.LocalWrite).Reregister(uverbs.MRChange{Access: new(readWrite | uverbs.OnDemand)}))(t)
+	rdmatest.Check(t, l.a.QP.WriteInline(0, []byte("now"), changed.Remote()))
+	l.a.Succeed(t)
+	sameBytes(t, "the region that was registered again", changed.Bytes()[:3], []byte("now"))
 	expectError(t, readOnly.Prefetch(uverbs.PrefetchWrite), uverbs.ErrAccess, "LocalWrite")
 	expectError(t, l.a.MR.All().Prefetch(uverbs.PrefetchRead), syscall.EINVAL, "OnDemand")
 
@@ -96,7 +100,7 @@ func TestImplicitRegions(t *testing.T) {
 
 	sent, _ := l.fill()
 	l.b.Recv(t, uverbs.RecvWR{Local: small.All(), SGL: []uverbs.Slice{large.All()}})
-	expectError(t, small.Close(), uverbs.ErrInUse)
+	expectError(t, small.Revoke(), uverbs.ErrInUse)
 	l.a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Local: l.a.MR.Slice(0, playground)})
 	l.b.Succeed(t)
 	l.a.Succeed(t)
