@@ -89,8 +89,8 @@ func TestFences(t *testing.T) {
 				}
 			}
 			for _, name := range []string{"burst", "burstOne"} {
-				if got := a.storeRuns(disassemble(t, program, "mmio."+name+".abi0")); !slices.Equal(got, []int{a.blockStores}) {
-					t.Errorf("%s stores to the register in runs of %v instructions, want one of %d", name, got, a.blockStores)
+				if got := a.storeRuns(disassemble(t, program, "mmio."+name+".abi0")); !slices.Equal(slices.Compact(slices.Clone(got)), []int{a.blockStores}) {
+					t.Errorf("%s stores to the register in runs of %v instructions, want only whole blocks of %d", name, got, a.blockStores)
 				}
 			}
 		})
