@@ -87,3 +87,19 @@ func (r *Register) BurstOne(record *uint32, value uint32, block *Block) {
 	}
 	burstOne(record, value, r.address, block)
 }
+
+// Doorbell is an uncached register of 32 bits. It is safe for concurrent use.
+type Doorbell struct{ address *uint32 }
+
+// Doorbell returns the register at offset. It panics unless that is aligned and within the mapping.
+func (m *Mapping) Doorbell(offset int) Doorbell {
+	if offset%4 != 0 {
+		panic("mmio: misaligned register")
+	}
+	// Sound: slicing checks the bounds, and does not read the register.
+	return Doorbell{(*uint32)(unsafe.Pointer(unsafe.SliceData(m.memory[offset : offset+4])))}
+}
+
+// Ring writes value in one access. The device sees it after all earlier writes to ordinary
+// memory, and after any earlier [Register.Burst].
+func (d Doorbell) Ring(value uint32) { store(d.address, value) }

@@ -11,3 +11,6 @@ func Acquire() {}
 // Publish stores value in record so that the device sees it after all earlier
 // writes, and so that all earlier reads are done by then.
 func Publish(record *uint32, value uint32) { *record = value }
+
+//go:noescape
+func store(register *uint32, value uint32)

@@ -50,3 +50,5 @@ func Acquire() {}
 // Publish stores value in record so that the device sees it after all earlier
 // writes, and so that all earlier reads are done by then.
 func Publish(record *uint32, value uint32) { atomic.StoreUint32(record, value) }
+
+func store(register *uint32, value uint32) { Publish(register, value) }

@@ -11,3 +11,6 @@ func Acquire() { LoadFence() }
 //
 //go:noescape
 func Publish(record *uint32, value uint32)
+
+// Publish's barrier orders a store to a register too.
+func store(register *uint32, value uint32) { Publish(register, value) }

@@ -59,7 +59,7 @@ func (qp *QP) allowOperations(readDepth int) {
 			why = refusedOpcode
 		case !qp.transport.Operations.Has(op):
 			why = refusedTransport
-		case !d.Supports(rule.feature), !qp.encodes(op):
+		case !d.Supports(qp.needs(op)), !qp.encodes(op):
 			why = refusedLacking + reason(op)
 		case op == driver.OpLocalInvalidate && !qp.config.Windows:
 			why = refusedNoWindows
@@ -71,6 +71,10 @@ func (qp *QP) allowOperations(readDepth int) {
 			s.fastRules[op] = s.newFastRule(rule)
 		}
 	}
+}
+
+func (qp *QP) needs(op driver.Opcode) Features {
+	return operations[op].feature | Features(qp.transport.Needs[op])
 }
 
 // encodes reports whether the provider has op on this type of QP.
@@ -101,6 +105,11 @@ func (s *sendQueue) admitOperands(slot uint32, wr *SendWR) reason {
 	if why != accepted {
 		return why
 	}
+	if s.bareTransfers {
+		if why := s.admitUnordered(wr, length); why != accepted {
+			return why
+		}
+	}
 	rights := rule.remote
 	switch wr.Op {
 	case OpCompareSwap, OpFetchAdd, OpAtomicWrite:
@@ -130,6 +139,20 @@ func (s *sendQueue) admitOperands(slot uint32, wr *SendWR) reason {
 	}
 	s.receipts[slot].length = uint32(length)
 	return s.admitAddress(slot, wr, length)
+}
+
+// admitUnordered has the rules of a transport whose messages are single packets, and whose reads and writes are bare.
+func (s *sendQueue) admitUnordered(wr *SendWR, length uint64) reason {
+	transfers := operations[wr.Op].remote != 0
+	switch {
+	case wr.Flags&Fence != 0:
+		return refusedFence
+	case !transfers && length > uint64(s.maxMessage.Load()):
+		return refusedLongMessage
+	case transfers && (length == 0 || length != wr.Local.length):
+		return refusedNotBare
+	}
+	return accepted
 }
 
 func (s *sendQueue) admitAddress(slot uint32, wr *SendWR, length uint64) reason {
@@ -173,7 +196,7 @@ func (s *sendQueue) admitLocal(slot uint32, wr *SendWR, shape shape) (uint64, re
 }
 
 func (s *sendQueue) admitDestination(slot uint32, to *Destination) reason {
-	if to.AH == nil || to.QP > max24 {
+	if to.AH == nil || to.QP > s.maxPeer {
 		return refusedNoAH
 	}
 	s.use(slot, to.AH.tag)

@@ -22,7 +22,7 @@ func bareQP(transport QPType, readDepth int) (*QP, []*MR) {
 	qp.res.init(d, qp, "QP")
 	qp.send.init("send", &qp.res, pd, 4, 2, nil, new(progress))
 	qp.recv.init("receive", &qp.res, pd, 4, 2, nil, new(progress))
-	qp.send.maxInline, qp.send.maxReadSGEs, qp.send.addressing = 8, 2, qp.transport.Addressing
+	qp.send.maxInline, qp.send.maxReadSGEs, qp.send.addressing, qp.send.maxPeer = 8, 2, qp.transport.Addressing, max24
 	qp.send.providerFast = math.MaxUint32
 	qp.send.maxLength.Store(64)
 	qp.allowOperations(readDepth)

@@ -16,6 +16,15 @@ type AH struct {
 	pd      *PD
 	tag     tag
 	res     resource
+	shared  *sharedAH
+}
+
+// sharedAH is the kernel's handle behind all of a PD's AHs for one GID.
+type sharedAH struct {
+	gid     GID
+	handle  kernel.Handle
+	address driver.Address
+	users   int
 }
 
 // NewAH creates an address handle. On RoCE it may block for a second while the
@@ -34,11 +43,11 @@ func (pd *PD) NewAH(path Path) (*AH, error) {
 		if err != nil {
 			return err
 		}
-		config := driver.AHConfig{PD: pd.provider, Attr: route.attr, Ethernet: route.ethernet, RoCEv2: route.source.Type == GIDTypeRoCEv2}
-		ah.address, err = d.provider.NewAH(config, ah.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
-			handle, err := d.kernel.CreateAH(pd.res.handle, route.attr, data)
-			return driver.Reply{Handle: handle}, route.explain(err)
-		}))
+		if d.caps.OneAHPerPeer {
+			err = ah.share(route)
+		} else {
+			err = ah.create(route)
+		}
 		if err == nil {
 			ah.tag = pd.uses.newTag()
 		}
@@ -48,6 +57,32 @@ func (pd *PD) NewAH(path Path) (*AH, error) {
 		return nil, err
 	}
 	return ah, nil
+}
+
+func (ah *AH) create(route route) (err error) {
+	d, pd := ah.res.dev, ah.pd
+	config := driver.AHConfig{PD: pd.provider, Attr: route.attr, Ethernet: route.ethernet, RoCEv2: route.source.Type == GIDTypeRoCEv2}
+	ah.address, err = d.provider.NewAH(config, ah.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
+		handle, err := d.kernel.CreateAH(pd.res.handle, route.attr, data)
+		return driver.Reply{Handle: handle}, route.explain(err)
+	}))
+	return err
+}
+
+func (ah *AH) share(route route) error {
+	pd, gid := ah.pd, GID(route.attr.GRH.DGID)
+	pd.peersMu.Lock()
+	defer pd.peersMu.Unlock()
+	if pd.peers[gid] == nil {
+		if err := ah.create(route); err != nil {
+			return err
+		}
+		pd.peers[gid] = &sharedAH{gid: gid, handle: ah.res.handle, address: ah.address}
+	}
+	ah.shared = pd.peers[gid]
+	ah.shared.users++
+	ah.address, ah.res.handle, ah.res.inKernel = ah.shared.address, ah.shared.handle, true
+	return nil
 }
 
 // Close closes the handle. It may follow a post at once: requests that use the
@@ -64,7 +99,22 @@ func (ah *AH) shut() {
 	ah.pd.uses.holdWhileQueued(&ah.res, ah.tag)
 }
 
-func (ah *AH) destroy() error { return ah.res.dev.kernel.DestroyAH(ah.res.handle) }
+func (ah *AH) destroy() error {
+	shared, pd := ah.shared, ah.pd
+	if shared != nil {
+		pd.peersMu.Lock()
+		defer pd.peersMu.Unlock()
+		if shared.users > 1 {
+			shared.users--
+			return nil
+		}
+	}
+	err := ah.res.dev.kernel.DestroyAH(ah.res.handle)
+	if err == nil && shared != nil {
+		delete(pd.peers, shared.gid)
+	}
+	return err
+}
 
 func (ah *AH) free() { ah.pd.uses.freeTag(ah.tag) }
 

@@ -64,6 +64,12 @@ const (
 	FeatureReregister Features = Features(driver.FeatureReregister)
 	// FeatureModeration is [CQ.Moderate].
 	FeatureModeration Features = Features(driver.FeatureModeration)
+	// FeatureSRD is [SRD].
+	FeatureSRD Features = Features(driver.FeatureSRD)
+	// FeatureSRDRead is [OpRead] on SRD. A device with SRD and without this refuses [RemoteRead].
+	FeatureSRDRead Features = Features(driver.FeatureSRDRead)
+	// FeatureSRDWrite is likewise [OpWrite], [OpWriteImm] and [RemoteWrite].
+	FeatureSRDWrite Features = Features(driver.FeatureSRDWrite)
 )
 
 var featureNames = []flagName[Features]{
@@ -74,6 +80,7 @@ var featureNames = []flagName[Features]{
 	{FeatureRealTimeClock, "real-time-clock"}, {FeatureStateSQD, "state-sqd"}, {FeatureXRC, "xrc"}, {FeatureDC, "dc"},
 	{FeatureRawPacket, "raw-packet"}, {FeatureChecksum, "checksum"}, {FeatureOnDemand, "on-demand"}, {FeatureImplicit, "implicit-region"},
 	{FeatureWindowList, "window-list"}, {FeatureReregister, "reregister"}, {FeatureModeration, "moderation"},
+	{FeatureSRD, "srd"}, {FeatureSRDRead, "srd-read"}, {FeatureSRDWrite, "srd-write"},
 }
 
 func (f Features) String() string { return flagNames(featureNames, f) }

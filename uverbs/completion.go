@@ -119,6 +119,8 @@ type Completion struct {
 	VendorError uint8
 	// Timestamp is set on success if the CQ has a [Clock].
 	Timestamp Timestamp
+	// SourceGID is the sender of a received datagram, where the [LinkLayer] is zero.
+	SourceGID GID
 }
 
 // Err returns nil for a success, and otherwise an error that matches the Status.

@@ -121,15 +121,19 @@ func (qp *QP) ConnectWithOptions(peer Endpoint, options ConnectOptions) error {
 // target in [StateRTR].
 func (qp *QP) Activate() error { return qp.ActivateWithOptions(ConnectOptions{}) }
 
-// ActivateWithOptions is [QP.Activate] with options for DC, which other types ignore. An
-// initiator's MTU must not be above that in its targets' [Endpoint].
+// ActivateWithOptions is [QP.Activate] with options for DC. SRD takes RNRRetries, and other
+// types nothing. An initiator's MTU must not be above that in its targets' [Endpoint].
 func (qp *QP) ActivateWithOptions(options ConnectOptions) error {
 	return qp.control("activate "+qp.res.name, func() error {
 		if qp.transport.Addressing.HasPeer() {
 			return invalid.Errorf("this %v QP needs a peer; call Connect", qp.config.Type)
 		}
 		if !qp.transport.Takes(kernel.AttrPath) {
-			return qp.bringUp(QPChange{State: StateRTR}, QPChange{State: StateRTS, SendPSN: &qp.psn})
+			rts := QPChange{State: StateRTS, SendPSN: &qp.psn}
+			if options.RNRRetries != 0 {
+				rts.RNRRetries = new(retries(options.RNRRetries, maxRetries))
+			}
+			return qp.bringUp(QPChange{State: StateRTR}, rts)
 		}
 		if options.Access != 0 {
 			return invalid.Errorf("a %v takes no Access here; its regions decide", qp.config.Type)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/netlink"
 	"github.com/goverbs/goverbs/uverbs/uverbstest"
 )
 
@@ -68,5 +69,36 @@ func TestRefusedFailLeavesNoReason(t *testing.T) {
 	}
 	if err := qp.Fail(second); err != nil || !errors.Is(qp.Err(), second) {
 		t.Errorf("Fail gave %v and Err %v, want nil and the second reason", err, qp.Err())
+	}
+}
+
+type unwanted struct{ driver.Device }
+
+func (u unwanted) Query(query driver.Command) (driver.Capabilities, error) {
+	caps, err := u.Device.Query(query)
+	caps.LastResort = true
+	return caps, err
+}
+
+func TestOpenRanksALastResortLast(t *testing.T) {
+	fabric := uverbstest.NewFabric(uverbstest.Config{})
+	t.Cleanup(fabric.Close)
+	var devices []found
+	for range 2 {
+		name := fabric.NewAdapter().Name()
+		v, _ := driver.LookupVirtual(name)
+		devices = append(devices, found{DeviceInfo: DeviceInfo{Name: name, Ports: v.Ports, Driver: netlink.DriverID(v.Driver)}, abi: v.ABI, open: v.Open})
+	}
+	provider := must(devices[0].provider())
+	devices[0].ownProvider = func(config driver.Config, start driver.Command) (driver.Device, error) {
+		d, err := provider(config, start)
+		return unwanted{d}, err
+	}
+	for last := range devices {
+		d := must(openBest(devices[:last+1], OpenOptions{}))
+		if d.Name() != devices[last].Name {
+			t.Errorf("of %d devices, Open chose %s", last+1, d.Name())
+		}
+		discard(d)
 	}
 }

@@ -129,14 +129,16 @@ func (cq *CQ) create() error {
 	if err != nil {
 		return err
 	}
-	request := kernel.CQRequest{Token: cq.res.token, Depth: uint32(config.Depth), Vector: uint32(config.Vector), Channel: channel}
+	request := kernel.CQRequest{Token: cq.res.token, Vector: uint32(config.Vector), Channel: channel}
 	if config.Clock != NoClock {
 		request.Flags = abi.IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION
 	}
 	ring := driver.CQConfig{
 		Depth: config.Depth, Wide: config.WideEntries, Clock: driver.Clock(config.Clock), Ethernet: d.ports[0].LinkLayer == Ethernet,
+		Asked: new(config.Depth), Events: &cq.events,
 	}
 	cq.provider, cq.capacity, err = d.provider.NewCQ(ring, cq.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
+		request.Depth = uint32(*ring.Asked)
 		handle, depth, err := d.kernel.CreateCQ(request, data)
 		return driver.Reply{Handle: handle, Depth: count(depth)}, err
 	}))

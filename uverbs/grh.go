@@ -106,6 +106,9 @@ func (qp *QP) ReplyTo(wc Completion, buffer []byte) (Destination, error) {
 // address handles for its peers.
 func (qp *QP) ReplyPath(wc Completion, buffer []byte) (Path, error) {
 	d := qp.res.dev
+	if !wc.SourceGID.IsZero() {
+		return Path{Port: int(qp.port.Load()), GID: wc.SourceGID}, nil
+	}
 	if qp.transport.Header != GRHLen || wc.Op != OpRecv || wc.Status != StatusSuccess {
 		return Path{}, d.fail("find reply path", invalid.Errorf("the completion is not of a received datagram"))
 	}

@@ -89,6 +89,8 @@ type reach int
 
 const (
 	portDown reach = iota
+	// lastResort is the most that Open grants a kind of device that few programs can use.
+	lastResort
 	noSource
 	onlyMAC
 	// These are onLink and routable for a source on which the device hears only itself.

@@ -182,6 +182,10 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 		qp.mtu = valueOf(change.MTU)
 	}
 	if encoded.maxLength != 0 {
+		qp.send.maxMessage.Store(encoded.maxLength)
+		if qp.transport.BareTransfers {
+			encoded.maxLength = max(encoded.maxLength, min(qp.res.dev.caps.MaxTransfer, math.MaxInt32))
+		}
 		qp.send.maxLength.Store(encoded.maxLength)
 	}
 	if encoded.maxLength != 0 || change.ReadDepth != nil {

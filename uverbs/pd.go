@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/driver"
@@ -15,11 +16,14 @@ type PD struct {
 	uses     uses
 	// scatters says that a queue with ScatterToCQE has been made from it.
 	scatters atomic.Bool
+	// peers has the handles that AHs share, on a device that wants one for each GID.
+	peersMu sync.Mutex
+	peers   map[GID]*sharedAH
 }
 
 // NewPD creates a protection domain.
 func (d *Device) NewPD() (*PD, error) {
-	pd := &PD{}
+	pd := &PD{peers: map[GID]*sharedAH{}}
 	pd.res.init(d, pd, "PD")
 	err := pd.res.create("create PD", func() (err error) {
 		pd.provider, err = d.provider.NewPD(pd.res.creating(func(data kernel.DriverData) (driver.Reply, error) {

@@ -36,6 +36,9 @@ const (
 	// DCTarget serves any number of initiators, and needs an SRQ. It has no send queue, and gets
 	// its number from [QP.Activate]. It never fails, and cannot be failed or reset.
 	DCTarget QPType = QPType(driver.DCTarget)
+	// SRD is reliable datagrams: sends, writes and reads to any number of peers, which arrive and
+	// complete in any order. A request that fails does so alone. Receives have no header.
+	SRD QPType = QPType(driver.SRD)
 )
 
 // transport returns nil for an unknown type.

@@ -3,6 +3,7 @@ package uverbs
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"math/rand/v2"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -22,6 +23,10 @@ func (pd *PD) newQP(op string, config QPConfig, create func(*QP) error) (*QP, er
 	config.Type = cmp.Or(config.Type, RC)
 	config.SendCQ, config.RecvCQ = cmp.Or(config.SendCQ, config.RecvCQ), cmp.Or(config.RecvCQ, config.SendCQ)
 	qp := &QP{config: config, transport: config.Type.transport(), pd: pd, state: StateReset, psn: rand.N[PSN](max24 + 1)}
+	if qp.transport != nil && d.caps.Slotted {
+		qp.transport = new(*qp.transport)
+		qp.transport.Order = driver.Slotted
+	}
 	needs := []*resource{&pd.res}
 	switch {
 	case config.SendCQ != nil:
@@ -154,7 +159,10 @@ func (qp *QP) create() (err error) {
 	if c.SRQ != nil {
 		config.SRQ = driver.FirstSRQ + c.SRQ.index
 	}
-	provider, info, err := d.provider.NewQP(config, qp.res.creating(qp.createInKernel))
+	config.Asked = new(config.Sizes)
+	provider, info, err := d.provider.NewQP(config, qp.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
+		return qp.createInKernel(config.Asked, data)
+	}))
 	if err != nil {
 		d.qps.vacate(qp.index)
 		return err
@@ -173,13 +181,13 @@ func (qp *QP) create() (err error) {
 	return err
 }
 
-func (qp *QP) createInKernel(data kernel.DriverData) (driver.Reply, error) {
+func (qp *QP) createInKernel(asked *driver.Sizes, data kernel.DriverData) (driver.Reply, error) {
 	c := &qp.config
 	request := kernel.QPRequest{
 		Token: qp.res.token, Type: qp.transport.KernelType, PD: qp.pd.res.handle, SendCQ: qp.send.cq.res.handle, RecvCQ: qp.recv.cq.res.handle,
 		Cap: abi.QPCap{
-			MaxSendWR: uint32(c.SendDepth), MaxRecvWR: uint32(c.RecvDepth),
-			MaxSendSGE: uint32(c.SendSGEs), MaxRecvSGE: uint32(c.RecvSGEs), MaxInlineData: uint32(c.MaxInline),
+			MaxSendWR: uint32(asked.SendDepth), MaxRecvWR: uint32(asked.RecvDepth),
+			MaxSendSGE: uint32(asked.SendSGEs), MaxRecvSGE: uint32(asked.RecvSGEs), MaxInlineData: uint32(asked.MaxInline),
 		},
 	}
 	if c.SRQ != nil {
@@ -213,7 +221,11 @@ func (qp *QP) startQueues(config driver.QPConfig, info driver.QPInfo) {
 	qp.lanes = l
 	s.init("send", &qp.res, qp.pd, c.SendDepth, c.SendSGEs, config.SendSlots, &l.send)
 	r.init("receive", &qp.res, qp.pd, c.RecvDepth, c.RecvSGEs, config.RecvSlots, &l.recv)
-	r.minLength = uint32(qp.transport.Header)
+	r.minLength, s.maxPeer = uint32(qp.transport.Header), max24
+	if d.caps.Slotted {
+		r.minLength, s.maxPeer = max(r.minLength, 1), math.MaxUint16
+	}
+	s.bareTransfers = qp.transport.BareTransfers
 	if c.ScatterToCQE {
 		s.scatterToCQE()
 		r.scatterToCQE()

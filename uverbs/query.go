@@ -58,7 +58,7 @@ func (qp *QP) query() (abi.QueryQPResp, error) {
 	if qp.transport.Unstoppable && qp.state < StateRTR {
 		return abi.QueryQPResp{}, nil // The device has yet to hear of it.
 	}
-	reported, err := qp.res.dev.kernel.QueryQP(qp.res.handle, qp.transport.Attrs())
+	reported, err := qp.res.dev.kernel.QueryQP(qp.res.handle, qp.transport.Attrs()&^kernel.AttrNotifyDrained)
 	if err == nil {
 		qp.state = decodeState(reported.QPState)
 		qp.openGates()

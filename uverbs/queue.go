@@ -76,6 +76,8 @@ type workQueue struct {
 	// minLength is the shortest receive; only datagrams have one.
 	minLength uint32
 	maxLength atomic.Uint32
+	// maxMessage is the longest send, where reads and writes can be longer.
+	maxMessage atomic.Uint32
 	// overflow has maxSGEs tags for each receipt.
 	overflow []tag
 	slots    driver.Slots

@@ -32,7 +32,10 @@ const (
 	refusedInlineMixed
 	refusedLocalData
 	refusedTooLong
+	refusedLongMessage
 	refusedTooShort
+	refusedNotBare
+	refusedFence
 	refusedUsedAfterClose
 	refusedForeign
 	refusedReadOnly
@@ -78,7 +81,10 @@ var explanations = [reasons]struct {
 	refusedInlineMixed:    {syscall.EINVAL, "Inline is for sends and writes, in place of Local and SGL"},
 	refusedLocalData:      {syscall.EINVAL, "the operation takes no local data"},
 	refusedTooLong:        {ErrMessageSize, "the limit is %d bytes"},
-	refusedTooShort:       {ErrMessageSize, "a UD receive needs at least the 40 bytes of the header"},
+	refusedTooShort:       {ErrMessageSize, "a UD receive needs at least the 40 bytes of the header, and an SRD receive one byte"},
+	refusedLongMessage:    {ErrMessageSize, "the limit for a send is %d bytes"},
+	refusedNotBare:        {syscall.EINVAL, "an SRD read or write takes a Local that is not empty, and no SGL or Inline"},
+	refusedFence:          {errors.ErrUnsupported, "SRD keeps no order, so it has no Fence; wait for the completion"},
 	refusedUsedAfterClose: {errClosed, "a region, window or address handle of the request is closed"},
 	refusedForeign:        {syscall.EINVAL, "a region, window or address handle of the request belongs to another PD"},
 	refusedReadOnly:       {ErrAccess, "the local region lacks LocalWrite"},
@@ -89,7 +95,7 @@ var explanations = [reasons]struct {
 	refusedRange:          {ErrOutOfRange, "the request is longer than its Remote"},
 	refusedRights:         {ErrAccess, "the Remote is empty or does not allow the operation"},
 	refusedAtomic:         {syscall.EINVAL, "an atomic needs a Remote aligned to 8 bytes, and a Local of exactly 8 for any result"},
-	refusedNoAH:           {syscall.EINVAL, "a datagram or DC request needs To.AH, and a To.QP of 24 bits"},
+	refusedNoAH:           {syscall.EINVAL, "a datagram or DC request needs To.AH, and a To.QP within the device's 16 or 24 bits"},
 	refusedNoSRQ:          {syscall.EINVAL, "an XRC request needs SRQ, the number of one of the peer's"},
 	refusedList:           {ErrTooManySGEs, "a WindowList takes the QP's BindSGEs, which is %d, and another window one"},
 	refusedBind: {syscall.EINVAL, "a bind needs a Window, a region with WindowBind, only remote write, read and atomic " +
@@ -141,7 +147,7 @@ func (r *refusal) cause() error {
 	switch {
 	case r.reason >= refusedLacking:
 		op := Opcode(r.reason - refusedLacking)
-		return firstError(d.require(operations[op].feature), driver.TheProvider.Lacks(fmt.Sprintf("%v on this type of QP", op)))
+		return firstError(d.require(q.owner.object.(*QP).needs(driver.Opcode(op))), driver.TheProvider.Lacks(fmt.Sprintf("%v on this type of QP", op)))
 	case r.reason == refusedNoPersistence:
 		return d.require(FeatureFlushPersistent)
 	case r.reason == refusedNoChecksum:
@@ -169,6 +175,8 @@ func (r *refusal) limit() (uint32, bool) {
 		return uint32(q.owner.object.(*QP).config.BindSGEs), true
 	case refusedInlineSize:
 		return q.maxInline, true
+	case refusedLongMessage:
+		return q.maxMessage.Load(), true
 	case refusedTooLong:
 		return q.maxLength.Load(), true
 	default:

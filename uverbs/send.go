@@ -16,11 +16,14 @@ type sendQueue struct {
 	// resets counts the times that request numbers began anew.
 	resets uint32
 	// refused holds, for each opcode, why it cannot be posted now.
-	refused      [driver.Opcodes]reason
-	maxReadSGEs  uint32
-	addressing   driver.Addressing
-	providerFast driver.Operations
-	fastRules    [driver.Opcodes]fastRule
+	refused     [driver.Opcodes]reason
+	maxReadSGEs uint32
+	// maxPeer is the highest number of a destination's QP.
+	maxPeer       QPN
+	bareTransfers bool
+	addressing    driver.Addressing
+	providerFast  driver.Operations
+	fastRules     [driver.Opcodes]fastRule
 	workQueue
 	// binding has the slices of the bind that is being posted.
 	binding []Slice

@@ -46,7 +46,7 @@ func TestBadUsage(t *testing.T) {
 		"perf ib_send_lat --run_infinitely": "for bandwidth tests",
 		"perf send_bw -a --run_infinitely":  "one size",
 		"perf send_bw -RS1":                 "use -T",
-		"perf send_bw -c SRD":               "want RC, UC",
+		"perf send_bw -c RD":                "want RC, UC",
 		"perf send_bw -R -c dc":             "-R connects only RC; for DC use -z",
 		"perf read_bw -c UC":                "UC has no read_bw",
 		"perf write_lat -c UD":              "UD has no write_lat",

@@ -610,6 +610,19 @@ const (
 	RDMA_OPTION_ID_AFONLY                              = 0x2
 	RDMA_OPTION_ID_ACK_TIMEOUT                         = 0x3
 	RDMA_OPTION_IB_PATH                                = 0x1
+	EFA_ALLOC_UCONTEXT_CMD_COMP_TX_BATCH               = 0x1
+	EFA_ALLOC_UCONTEXT_CMD_COMP_MIN_SQ_WR              = 0x2
+	EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL              = 0x1
+	EFA_CREATE_CQ_WITH_SGID                            = 0x2
+	EFA_CREATE_CQ_RESP_DB_OFF                          = 0x1
+	EFA_QP_DRIVER_TYPE_SRD                             = 0x0
+	EFA_QUERY_DEVICE_CAPS_RDMA_READ                    = 0x1
+	EFA_QUERY_DEVICE_CAPS_RNR_RETRY                    = 0x2
+	EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS             = 0x4
+	EFA_QUERY_DEVICE_CAPS_CQ_WITH_SGID                 = 0x8
+	EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128             = 0x10
+	EFA_QUERY_DEVICE_CAPS_RDMA_WRITE                   = 0x20
+	EFA_QUERY_DEVICE_CAPS_UNSOLICITED_WRITE_RECV       = 0x40
 	MLX5_IB_UAPI_UAR_ALLOC_TYPE_BF                     = 0x0
 	MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC                     = 0x1
 	MLX5_QP_FLAG_SIGNATURE                             = 0x1
@@ -673,6 +686,7 @@ const (
 	RDMA_VERBS_IOCTL                                   = 0xc0181b01
 	IB_USER_VERBS_CMD_FLAG_EXTENDED                    = 0x80000000
 	MLX5_IB_UVERBS_ABI_VERSION                         = 0x1
+	EFA_UVERBS_ABI_VERSION                             = 0x1
 )
 
 // IoctlHdr is struct ib_uverbs_ioctl_hdr.
@@ -1757,6 +1771,97 @@ type RxeCreateSRQResp struct {
 type RxeModifySRQCmd struct {
 	_            structs.HostLayout
 	MmapInfoAddr uint64
+}
+
+// EFAIbvAllocUcontextCmd is struct efa_ibv_alloc_ucontext_cmd.
+type EFAIbvAllocUcontextCmd struct {
+	_        structs.HostLayout
+	CompMask uint32
+	_        [4]byte
+}
+
+// EFAIbvAllocUcontextResp is struct efa_ibv_alloc_ucontext_resp.
+type EFAIbvAllocUcontextResp struct {
+	_                 structs.HostLayout
+	CompMask          uint32
+	CmdsSuppUdataMask uint32
+	SubCqsPerCQ       uint16
+	InlineBufSize     uint16
+	MaxLLQSize        uint32
+	MaxTxBatch        uint16
+	MinSQWR           uint16
+	ReservedA0        [4]uint8
+}
+
+// EFAIbvExQueryDeviceResp is struct efa_ibv_ex_query_device_resp.
+type EFAIbvExQueryDeviceResp struct {
+	_           structs.HostLayout
+	CompMask    uint32
+	MaxSQWR     uint32
+	MaxRQWR     uint32
+	MaxSQSGE    uint16
+	MaxRQSGE    uint16
+	MaxRDMASize uint32
+	DeviceCaps  uint32
+}
+
+// EFAIbvCreateCQ is struct efa_ibv_create_cq.
+type EFAIbvCreateCQ struct {
+	_           structs.HostLayout
+	CompMask    uint32
+	CQEntrySize uint32
+	NumSubCqs   uint16
+	Flags       uint8
+	_           [5]byte
+}
+
+// EFAIbvCreateCQResp is struct efa_ibv_create_cq_resp.
+type EFAIbvCreateCQResp struct {
+	_          structs.HostLayout
+	CompMask   uint32
+	_          [4]byte
+	QMmapKey   uint64
+	QMmapSize  uint64
+	CQIdx      uint16
+	ReservedD0 [2]uint8
+	DBOff      uint32
+	DBMmapKey  uint64
+}
+
+// EFAIbvCreateQP is struct efa_ibv_create_qp.
+type EFAIbvCreateQP struct {
+	_            structs.HostLayout
+	CompMask     uint32
+	RQRingSize   uint32
+	SQRingSize   uint32
+	DriverQPType uint32
+	Flags        uint16
+	_            [6]byte
+}
+
+// EFAIbvCreateQPResp is struct efa_ibv_create_qp_resp.
+type EFAIbvCreateQPResp struct {
+	_              structs.HostLayout
+	CompMask       uint32
+	RQDBOffset     uint32
+	SQDBOffset     uint32
+	LLQDescOffset  uint32
+	RQMmapKey      uint64
+	RQMmapSize     uint64
+	RQDBMmapKey    uint64
+	SQDBMmapKey    uint64
+	LLQDescMmapKey uint64
+	SendSubCQIdx   uint16
+	RecvSubCQIdx   uint16
+	Reserved1e0    [4]uint8
+}
+
+// EFAIbvCreateAHResp is struct efa_ibv_create_ah_resp.
+type EFAIbvCreateAHResp struct {
+	_                structs.HostLayout
+	CompMask         uint32
+	EFAAddressHandle uint16
+	_                [2]byte
 }
 
 // Mlx5AllocUcontextReqV2 is struct mlx5_ib_alloc_ucontext_req_v2.

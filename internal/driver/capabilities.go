@@ -28,6 +28,9 @@ const (
 	FeatureWindowList
 	FeatureReregister
 	FeatureModeration
+	FeatureSRD
+	FeatureSRDRead
+	FeatureSRDWrite
 )
 
 // Capabilities are what a device can do through its provider.
@@ -46,4 +49,13 @@ type Capabilities struct {
 	// LastReceiveEvent says that a failed QP flushes what it took from its SRQ,
 	// and then raises the event.
 	LastReceiveEvent bool
+	// MaxTransfer is the longest read or write on a transport with [Transport.BareTransfers].
+	MaxTransfer uint32
+	// Slotted makes every transport [Slotted]. Each receive then needs a byte, and a QP number has 16 bits.
+	Slotted bool
+	// OneAHPerPeer says that a PD's handles for one GID are one to the device, so that
+	// destroying any would fail the requests of all. The provider is then asked for only one.
+	OneAHPerPeer bool
+	// LastResort keeps the device from being the default beside one that programs know better.
+	LastResort bool
 }

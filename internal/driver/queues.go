@@ -1,5 +1,7 @@
 package driver
 
+import "sync/atomic"
+
 // Clock is the source of a CQ's timestamps.
 type Clock uint8
 
@@ -17,6 +19,10 @@ type CQConfig struct {
 	// Ethernet says that the device's ports are RoCE.
 	Ethernet bool
 	Clock    Clock
+	// Asked is the depth in the kernel's command, which the provider may change first.
+	Asked *int
+	// Events counts those that have been read.
+	Events *atomic.Uint32
 }
 
 // CQ is a ring of completions.
@@ -64,6 +70,8 @@ type Sizes struct {
 // QPConfig describes a queue pair.
 type QPConfig struct {
 	Sizes
+	// Asked has the sizes in the kernel's command, which the provider may change first.
+	Asked     *Sizes
 	PD        PD
 	Index     Index
 	Type      QPType

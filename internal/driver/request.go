@@ -175,6 +175,7 @@ type Completion struct {
 	PathBits     uint8
 	VendorError  uint8
 	Timestamp    uint64
+	SourceGID    [16]byte
 }
 
 // Ticket names the request that a completion is for. A shared receive's owner may

@@ -18,6 +18,7 @@ const (
 	XRCRecv     QPType = 10
 	DCInitiator QPType = 128
 	DCTarget    QPType = 129
+	SRD         QPType = 130
 )
 
 // Transport describes a type of queue pair.
@@ -29,6 +30,8 @@ type Transport struct {
 	Feature Features
 	// Operations is empty if the QP has no send queue.
 	Operations Operations
+	// Needs has the operations for which a device needs a further feature, on this transport alone.
+	Needs      map[Opcode]Features
 	Receiving  Receiving
 	Addressing Addressing
 	Order      Order
@@ -36,6 +39,8 @@ type Transport struct {
 	Peer QPType
 	// OnePacket limits a message to the port's MTU.
 	OnePacket bool
+	// BareTransfers says that a read or write has one slice, which is not empty, and no inline bytes.
+	BareTransfers bool
 	// Header is how many bytes of each receive go before the message.
 	Header    int
 	Multicast bool
@@ -177,6 +182,19 @@ var Transports = map[QPType]*Transport{
 		Moves: map[Move]MoveRule{
 			{StateReset, StateInit}: {Required: kernel.AttrPort | kernel.AttrPKeyIndex | kernel.AttrAccess},
 			{StateInit, StateRTR}:   {Required: kernel.AttrMTU | kernel.AttrPath | kernel.AttrRNRTimer},
+		},
+	},
+	// Its moves follow srd_qp_state_table in hw/efa/efa_verbs.c.
+	SRD: {
+		Name: "SRD", KernelType: abi.IB_UVERBS_QPT_DRIVER, Feature: FeatureSRD, Operations: sends | writes | OperationsOf(OpRead),
+		Receiving: OwnOnly, Addressing: Datagram, Order: Slotted, BareTransfers: true,
+		Needs: map[Opcode]Features{OpRead: FeatureSRDRead, OpWrite: FeatureSRDWrite, OpWriteImm: FeatureSRDWrite},
+		Moves: map[Move]MoveRule{
+			{StateReset, StateInit}: {Required: kernel.AttrPort | kernel.AttrPKeyIndex | kernel.AttrQKey},
+			{StateInit, StateInit}:  {Optional: kernel.AttrPort | kernel.AttrPKeyIndex | kernel.AttrQKey},
+			{StateInit, StateRTR}:   {Optional: kernel.AttrPKeyIndex | kernel.AttrQKey},
+			{StateRTR, StateRTS}:    {Required: kernel.AttrSendPSN, Optional: kernel.AttrQKey | kernel.AttrRNRRetries},
+			{StateRTS, StateRTS}:    {Optional: kernel.AttrQKey},
 		},
 	},
 	RawPacket: {

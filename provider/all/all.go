@@ -4,6 +4,7 @@
 package all
 
 import (
+	_ "github.com/goverbs/goverbs/provider/efa"  // Amazon's Elastic Fabric Adapter
 	_ "github.com/goverbs/goverbs/provider/mlx5" // ConnectX
 	_ "github.com/goverbs/goverbs/provider/rxe"  // Soft-RoCE
 )

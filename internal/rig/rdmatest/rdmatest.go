@@ -107,10 +107,10 @@ func NewSide(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) *Side {
 	return s
 }
 
-// Connect connects two QPs to each other, or activates them if they are UD.
+// Connect connects two QPs to each other, or activates them if they are UD or SRD.
 func Connect(t testing.TB, a, b *uverbs.QP, options uverbs.ConnectOptions) {
 	t.Helper()
-	if a.Config().Type == uverbs.UD {
+	if kind := a.Config().Type; kind == uverbs.UD || kind == uverbs.SRD {
 		Check(t, a.Activate())
 		Check(t, b.Activate())
 		return

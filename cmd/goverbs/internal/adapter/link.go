@@ -96,7 +96,7 @@ func (l *Link) Address(options uverbs.ConnectOptions) (a Address, err error) {
 func (l *Link) Connect(peer Address, o uverbs.ConnectOptions) (err error) {
 	l.Remote, l.peerSRQ = peer.Memory, peer.Responder.SRQ
 	config := l.QP.Config()
-	if config.Type != uverbs.UD && config.Type != uverbs.DCInitiator {
+	if config.Type != uverbs.UD && config.Type != uverbs.SRD && config.Type != uverbs.DCInitiator {
 		if l.responder != l.QP {
 			if err := l.responder.ConnectWithOptions(peer.Requester, o); err != nil {
 				return err

@@ -15,13 +15,27 @@ import (
 // messageSize takes several packets at any MTU.
 const messageSize = 16 << 10
 
+// datagramSize fits a send on SRD, where not every adapter can write or read.
+const datagramSize = 4 << 10
+
 const readLog = "dmesg --level=err,warn"
 
 func (p *portExam) loopback(ctx context.Context) verdict {
 	ctx, cancel := context.WithTimeoutCause(ctx, p.timeout, fmt.Errorf("no completion within %v", p.timeout))
 	defer cancel()
-	if err := exchange(ctx, p.dev.Name(), uverbs.QPConfig{Port: p.port.Number, Source: p.source, SendDepth: 1, RecvDepth: 1}); err != nil {
+	config := uverbs.QPConfig{Port: p.port.Number, Source: p.source, SendDepth: 1, RecvDepth: 1}
+	if p.dev.Supports(uverbs.FeatureSRD) {
+		config.Type = uverbs.SRD
+	}
+	switch err := exchange(ctx, p.dev.Name(), config); {
+	case config.Type == uverbs.SRD && errors.Is(err, uverbs.StatusResponseTimeout):
+		return problemf("%v; the interface's security group must allow all traffic from and to itself", err).fixedBy(
+			"aws ec2 authorize-security-group-ingress --group-id GROUP --protocol all --source-group GROUP",
+			"aws ec2 authorize-security-group-egress --group-id GROUP --protocol all --source-group GROUP")
+	case err != nil:
 		return problemf("%v; the kernel's log may say why", err).fixedBy(readLog)
+	case config.Type == uverbs.SRD:
+		return okf("sent %d KiB by SRD; other hosts need a security group that allows all traffic from and to itself", datagramSize>>10)
 	}
 	return okf("sent, wrote and read %d KiB", messageSize>>10)
 }
@@ -32,10 +46,15 @@ type end struct {
 	cq       *uverbs.CQ
 	qp       *uverbs.QP
 	endpoint uverbs.Endpoint
+	to       uverbs.Destination
 }
 
 func (e *end) open(dev *uverbs.Device, pd *uverbs.PD, config uverbs.QPConfig) (err error) {
-	e.mr, err = pd.Alloc(messageSize, uverbs.LocalWrite|uverbs.RemoteWrite|uverbs.RemoteRead)
+	size, access := messageSize, uverbs.LocalWrite|uverbs.RemoteWrite|uverbs.RemoteRead
+	if config.Type == uverbs.SRD {
+		size, access = datagramSize, uverbs.LocalWrite
+	}
+	e.mr, err = pd.Alloc(size, access)
 	if err != nil {
 		return err
 	}
@@ -74,13 +93,21 @@ func exchange(ctx context.Context, name string, config uverbs.QPConfig) error {
 			return err
 		}
 	}
-	if err := cmp.Or(a.qp.Connect(b.endpoint), b.qp.Connect(a.endpoint)); err != nil {
+	ops := []uverbs.Opcode{uverbs.OpSend, uverbs.OpWrite, uverbs.OpRead}
+	if config.Type == uverbs.SRD {
+		ops, a.to.QP = ops[:1], b.endpoint.QP
+		a.to.AH, err = pd.NewAH(b.endpoint.Path())
+		err = cmp.Or(err, a.qp.Activate(), b.qp.Activate())
+	} else {
+		err = cmp.Or(a.qp.Connect(b.endpoint), b.qp.Connect(a.endpoint))
+	}
+	if err != nil {
 		return err
 	}
-	if _, err := b.qp.PostRecv(uverbs.RecvWR{Local: b.mr.Slice(0, messageSize)}); err != nil {
+	if err := b.qp.Recv(0, b.mr.All()); err != nil {
 		return err
 	}
-	for _, op := range []uverbs.Opcode{uverbs.OpSend, uverbs.OpWrite, uverbs.OpRead} {
+	for _, op := range ops {
 		if err := transfer(ctx, op, &a, &b); err != nil {
 			return fmt.Errorf("%v: %w", op, err)
 		}
@@ -91,7 +118,7 @@ func exchange(ctx context.Context, name string, config uverbs.QPConfig) error {
 // transfer has op make two different buffers equal.
 func transfer(ctx context.Context, op uverbs.Opcode, a, b *end) error {
 	rand.Read(a.mr.Bytes())
-	if _, err := a.qp.PostSend(uverbs.SendWR{Op: op, Local: a.mr.Slice(0, messageSize), Remote: b.mr.Remote()}); err != nil {
+	if _, err := a.qp.PostSend(uverbs.SendWR{Op: op, Local: a.mr.All(), Remote: b.mr.Remote(), To: a.to}); err != nil {
 		return err
 	}
 	if err := a.await(ctx); err != nil {

@@ -29,18 +29,20 @@ var transports = map[string]struct {
 	tests     []test
 }{
 	"RC": {uverbs.RC, tests}, "XRC": {uverbs.XRCSend, tests}, "DC": {uverbs.DCInitiator, tests},
-	"UC": {uverbs.UC, tests[:4]}, "UD": {uverbs.UD, tests[:2]},
+	"UC": {uverbs.UC, tests[:4]}, "UD": {uverbs.UD, tests[:2]}, "SRD": {uverbs.SRD, tests[:6]},
 }
 
-var errTransport = errors.New("want RC, UC, UD, XRC or DC")
+var errTransport = errors.New("want RC, UC, UD, XRC, DC or SRD")
 
 const (
 	// datagramSize fits the MTU of RoCE on plain Ethernet.
 	datagramSize = 1024
-	wordSize     = 8
-	largestSweep = 8 << 20
-	maxQPs       = 4096
-	maxDepth     = 1 << 15
+	// Every adapter with SRD takes sends this long, and this much inline.
+	srdMessageSize, srdInline = 4096, 32
+	wordSize                  = 8
+	largestSweep              = 8 << 20
+	maxQPs                    = 4096
+	maxDepth                  = 1 << 15
 	// maxSamples bounds the memory of a latency test.
 	maxSamples = 100_000_000
 	// warmUp operations precede those that a latency test times.
@@ -110,7 +112,7 @@ func (p *plan) declare(flags *cli.Flags) {
 	flags.Bool(&p.Reversed, "reversed", "have the server transmit")
 	flags.Bool(&p.Endless, "run_infinitely", "report bandwidth every -D (default 5s), until either end is interrupted")
 	flags.Bool(&p.CM, "R,rdma_cm", "meet and connect the QPs through rdma_cm; the server needs it too")
-	flags.Func("c,connection", "`transport`: RC (default), UC, UD, XRC or DC", func(text string) error {
+	flags.Func("c,connection", "`transport`: RC (default), UC, UD, XRC, DC or SRD", func(text string) error {
 		p.Transport = strings.ToUpper(text)
 		if p.requester() == 0 {
 			return errTransport
@@ -143,6 +145,8 @@ func (p *plan) defaultSize() int {
 		return wordSize
 	case p.requester() == uverbs.UD && (p.Sweep || !p.Test.latency()):
 		return datagramSize
+	case p.requester() == uverbs.SRD && p.Test.uses("send") && (p.Sweep || !p.Test.latency()):
+		return srdMessageSize
 	case p.Sweep:
 		return largestSweep
 	case p.Test.latency():
@@ -162,6 +166,12 @@ func (p *plan) complete() error {
 			return fmt.Errorf("flag %s is %d, not from %d to %d", n.names, *n.value, n.lo, n.hi)
 		}
 	}
+	if p.requester() == uverbs.SRD {
+		// A completion covers no other request there, and only a send can be inline.
+		if p.CQMod, p.Inline = 1, min(p.Inline, srdInline); !p.Test.uses("send") {
+			p.Inline = 0
+		}
+	}
 	switch {
 	case !slices.Contains(tests, p.Test):
 		return fmt.Errorf("there is no test %q; there are %v", p.Test, tests)
@@ -171,8 +181,8 @@ func (p *plan) complete() error {
 		return fmt.Errorf("%s has no %s; it has %v", p.Transport, p.Test, transports[p.Transport].tests)
 	case p.CM && p.requester() != uverbs.RC:
 		return fmt.Errorf("-R connects only RC; for %s use -z, or neither", p.Transport)
-	case p.requester() == uverbs.UD && p.MTU != 0:
-		return errors.New("-m does not apply to UD, which uses the port's MTU")
+	case (p.requester() == uverbs.UD || p.requester() == uverbs.SRD) && p.MTU != 0:
+		return fmt.Errorf("-m does not apply to %s, which uses the port's MTU", p.Transport)
 	case p.Test.uses("atomic") && p.Size != wordSize:
 		return errors.New("an atomic has 8 bytes; leave out -s")
 	case p.CompareSwap && !p.Test.uses("atomic"):

@@ -163,7 +163,7 @@ func (p *player) address(conn net.Conn, remote uverbs.GID) (local adapter.Addres
 		return local, source, err
 	}
 	port := p.dev.Port
-	if port.LinkLayer == uverbs.Ethernet || port.GRHRequired || !p.dev.Chosen.GID.IsZero() || !remote.IsZero() {
+	if port.LinkLayer != uverbs.InfiniBand || port.GRHRequired || !p.dev.Chosen.GID.IsZero() || !remote.IsZero() {
 		source, err = p.dev.Source(peer.LocalAddr(conn), remote)
 	}
 	local.Requester.GID = source.GID
@@ -173,7 +173,7 @@ func (p *player) address(conn net.Conn, remote uverbs.GID) (local adapter.Addres
 func (p *player) connect(out io.Writer, local, remote adapter.Address, source uverbs.GIDEntry) error {
 	global := !remote.Requester.GID.IsZero()
 	fmt.Fprintf(out, "  local address:  %s\n  remote address: %s\n", describe(local, p.xrc()), describe(remote, p.xrc()))
-	if !global && (p.dev.Port.LinkLayer == uverbs.Ethernet || p.dev.Port.GRHRequired) {
+	if !global && (p.dev.Port.LinkLayer != uverbs.InfiniBand || p.dev.Port.GRHRequired) {
 		return errors.New("the peer sent no GID, which this port needs: give the peer -g")
 	}
 	options := uverbs.ConnectOptions{Source: source, Global: global, ServiceLevel: uint8(p.level), MTU: p.mtu, Access: uverbs.NoAccess}

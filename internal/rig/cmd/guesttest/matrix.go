@@ -19,6 +19,7 @@ const (
 	conformance = "./test/conformance"
 	model       = "./internal/sim/connectx"
 	efaModel    = "./internal/sim/efa"
+	efaProvider = "./provider/efa"
 	container   = "./test/container"
 	machine     = "./internal/rig/guest"
 	interop     = "./test/interop"
@@ -32,7 +33,7 @@ const (
 
 // whole is every package that tests the library on a kernel's device, and then changes to that choice.
 func whole(changes ...suite) []suite {
-	return append([]suite{all(everything), none(model), none(efaModel), none(mmio), none(simulator), none(contract)}, changes...)
+	return append([]suite{all(everything), none(model), none(efaModel), none(efaProvider), none(mmio), none(simulator), none(contract)}, changes...)
 }
 
 // Each provider runs everything on the newest kernel. Other rows leave out slow
@@ -138,7 +139,7 @@ var matrix = []row{
 	{kernel: "6.12", device: "rxe,mlx5", suites: []suite{only(cm, "TwoDevices", "Mlx5Removed")}},
 	{kernel: "6.12", device: "mlx5", env: []string{"GOVERBS_CONSERVATIVE=1"}, suites: []suite{conforms(doorbells, polling)}},
 	{arch: "386", kernel: "6.12", device: "mlx5", suites: []suite{only(mmio, "AdapterIsRefused", "OffsetBeyond32Bits")}},
-	{kernel: "6.12", device: "efa,efa", suites: []suite{all(efaModel)}},
+	{kernel: "6.12", device: "efa,efa", suites: []suite{all(efaProvider), all(efaModel)}},
 	{kernel: "6.12", device: "siw", suites: []suite{only(machine, "SoftIWARP")}},
 	{kernel: "6.12", device: "none", suites: []suite{only(conformance, "NoDevice"), all(doctor)}},
 }
