@@ -16,15 +16,12 @@ type AH struct {
 	pd      *PD
 	tag     tag
 	res     resource
-	shared  *sharedAH
 }
 
-// sharedAH is the kernel's handle behind all of a PD's AHs for one GID.
-type sharedAH struct {
-	gid     GID
+// peerAH is the kernel's handle behind all of a PD's AHs for one GID.
+type peerAH struct {
 	handle  kernel.Handle
 	address driver.Address
-	users   int
 }
 
 // NewAH creates an address handle. On RoCE it may block for a second while the
@@ -69,19 +66,19 @@ func (ah *AH) create(route route) (err error) {
 	return err
 }
 
+// share leaves the kernel's handle to the PD. Completions name senders by its number,
+// which must not pass to another peer while one may be waiting.
 func (ah *AH) share(route route) error {
 	pd, gid := ah.pd, GID(route.attr.GRH.DGID)
 	pd.peersMu.Lock()
 	defer pd.peersMu.Unlock()
-	if pd.peers[gid] == nil {
+	if _, known := pd.peers[gid]; !known {
 		if err := ah.create(route); err != nil {
 			return err
 		}
-		pd.peers[gid] = &sharedAH{gid: gid, handle: ah.res.handle, address: ah.address}
+		pd.peers[gid] = peerAH{ah.res.handle, ah.address}
 	}
-	ah.shared = pd.peers[gid]
-	ah.shared.users++
-	ah.address, ah.res.handle, ah.res.inKernel = ah.shared.address, ah.shared.handle, true
+	ah.address, ah.res.inKernel = pd.peers[gid].address, false
 	return nil
 }
 
@@ -99,22 +96,7 @@ func (ah *AH) shut() {
 	ah.pd.uses.holdWhileQueued(&ah.res, ah.tag)
 }
 
-func (ah *AH) destroy() error {
-	shared, pd := ah.shared, ah.pd
-	if shared != nil {
-		pd.peersMu.Lock()
-		defer pd.peersMu.Unlock()
-		if shared.users > 1 {
-			shared.users--
-			return nil
-		}
-	}
-	err := ah.res.dev.kernel.DestroyAH(ah.res.handle)
-	if err == nil && shared != nil {
-		delete(pd.peers, shared.gid)
-	}
-	return err
-}
+func (ah *AH) destroy() error { return ah.res.dev.kernel.DestroyAH(ah.res.handle) }
 
 func (ah *AH) free() { ah.pd.uses.freeTag(ah.tag) }
 
@@ -123,7 +105,7 @@ type Destination struct {
 	_  struct{}
 	AH *AH
 	QP QPN
-	// QKey is for a UD QP, and DCKey for a DC target.
+	// QKey is for a UD or SRD QP, and DCKey for a DC target.
 	QKey  QKey
 	DCKey DCKey
 }

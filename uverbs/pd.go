@@ -18,12 +18,12 @@ type PD struct {
 	scatters atomic.Bool
 	// peers has the handles that AHs share, on a device that wants one for each GID.
 	peersMu sync.Mutex
-	peers   map[GID]*sharedAH
+	peers   map[GID]peerAH
 }
 
 // NewPD creates a protection domain.
 func (d *Device) NewPD() (*PD, error) {
-	pd := &PD{peers: map[GID]*sharedAH{}}
+	pd := &PD{peers: map[GID]peerAH{}}
 	pd.res.init(d, pd, "PD")
 	err := pd.res.create("create PD", func() (err error) {
 		pd.provider, err = d.provider.NewPD(pd.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
@@ -44,9 +44,18 @@ func (pd *PD) Device() *Device { return pd.res.dev }
 // Close closes the domain. It returns [ErrInUse] while anything made from it is open.
 func (pd *PD) Close() error { return pd.res.close() }
 
-func (pd *PD) shut()          {}
-func (pd *PD) destroy() error { return pd.res.dev.kernel.DestroyPD(pd.res.handle) }
-func (pd *PD) free()          {}
+func (pd *PD) shut() {}
+func (pd *PD) free() {}
+
+func (pd *PD) destroy() error {
+	for gid, peer := range pd.peers {
+		if err := pd.res.dev.kernel.DestroyAH(peer.handle); err != nil {
+			return err
+		}
+		delete(pd.peers, gid)
+	}
+	return pd.res.dev.kernel.DestroyPD(pd.res.handle)
+}
 
 // permit says in one word where and how the data path may use an object: it is
 // the token of its PD, and bits for what it allows. A closed object has none.

@@ -117,7 +117,7 @@ type QPConfig struct {
 	Source GIDEntry
 	// PKeyIndex selects the partition; see [Device.PKeys].
 	PKeyIndex int
-	// QKey is what datagrams to a UD QP must carry.
+	// QKey is what datagrams to a UD or SRD QP must carry.
 	QKey QKey
 	// DCKey is what requests to a DC target must carry.
 	DCKey DCKey

@@ -7,7 +7,7 @@ import "github.com/goverbs/goverbs/internal/driver"
 type Opcode uint8
 
 // The operations of a [SendWR], with the transports that have them. XRC and DC have
-// RC's sends, writes, reads and two atomics, and a [RawPacket] QP has OpSend.
+// RC's sends, writes, reads and two atomics. [SRD] has sends, writes and reads, and [RawPacket] OpSend.
 const (
 	// OpSend delivers a message to the peer's next receive. RC, UC, UD.
 	OpSend Opcode = Opcode(driver.OpSend)
@@ -66,6 +66,7 @@ const (
 	// holds its memory until a later one's completion is polled, or [QP.Drain]
 	// returns. The library asks for completions as needed and hides them, so a
 	// queue of nothing but these works, if its CQ is polled; see also [QP.WaitRoom].
+	// On a device with [FeatureSRD], a later completion says nothing of it, so only Drain does.
 	Unsignaled SendFlags = SendFlags(driver.Unsignaled)
 	// Solicited wakes a receiver that is in [CQ.WaitSolicited].
 	Solicited SendFlags = SendFlags(driver.Solicited)
@@ -115,7 +116,7 @@ type SendWR struct {
 	Invalidate RKey
 	// SRQ is the receiver on an XRC connection. Every operation needs one, whose PD must have the Remote.
 	SRQ SRQN
-	// To is the destination on a UD QP or a DC initiator.
+	// To is the destination on a UD or SRD QP, or a DC initiator.
 	To Destination
 }
 

@@ -54,7 +54,7 @@ type Capabilities struct {
 	// Slotted makes every transport [Slotted]. Each receive then needs a byte, and a QP number has 16 bits.
 	Slotted bool
 	// OneAHPerPeer says that a PD's handles for one GID are one to the device, so that
-	// destroying any would fail the requests of all. The provider is then asked for only one.
+	// destroying any would fail the requests of all. The provider is then asked for only one, which lasts as long as the PD.
 	OneAHPerPeer bool
 	// LastResort keeps the device from being the default beside one that programs know better.
 	LastResort bool

@@ -136,7 +136,7 @@ func (c *cq) decode(wc *driver.Completion, entry *completion, head uint32, q *qp
 	}
 	switch {
 	case entry.ah != noHandle:
-		wc.SourceGID = c.device.peers.gid(entry.ah)
+		wc.SourceGID = c.device.peers.gid(q.pd, entry.ah)
 	case c.device.has(abi.EFA_QUERY_DEVICE_CAPS_CQ_WITH_SGID):
 		wc.SourceGID = entry.tail
 	}

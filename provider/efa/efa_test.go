@@ -92,7 +92,9 @@ func TestReply(t *testing.T) {
 		for range 2 {
 			back := must(p.b.QP.ReplyTo(p.ping(t), p.b.MR.Bytes()))(t)
 			(&pair{a: p.b, b: p.a, to: back}).ping(t)
+			rdmatest.Check(t, back.AH.Close())
 		}
+		rdmatest.Check(t, errors.Join(p.b.QP.Close(), p.b.MR.Close(), p.b.PD.Close()))
 	})
 }
 

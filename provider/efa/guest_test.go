@@ -35,8 +35,8 @@ func TestTool(t *testing.T) {
 	if out := outside.Run(t, tool, "doctor"); strings.Count(out, "4 KiB by SRD") != 2 {
 		t.Errorf("doctor did not try both adapters:\n%s", out)
 	}
-	for _, test := range []string{"send_lat", "send_bw -l 20", "write_lat", "write_bw -q 2", "read_lat -e", "read_bw"} {
-		client := slices.Concat([]string{tool, "perf"}, strings.Fields(test), []string{"-c", "SRD", "-n", "150", "--json", "-d", second, "127.0.0.1"})
+	for _, test := range []string{"send_lat", "send_bw -l 20", "write_lat", "write_bw -q 2", "read_lat -e", "read_bw", "send_lat -c UD"} {
+		client := slices.Concat([]string{tool, "perf", "-c", "SRD"}, strings.Fields(test), []string{"-n", "150", "--json", "-d", second, "127.0.0.1"})
 		out := outside.Converse(t, outside.ListensOnTCP, "env", []string{tool, "perf", "--json", "-d", first}, client)
 		if len(regexp.MustCompile(`"iterations": ?(150|300)\b`).FindAllString(out, -1)) < 2 {
 			t.Errorf("%s:\n%s", test, out)

@@ -18,6 +18,7 @@ type qp struct {
 	send      sendRing
 	recv      recvRing
 	device    *device
+	pd        driver.PD
 	index     driver.Index
 	number    driver.QPN
 	memory    mappings
@@ -43,7 +44,7 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 		return nil, driver.QPInfo{}, err
 	}
 
-	q := &qp{device: d, index: config.Index, number: reply.QPN, memory: mappings{kernel: d.kernel}}
+	q := &qp{device: d, pd: config.PD, index: config.Index, number: reply.QPN, memory: mappings{kernel: d.kernel}}
 	q.send = sendRing{
 		ring:  mmio.Plain(q.memory.add(response.LLQDescMmapKey, int(response.LLQDescOffset), sendSize, sys.Write)),
 		bell:  q.memory.doorbell(response.SQDBMmapKey, response.SQDBOffset),

@@ -36,34 +36,42 @@ func (t *qpTable) remove(q *qp) {
 // peerTable finds a GID by the number of its address handle. A completion has
 // only that, if the PD has a handle for the sender.
 type peerTable struct {
-	byNumber driver.Table[[16]byte]
-	// adding is set under mu, while the adapter may know a number that the table lacks.
-	mu     sync.Mutex
-	adding atomic.Bool
+	byNumber driver.Table[peer]
+	// adding is held while the adapter may know a number that the table lacks.
+	adding sync.Mutex
+	lastPD atomic.Uint32
+}
+
+type peer struct {
+	pd  driver.PD
+	gid [16]byte
+}
+
+func (d *device) NewPD(create driver.Command) (driver.PD, error) {
+	return driver.PD(d.peers.lastPD.Add(1)), create.Bare()
 }
 
 func (d *device) NewAH(config driver.AHConfig, create driver.Command) (driver.Address, error) {
-	t := &d.peers
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.adding.Store(true)
-	defer t.adding.Store(false)
+	d.peers.adding.Lock()
+	defer d.peers.adding.Unlock()
 	var response abi.EFAIbvCreateAHResp
 	if _, err := create(kernel.DriverData{Out: abi.Bytes(&response)}); err != nil {
 		return driver.Address{}, err
 	}
-	t.byNumber.Set(driver.Index(response.EFAAddressHandle), new(config.Attr.GRH.DGID))
+	d.peers.byNumber.Set(driver.Index(response.EFAAddressHandle), &peer{config.PD, config.Attr.GRH.DGID})
 	return driver.Address{uint64(response.EFAAddressHandle)}, nil
 }
 
-func (t *peerTable) gid(number uint16) (gid [16]byte) {
-	adding := t.adding.Load()
-	if adding {
-		t.mu.Lock()
-		defer t.mu.Unlock()
+// gid waits only if the entry is missing, or may be left from a PD that is gone.
+func (t *peerTable) gid(pd driver.PD, number uint16) (gid [16]byte) {
+	known := t.byNumber.At(driver.Index(number))
+	if known == nil || known.pd != pd {
+		t.adding.Lock()
+		known = t.byNumber.At(driver.Index(number))
+		t.adding.Unlock()
 	}
-	if known := t.byNumber.At(driver.Index(number)); known != nil {
-		gid = *known
+	if known != nil {
+		gid = known.gid
 	}
 	return gid
 }

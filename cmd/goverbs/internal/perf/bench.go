@@ -43,6 +43,10 @@ func (b *bench) allocate(a *adapter.Adapter) (err error) {
 			return err
 		}
 	}
+	if a.Supports(uverbs.FeatureSRD) {
+		// On such an adapter a completion covers no other request, and the default for inline is too much.
+		b.CQMod, b.Inline = 1, min(b.Inline, a.Attr().MaxInline)
+	}
 	_, access := b.operation()
 	length := (b.Size + wordSize - 1) / wordSize * wordSize
 	if b.requester() == uverbs.UD {

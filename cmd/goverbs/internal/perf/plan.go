@@ -37,12 +37,12 @@ var errTransport = errors.New("want RC, UC, UD, XRC, DC or SRD")
 const (
 	// datagramSize fits the MTU of RoCE on plain Ethernet.
 	datagramSize = 1024
-	// Every adapter with SRD takes sends this long, and this much inline.
-	srdMessageSize, srdInline = 4096, 32
-	wordSize                  = 8
-	largestSweep              = 8 << 20
-	maxQPs                    = 4096
-	maxDepth                  = 1 << 15
+	// srdMessageSize fits a send on every adapter with SRD.
+	srdMessageSize = 4096
+	wordSize       = 8
+	largestSweep   = 8 << 20
+	maxQPs         = 4096
+	maxDepth       = 1 << 15
 	// maxSamples bounds the memory of a latency test.
 	maxSamples = 100_000_000
 	// warmUp operations precede those that a latency test times.
@@ -166,11 +166,8 @@ func (p *plan) complete() error {
 			return fmt.Errorf("flag %s is %d, not from %d to %d", n.names, *n.value, n.lo, n.hi)
 		}
 	}
-	if p.requester() == uverbs.SRD {
-		// A completion covers no other request there, and only a send can be inline.
-		if p.CQMod, p.Inline = 1, min(p.Inline, srdInline); !p.Test.uses("send") {
-			p.Inline = 0
-		}
+	if p.requester() == uverbs.SRD && !p.Test.uses("send") {
+		p.Inline = 0 // Only a send can be inline there.
 	}
 	switch {
 	case !slices.Contains(tests, p.Test):
