@@ -62,7 +62,7 @@ func TestAbsurdDepthsAreRefusedAtOnce(t *testing.T) {
 				err := refusedAtOnce(t, func() error { return tt.call(n) })
 				wantError(t, err, syscall.EINVAL, tt.field, fmt.Sprint(n), fmt.Sprint("limit of ", tt.limit))
 			}
-			for _, n := range []int{-1, math.MinInt} {
+			for _, n := range []int{uverbs.None - 1, math.MinInt} {
 				wantError(t, refusedAtOnce(t, func() error { return tt.call(n) }), syscall.EINVAL, tt.field, fmt.Sprint(n))
 			}
 		})
