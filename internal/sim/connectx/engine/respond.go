@@ -1,6 +1,10 @@
 package engine
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+
+	"github.com/goverbs/goverbs/internal/sim/onesided"
+)
 
 // respond executes any request but a datagram at its destination, and returns
 // the answer. A UC requester never hears it.
@@ -63,13 +67,13 @@ func (m *message) place(dst spans, skip int, src spans) {
 
 // access executes an RDMA write or read of q's memory.
 func (q *qp) access(m *message, target spans) {
-	t, length := transfer{target, m.local, m.right == RemoteWrite}, int(m.length)
+	t, length := onesided.Transfer{Shared: target, Local: m.local, Writes: m.right == RemoteWrite}, int(m.length)
 	if q.dev.reordering {
-		t.runBackwards(length)
+		t.RunBackwards(length)
 	} else {
-		t.run(0, length)
+		t.Run(length)
 	}
-	if t.writes {
+	if t.Writes {
 		q.bus.write(m.length)
 		m.spoil(target)
 	} else {
@@ -92,7 +96,7 @@ func (m *message) spoil(dst spans) {
 // is the mode that the kernel selects.
 func (q *qp) swap(m *message, target spans) {
 	var before, after [atomicSize]byte
-	transfer{target, spans{before[:]}, false}.run(0, atomicSize)
+	onesided.Transfer{Shared: target, Local: spans{before[:]}}.Run(atomicSize)
 	value := binary.NativeEndian.Uint64(before[:])
 	q.bus.read(atomicSize)
 	if adds := m.opcode == opFetchAdd; adds || value == m.compare {
@@ -101,7 +105,7 @@ func (q *qp) swap(m *message, target spans) {
 			result += value
 		}
 		binary.NativeEndian.PutUint64(after[:], result)
-		transfer{target, spans{after[:]}, true}.run(0, atomicSize)
+		onesided.Transfer{Shared: target, Local: spans{after[:]}, Writes: true}.Run(atomicSize)
 		q.bus.write(atomicSize)
 	}
 	m.place(m.local, 0, spans{before[:]})

@@ -23,6 +23,14 @@ type cq struct {
 	produced, consumed uint32
 	armed              bool
 	events             uint32
+	held               []report
+}
+
+// A report is a completion on its way to one of a CQ's rings.
+type report struct {
+	entry [LongCQE]byte
+	ring  int
+	qp    uint32
 }
 
 // CreateCQ returns the number of a new CQ.
@@ -110,8 +118,15 @@ func (q *qp) complete(c completion) {
 		to, ring = q.receiveCQ, q.ReceiveSubCQ
 	}
 	c.qp = q.Number
-	entry := c.encode()
-	to.rings[ring].Push(entry[:])
-	to.produced++
-	q.dev.notify(to)
+	if r := (report{c.encode(), ring, q.Number}); q.dev.holds > 0 {
+		to.held = append(to.held, r)
+	} else {
+		q.dev.deliver(to, &r)
+	}
+}
+
+func (d *Device) deliver(c *cq, r *report) {
+	c.rings[r.ring].Push(r.entry[:])
+	c.produced++
+	d.notify(c)
 }

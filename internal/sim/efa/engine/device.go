@@ -88,7 +88,9 @@ type Device struct {
 	cqs      table[cq]
 	qps      table[qp]
 	counters Counters
-	isolated bool
+
+	isolated, reordering bool
+	holds                int
 }
 
 // Counters are a device's totals since its reset. Only messages and bytes of
@@ -149,19 +151,10 @@ func (d *Device) Reset() {
 
 // Close takes the device off the fabric. It touches no memory afterwards.
 func (d *Device) Close() {
-	d.Reset()
 	d.lock()
-	defer d.unlock()
 	d.fabric.devices = slices.DeleteFunc(d.fabric.devices, func(other *Device) bool { return other == d })
-}
-
-// Isolate cuts the device off from the others, or joins it again. Address handles
-// can still be made, as they can where a security group drops the traffic.
-func (d *Device) Isolate(isolated bool) {
-	d.lock()
-	defer d.unlock()
-	d.isolated = isolated
-	d.fabric.unblock()
+	d.unlock()
+	d.Reset() // Peers that wait for its receives now get no answer, and not that the QP is gone.
 }
 
 // Counters returns the device's totals.

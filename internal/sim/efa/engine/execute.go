@@ -1,5 +1,7 @@
 package engine
 
+import "github.com/goverbs/goverbs/internal/sim/onesided"
+
 // execute runs a request whole, and returns the status of its completion. The payload
 // is read only now, so a driver that reuses a buffer before then sends the wrong bytes.
 func (q *qp) execute(e *sendEntry) status {
@@ -104,7 +106,7 @@ func (q *qp) respond(from *qp, e *sendEntry, payload spans) status {
 	case op == opRead && !q.resolve(target, e.buffer(0), RemoteRead), op == opWrite && !q.resolve(target, e.buffer(0), RemoteWrite):
 		return remoteBadAddress
 	case op == opRead:
-		payload.fill(*target...)
+		d.access(onesided.Transfer{Shared: *target, Local: payload}, size)
 		d.counters.ReadsServed.add(size)
 		d.counters.Transmitted.add(size)
 		from.dev.counters.Arrived.add(size)
@@ -112,7 +114,7 @@ func (q *qp) respond(from *qp, e *sendEntry, payload spans) status {
 	case (op == opSend || e.has(sendImmediate)) && q.rq.count == 0:
 		return remoteNotReady
 	case op == opWrite:
-		target.fill(payload...)
+		d.access(onesided.Transfer{Shared: *target, Local: payload, Writes: true}, size)
 		d.counters.WritesServed.add(size)
 		if !e.has(sendImmediate) {
 			return success
@@ -136,6 +138,15 @@ func (q *qp) respond(from *qp, e *sendEntry, payload spans) status {
 	}
 	q.complete(c)
 	return answer
+}
+
+// access executes a read or write of the device's memory.
+func (d *Device) access(t onesided.Transfer, size int) {
+	if d.reordering {
+		t.RunBackwards(size)
+	} else {
+		t.Run(size)
+	}
 }
 
 // header is what comes before a message in its receive.

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"maps"
 	"slices"
 	"time"
 )
@@ -132,6 +133,17 @@ func (q *qp) tick() {
 		q.try(r)
 	}
 	q.settle()
+}
+
+// Hurry tries every request that lingers, without waiting for its time.
+func (f *Fabric) Hurry() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, d := range f.devices {
+		for _, slot := range slices.Sorted(maps.Keys(d.qps.slots)) {
+			d.qps.slots[slot].object.advance(0)
+		}
+	}
 }
 
 // cancel drops the requests without a word. A timer that is running finds none.

@@ -61,7 +61,7 @@ func TestWhatEndsAWaitForAReceive(t *testing.T) {
 		"a receive":       {func(_, b *end) { b.receive(1) }, []byte{0}},
 		"the peer's QP":   {func(_, b *end) { b.must(b.DestroyQP(b.qp.Number)) }, []byte{9}},
 		"the peer's fate": {func(_, b *end) { b.move(StateError) }, []byte{9}},
-		"the network":     {func(a, _ *end) { a.Isolate(true) }, []byte{13}},
+		"the network":     {func(a, _ *end) { a.SetIsolated(true) }, []byte{13}},
 		"the error state": {func(a, _ *end) { a.move(StateError); a.post(a.send(1)) }, []byte{1, 1}},
 		"the region":      {func(a, b *end) { a.must(a.Deregister(a.localKey)); b.receive(1) }, []byte{5}},
 		"a twin handle":   {func(a, b *end) { a.meet(b); a.must(a.DestroyAH(a.pd, a.ah)); a.post(a.read(1)) }, []byte{1, 0}},

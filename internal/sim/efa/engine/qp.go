@@ -157,6 +157,7 @@ func (d *Device) ModifyQP(number uint32, c Change) error {
 	switch q.State {
 	case StateReset:
 		q.cancel()
+		q.releaseCompletions()
 		q.Attributes = Attributes{RNRRetry: RetryForever}
 		q.sq = sendQueue{depth: q.sq.depth, anyPhase: true}
 		q.rq = receiveQueue{ring: q.rq.ring, posted: q.rq.posted}
@@ -188,6 +189,7 @@ func (d *Device) DestroyQP(number uint32) error {
 		return err
 	}
 	q.cancel()
+	q.releaseCompletions()
 	q.pd.users--
 	q.sendCQ.users--
 	q.receiveCQ.users--

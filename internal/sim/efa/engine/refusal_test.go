@@ -65,7 +65,7 @@ func TestFailedRequests(t *testing.T) {
 		}, 9, nil},
 		"receive too short":  {func(a, _ *end) wqe { return a.send(101) }, 11, []byte{6}},
 		"peer has no handle": {func(a, b *end) wqe { b.must(b.DestroyAH(b.pd, b.ah)); return a.read(1) }, 14, nil},
-		"peer is isolated":   {func(a, b *end) wqe { b.Isolate(true); return a.send(1) }, 15, nil},
+		"peer is isolated":   {func(a, b *end) wqe { b.SetIsolated(true); return a.send(1) }, 15, nil},
 		"peer has gone": {func(a, b *end) wqe {
 			a.post(a.read(1))
 			a.expectSends(0)

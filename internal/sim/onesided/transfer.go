@@ -1,4 +1,5 @@
-package engine
+// Package onesided moves the data of RDMA writes, reads and atomics for the device models.
+package onesided
 
 import (
 	"sync/atomic"
@@ -13,18 +14,21 @@ const (
 	batchWords = 64
 )
 
-// A transfer is the data of a write, a read or an atomic. The responder's memory is
+// A Transfer is the data of a write, a read or an atomic. The responder's memory is
 // shared: its owner has posted nothing, and may rightly be using it. So its aligned
 // words are never torn, and the race detector is not told. The local memory belongs
 // to the device, and the detector sees its use.
-type transfer struct {
-	shared, local spans
-	writes        bool
+type Transfer struct {
+	Shared, Local [][]byte
+	Writes        bool
 }
 
+// Run moves length bytes, in order.
+func (t Transfer) Run(length int) { t.run(0, length) }
+
 // run moves bytes lo to hi.
-func (t transfer) run(lo, hi int) {
-	shared, local := cursor{spans: t.shared, offset: lo}, cursor{spans: t.local, offset: lo}
+func (t Transfer) run(lo, hi int) {
+	shared, local := cursor{spans: t.Shared, offset: lo}, cursor{spans: t.Local, offset: lo}
 	var batch [batchWords]uint64
 	for lo < hi {
 		span := shared.next(hi - lo)
@@ -33,13 +37,13 @@ func (t transfer) run(lo, hi int) {
 			words := batch[:min(len(span)/wordSize, batchWords)]
 			size := len(words) * wordSize
 			switch whole := size != 0 && unaligned(span) == 0; {
-			case whole && t.writes:
+			case whole && t.Writes:
 				local.read(bytesOf(words))
 				storeWords(span, words)
 			case whole:
 				loadWords(words, span)
 				local.write(bytesOf(words))
-			case t.writes:
+			case t.Writes:
 				storeByte(&span[0], local.next(1)[0])
 				size = 1
 			default:
@@ -53,7 +57,7 @@ func (t transfer) run(lo, hi int) {
 
 // A cursor is an offset from the start of one of some spans.
 type cursor struct {
-	spans         spans
+	spans         [][]byte
 	index, offset int
 }
 
