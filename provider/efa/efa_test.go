@@ -14,6 +14,8 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
+func TestMain(m *testing.M) { rdmatest.Main(m, rdmatest.EFA) }
+
 func must[T any](value T, err error) func(testing.TB) T { return rdmatest.Must(value, err) }
 
 func errorOf[T any](_ T, err error) error { return err }

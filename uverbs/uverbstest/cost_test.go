@@ -79,14 +79,14 @@ func TestLinkedOnlyIfImported(t *testing.T) {
 	}
 	without := dependencies(t, "uverbs", "provider/...", "cm", "rdmanet", "netlink", "mmio", "cmd/goverbs")
 	with := dependencies(t, "uverbs/uverbstest")
-	for _, part := range []string{"uverbs/uverbstest", "internal/sim/simkernel", "internal/sim/connectx"} {
+	for _, part := range []string{"uverbs/uverbstest", "internal/sim/simkernel", "internal/sim/connectx", "internal/sim/efa"} {
 		isPart := func(name string) bool { return strings.HasPrefix(name, module+part) }
 		if slices.ContainsFunc(without, isPart) || !slices.ContainsFunc(with, isPart) {
 			t.Errorf("%s must be linked with uverbstest, and not without", part)
 		}
 	}
-	if slices.Contains(with, "testing") || !slices.Contains(with, module+"provider/mlx5") {
-		t.Errorf("uverbstest must bring its provider, and not package testing: %v", with)
+	if slices.Contains(with, "testing") || !slices.Contains(with, module+"provider/mlx5") || !slices.Contains(with, module+"provider/efa") {
+		t.Errorf("uverbstest must bring its providers, and not package testing: %v", with)
 	}
 }
 

@@ -22,6 +22,8 @@ type host struct {
 	*uverbstest.Adapter
 	*rdmatest.Side
 	dev *uverbs.Device
+	// peer is where requests go if there is no connection.
+	peer uverbs.Destination
 }
 
 func newFabric(t *testing.T, config uverbstest.Config) *uverbstest.Fabric {
@@ -35,7 +37,7 @@ func newHost(t *testing.T, fabric *uverbstest.Fabric, config uverbs.QPConfig) ho
 	adapter := fabric.NewAdapter()
 	dev := rdmatest.Must(uverbs.Open(adapter.Name()))(t)
 	t.Cleanup(func() { rdmatest.Check(t, dev.Close()) })
-	return host{adapter, rdmatest.NewSide(t, dev, config), dev}
+	return host{Adapter: adapter, Side: rdmatest.NewSide(t, dev, config), dev: dev}
 }
 
 var (
@@ -297,7 +299,7 @@ func sawEndFirst(t *testing.T, a, b host, rounds int) bool {
 	for ctx := rdmatest.Context(t); rounds > 0 && ctx.Err() == nil; rounds-- {
 		number := ourFirst.Add(1)
 		ourLast.Store(number)
-		a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, messageSize), Remote: b.MR.Remote()})
+		a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, messageSize), Remote: b.MR.Remote(), To: a.peer})
 		for last.Load() != number && ctx.Err() == nil {
 			runtime.Gosched()
 		}

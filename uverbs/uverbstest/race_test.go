@@ -27,11 +27,12 @@ func TestMistakesAreReported(t *testing.T) {
 		need.Race.Skip(t)
 	}
 	for name, c := range map[string]struct {
-		op      uverbs.Opcode
-		receive bool
+		op           uverbs.Opcode
+		receive, srd bool
 	}{
 		"send": {op: uverbs.OpSend}, "write": {op: uverbs.OpWrite}, "read": {op: uverbs.OpRead},
-		"atomic": {op: uverbs.OpFetchAdd}, "receive": {uverbs.OpSend, true},
+		"atomic": {op: uverbs.OpFetchAdd}, "receive": {op: uverbs.OpSend, receive: true},
+		"SRD send": {op: uverbs.OpSend, srd: true}, "SRD read": {op: uverbs.OpRead, srd: true}, "SRD receive": {uverbs.OpSend, true, true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if os.Getenv(childVar) == "" {
@@ -44,6 +45,9 @@ func TestMistakesAreReported(t *testing.T) {
 				return
 			}
 			a, b := connected(t, patient)
+			if c.srd {
+				a, b = overSRD(t)
+			}
 			posted := a.MR.Bytes()
 			if c.receive {
 				posted = b.MR.Bytes()
@@ -52,7 +56,7 @@ func TestMistakesAreReported(t *testing.T) {
 			const chances = 20
 			for at := 0; at < chances*wordSize; at += wordSize {
 				b.Recv(t, uverbs.RecvWR{Local: b.MR.Slice(at, at+wordSize)})
-				a.Send(t, uverbs.SendWR{Op: c.op, Local: a.MR.Slice(at, at+wordSize), Remote: b.MR.Remote()})
+				a.Send(t, uverbs.SendWR{Op: c.op, Local: a.MR.Slice(at, at+wordSize), Remote: b.MR.Remote(), To: a.peer})
 				touchPosted(&posted[at])
 				a.Succeed(t)
 			}
@@ -87,4 +91,15 @@ func TestOneSidedAccessIsNoRace(t *testing.T) {
 			a.Succeed(t)
 		}
 	}
+}
+
+func TestOneSidedSRDIsNoRace(t *testing.T) {
+	a, b := overSRD(t)
+	var owner sync.WaitGroup
+	owner.Go(func() { b.MR.Bytes()[0]++ })
+	for _, op := range []uverbs.Opcode{uverbs.OpRead, uverbs.OpWrite} {
+		a.Send(t, uverbs.SendWR{Op: op, Local: a.MR.Slice(0, wordSize), Remote: b.MR.Remote(), To: a.peer})
+		a.Succeed(t)
+	}
+	owner.Wait()
 }

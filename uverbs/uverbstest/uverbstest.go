@@ -8,8 +8,8 @@
 //	dev, err := uverbs.Open(adapter.Name())
 //	listener, err := rdmanet.Listen(adapter.Addr().String() + ":7471")
 //
-// The device is driven by the mlx5 provider, which this package imports, and a
-// model of a ConnectX runs its requests. They run after the post has returned, on
+// The device is driven by the mlx5 or the efa provider, which this package imports, and
+// a model of the adapter runs its requests. They run after the post has returned, on
 // another goroutine, so the race detector can report a program that touches posted
 // memory before the completion. It does not see what a peer's writes, reads and
 // atomics do at their target, which the owner may be using at the time. An idle
@@ -28,9 +28,9 @@ import (
 	"net/netip"
 	"sync"
 
-	"github.com/goverbs/goverbs/internal/sim/connectx/engine"
 	"github.com/goverbs/goverbs/internal/sim/simkernel"
-	_ "github.com/goverbs/goverbs/provider/mlx5" // drives the adapters
+	_ "github.com/goverbs/goverbs/provider/efa"  // drives the adapters
+	_ "github.com/goverbs/goverbs/provider/mlx5" // likewise
 )
 
 // Config describes a fabric.
@@ -41,14 +41,33 @@ type Config struct {
 	// with GIDs of both versions for a link-local, an IPv4 and an IPv6 address, which are
 	// alike in every fabric, and for [Adapter.Addr].
 	InfiniBand bool
+
+	// EFA makes the adapters Amazon's Elastic Fabric Adapters in place of ConnectX, with
+	// one GID each. They have UD, and SRD, whose requests arrive and complete out of
+	// order. They have no connections, so packages cm and rdmanet refuse their addresses.
+	// Like real ones they open only on amd64, arm64, ppc64le and riscv64; elsewhere
+	// [uverbs.Open] fails with [errors.ErrUnsupported].
+	EFA bool
 }
 
 // Fabric is a network on which every adapter reaches every other, and nothing
 // else. It is safe for concurrent use.
 type Fabric struct{ sim *simkernel.Fabric }
 
-// NewFabric returns a fabric that has no adapters yet.
-func NewFabric(config Config) *Fabric { return &Fabric{simkernel.NewFabric(config.InfiniBand)} }
+// NewFabric returns a fabric that has no adapters yet. It panics if config asks for
+// both InfiniBand and EFA.
+func NewFabric(config Config) *Fabric {
+	link := simkernel.RoCE
+	switch {
+	case config.InfiniBand && config.EFA:
+		panic("uverbstest: Config has both InfiniBand and EFA; make a fabric for each")
+	case config.InfiniBand:
+		link = simkernel.InfiniBand
+	case config.EFA:
+		link = simkernel.EFA
+	}
+	return &Fabric{simkernel.NewFabric(link)}
+}
 
 // NewAdapter adds an adapter with one active port. It panics at a fabric's
 // 49,152nd, for which there is no address.
@@ -84,6 +103,9 @@ func (a *Adapter) String() string { return fmt.Sprintf("%s at %v", a.Name(), a.A
 // SetLink takes the port's link down or brings it up, with the event that says so.
 // A port that is down passes nothing, even between its own QPs. An RC request
 // survives if the link is back before its retries run out.
+//
+// Linux reports an EFA's port as active whatever happens, so there this only cuts the
+// adapter off, as [Adapter.SetReachable] does.
 func (a *Adapter) SetLink(up bool) { a.sim.SetLink(up) }
 
 // SetReachable cuts the adapter off from all others, or joins it to them again.
@@ -92,6 +114,7 @@ func (a *Adapter) SetLink(up bool) { a.sim.SetLink(up) }
 //
 // On RoCE, while either of two adapters is cut off or has no link, the first path
 // between them cannot be made: connecting a QP or creating an AH fails with ETIMEDOUT.
+// An SRD request ends at once, with [uverbs.StatusResponseTimeout].
 func (a *Adapter) SetReachable(reachable bool) { a.sim.SetIsolated(!reachable) }
 
 // HoldCompletions delays the adapter's completions until release is called, and
@@ -100,8 +123,8 @@ func (a *Adapter) SetReachable(reachable bool) { a.sim.SetIsolated(!reachable) }
 // Resetting or closing a QP lets through its completions and those ahead of them
 // in its CQs, and so does the failure of a QP that has an SRQ.
 func (a *Adapter) HoldCompletions() (release func()) {
-	a.sim.Alter((*engine.Device).Hold)
-	return sync.OnceFunc(func() { a.sim.Alter((*engine.Device).Release) })
+	a.sim.Alter(simkernel.Hardware.Hold)
+	return sync.OnceFunc(func() { a.sim.Alter(simkernel.Hardware.Release) })
 }
 
 // SetRefusing has the adapter refuse all requests for connections and all datagram
@@ -121,10 +144,10 @@ func (a *Adapter) HoldHandshakes() (release func()) {
 // SetReordering has each RDMA write or read of this adapter's memory move its second
 // half a millisecond before its first, or stops that. It exposes a program that takes
 // a write's last bytes as the sign that all are there, or a read for a snapshot.
-// Aligned words stay whole, requests stay in order, and a completion still follows
-// all its bytes.
+// Aligned words stay whole, requests keep what order they had, and a completion still
+// follows all its bytes.
 func (a *Adapter) SetReordering(on bool) {
-	a.sim.Alter(func(d *engine.Device) { d.SetReordering(on) })
+	a.sim.Alter(func(h simkernel.Hardware) { h.SetReordering(on) })
 }
 
 // Remove unplugs the adapter for good, and its name no longer opens. Devices that

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/cmid"
@@ -11,23 +12,27 @@ import (
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/simkernel"
 	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/mmio"
 )
 
 // A Link is a kind of simulated network.
-type Link string
+type Link = simkernel.Link
 
 // The kinds.
 const (
-	RoCE       Link = "RoCE"
-	InfiniBand Link = "InfiniBand"
+	RoCE       = simkernel.RoCE
+	InfiniBand = simkernel.InfiniBand
+	EFA        = simkernel.EFA
 )
 
 var simulated *simkernel.Adapter
 
 // Main runs a suite on the device that is named. With none, outside a guest, it runs
-// it on a simulated device of each kind, which package testenv then gives out.
+// it on a simulated device of each kind, which package testenv then gives out. EFA
+// has no address, as in a guest, and is left out where its provider refuses to run.
 func Main(m *testing.M, links ...Link) {
-	if os.Getenv(testenv.DeviceVar) != "" || os.Getenv(testenv.GuestVar) != "" {
+	links = slices.DeleteFunc(links, func(link Link) bool { return link == EFA && !mmio.Supported() })
+	if len(links) == 0 || os.Getenv(testenv.DeviceVar) != "" || os.Getenv(testenv.GuestVar) != "" {
 		os.Exit(m.Run())
 	}
 	status := 0
@@ -38,11 +43,15 @@ func Main(m *testing.M, links ...Link) {
 }
 
 func simulate(m *testing.M, link Link) (status int) {
-	fabric := simkernel.NewFabric(link == InfiniBand)
+	fabric := simkernel.NewFabric(link)
 	defer fabric.Close()
 	simulated = fabric.NewAdapter()
 	fmt.Printf("on the simulated %s device %q; %s names a real one\n", link, simulated.Name(), testenv.DeviceVar)
-	err := errors.Join(os.Setenv(testenv.DeviceVar, simulated.Name()), os.Setenv(testenv.AddrVar, simulated.Addr().String()))
+	addr := simulated.Addr().String()
+	if link == EFA {
+		addr = ""
+	}
+	err := errors.Join(os.Setenv(testenv.DeviceVar, simulated.Name()), os.Setenv(testenv.AddrVar, addr))
 	if err != nil {
 		fmt.Println(err)
 		return 1

@@ -1,73 +1,24 @@
 package simkernel
 
 import (
-	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/sim/connectx/engine"
 )
 
-const (
-	wordSize     = 8
-	wordsPerHalf = engine.HalfSize / wordSize
-)
-
-// uar is a page of registers in plain memory. Whatever differs from blank has
-// been written since it was last looked at.
-type uar struct {
-	number uint32
-	words  *[engine.UARSize / wordSize]uint64
-}
-
-// blank is random, so that no payload in a BlueFlame copy can be made to match it.
-var blank = rand.Uint64()
-
-func newUAR(number uint32) *uar {
-	u := &uar{number, abi.View[[engine.UARSize / wordSize]uint64](abi.Aligned(engine.UARSize, engine.UARSize))}
-	for i := range u.words {
-		u.words[i] = blank
-	}
-	return u
-}
-
-// The words of a doorbell record. The first counts receives posted or completions
-// consumed. The second goes with a doorbell: it counts send blocks, or arms a CQ.
-const recordCount, recordRung = 0, 1
-
-// record is a queue's doorbell record. The engine reads a copy, which moves on as
-// posts are delivered, and which the race detector sees being handed over.
-type record struct {
-	adapter  *Adapter
-	original *[2]uint32
-	copy     [2]atomic.Uint32
-	// uar is where the queue's doorbells are rung, if it has any.
-	uar *uar
-	// qp is the queue's number if it is a QP.
-	qp uint32
-}
-
-func (n *node) newRecord(address uint64, u *uar) *record {
-	original := abi.View[[2]uint32](processMemory{}.Slice(address, abi.Size[[2]uint32]()))
-	return &record{adapter: n.Adapter, original: original, uar: u}
-}
-
-func (r *record) address() uint64    { return abi.Address(abi.Bytes(r.original)) }
-func (r *record) busAddress() uint64 { return abi.Address(abi.Bytes(&r.copy)) }
-
-// update brings a word of the copy up to date at once.
-func (r *record) update(word int) { r.copy[word].Store(r.original[word]) }
-
-// A post is a new value for a word of a record, and what was then written to a
-// register. Receives write nothing.
+// A post is a write on its way to an adapter. Its recipient knows what it means.
 type post struct {
-	record         *record
-	word           int
+	to             recipient
 	value          uint32
 	offset, length int
 	written        [wordsPerHalf]uint64
 }
+
+func (p *post) bytes() []byte { return abi.Bytes(&p.written)[:p.length] }
+
+// A recipient hands posts to its engine, under the fabric's lock.
+type recipient interface{ take(*post) }
 
 // bus carries a fabric's posts to the engine, in order. They run on a goroutine
 // that exists only while there are some: so a program that does not wait for its
@@ -84,46 +35,35 @@ type bus struct {
 }
 
 // ring runs a call of the provider, and queues the doorbell that it rings.
-func (b *bus) ring(r *record, call func() error) error {
+func (b *bus) ring(d doorbells, call func() error) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	err := call()
-	b.collect(r, engine.ArmOffset)
-	for offset := engine.FirstRegister; offset < engine.UARSize; offset += engine.HalfSize {
-		b.collect(r, offset)
-	}
+	d.rung(b)
 	return err
 }
 
-// collect queues what has been written to the register at offset, if anything.
-func (b *bus) collect(r *record, offset int) {
-	register := r.uar.words[offset/wordSize:][:wordsPerHalf]
-	if register[0] == blank {
-		return
-	}
-	p := b.add(r, recordRung)
-	p.offset = offset
-	for i, written := range register {
-		p.written[i], register[i] = written, blank
-		if written != blank {
-			p.length = (i + 1) * wordSize
-		}
-	}
-}
-
 // announce queues the news of receives.
-func (b *bus) announce(r *record) {
+func (b *bus) announce(d doorbells) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.add(r, recordCount)
+	d.receivesPosted(b)
 }
 
-func (b *bus) add(r *record, word int) *post {
-	b.queued = append(b.queued, post{record: r, word: word, value: r.original[word]})
+// add queues a post, which the caller may fill in while it holds the bus's lock.
+func (b *bus) add(to recipient, value uint32) *post {
+	b.queued = append(b.queued, post{to: to, value: value})
 	if !b.busy.Swap(true) {
 		go b.start()
 	}
 	return &b.queued[len(b.queued)-1]
+}
+
+// leave queues a post that starts no work, and so can wait for one that does.
+func (b *bus) leave(to recipient, value uint32) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.queued = append(b.queued, post{to: to, value: value})
 }
 
 // deliver hands over what is queued. The caller holds the fabric's lock.
@@ -134,15 +74,8 @@ func (b *bus) deliver() {
 	b.mu.Unlock()
 	for i := range posts {
 		p := &posts[i]
-		switch a, word := p.record.adapter, &p.record.copy[p.word]; {
-		case a.removed:
-		case p.length == 0:
-			word.Store(p.value)
-			a.engine.ReceivesPosted(p.record.qp)
-		default:
-			a.engine.ReplayUAR(word, p.value, p.record.uar.number, p.offset, abi.Bytes(&p.written)[:p.length])
-		}
-		p.record = nil
+		p.to.take(p)
+		p.to = nil
 	}
 	b.spare = posts[:0]
 }

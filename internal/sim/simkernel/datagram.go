@@ -62,7 +62,7 @@ func (i *id) groupAttr(group netip.Addr) (abi.AHAttr, error) {
 	switch {
 	case i.space != cmid.Datagram:
 		return abi.AHAttr{}, syscall.EINVAL
-	case i.fabric.infiniBand:
+	case i.fabric.link == InfiniBand:
 		attr := i.globalAttr(groupGID(group))
 		attr.DLID, attr.GRH.TrafficClass = multicastLID, 0
 		return attr, nil

@@ -154,13 +154,21 @@ func (r *routes) ignore(file *eventFile) {
 	delete(r.listeners, file)
 }
 
+func (r *routes) completed(cq uint32) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	to := r.objects[source{kindCQ, cq}]
+	to.channel.write(abi.Bytes(&abi.CompEventDesc{CQHandle: to.token}))
+}
+
 func (r *routes) raise(e engine.Event) {
+	if e.Type == engine.EventCompletion {
+		r.completed(e.Object)
+		return
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch e.Type {
-	case engine.EventCompletion:
-		to := r.objects[source{kindCQ, e.Object}]
-		to.channel.write(abi.Bytes(&abi.CompEventDesc{CQHandle: to.token}))
 	case engine.EventPortChange:
 		record := abi.AsyncEventDesc{Element: uint64(e.Object), EventType: eventPortError}
 		if e.Up {

@@ -134,12 +134,15 @@ func (n *node) regionKey(r abi.RegMR) (uint32, error) {
 			return 0, err
 		}
 	}
-	var pages []uint64
+	m.Mode, m.PageShift, m.Translation = engine.Paged, pageShift, engine.PageList(pagesOf(r)...)
+	return n.createKey(m)
+}
+
+func pagesOf(r abi.RegMR) (pages []uint64) {
 	for page := r.Start >> pageShift << pageShift; page < r.Start+r.Length; page += 1 << pageShift {
 		pages = append(pages, page)
 	}
-	m.Mode, m.PageShift, m.Translation = engine.Paged, pageShift, engine.PageList(pages...)
-	return n.createKey(m)
+	return pages
 }
 
 func (n *node) allocMW(c ioctl.Call) error {

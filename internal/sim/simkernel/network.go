@@ -21,14 +21,17 @@ var partitions = []uint16{0xffff, 0x8001, 0x0001, 0x8002}
 
 // newPort gives the n-th adapter its addresses. But for its own, which comes last, they are
 // from the ranges set aside for local use, benchmarks (RFC 2544) and documentation (RFC 3849).
-func newPort(n uint16, own netip.Addr, infiniBand bool) (guid [8]byte, port engine.Port) {
+func newPort(n uint16, own netip.Addr, link Link) (guid [8]byte, port engine.Port) {
 	high, low := byte(n>>8), byte(n)
 	guid = [8]byte{0: 0x02, 6: high, 7: low}
 	linkLocal := [16]byte{0xfe, 0x80}
 	copy(linkLocal[len(guid):], guid[:])
-	port = engine.Port{Ethernet: !infiniBand, MTU: portMTU, FrameSize: jumboFrame, PKeys: partitions[:1]}
-	if infiniBand {
-		port.LID, port.GIDs, port.PKeys = n, []engine.GID{{Address: linkLocal}}, partitions
+	port = engine.Port{Ethernet: link == RoCE, MTU: portMTU, FrameSize: jumboFrame, PKeys: partitions[:1]}
+	if link == InfiniBand {
+		port.LID, port.PKeys = n, partitions
+	}
+	if link != RoCE {
+		port.GIDs = []engine.GID{{Address: linkLocal}}
 		return guid, port
 	}
 	mac := [6]byte{0: 0x02, 4: high, 5: low}
@@ -44,7 +47,7 @@ func newPort(n uint16, own netip.Addr, infiniBand bool) (guid [8]byte, port engi
 // finds a multicast group by its GID alone.
 func (a *Adapter) resolve(gid [16]byte) (mac [6]byte, err error) {
 	mac, known := a.neighbours[gid]
-	if known || a.fabric.infiniBand || netip.AddrFrom16(gid).Unmap().IsMulticast() {
+	if known || a.fabric.link == InfiniBand || netip.AddrFrom16(gid).Unmap().IsMulticast() {
 		return mac, nil
 	}
 	for _, peer := range a.fabric.adapters {

@@ -37,7 +37,7 @@ type node struct {
 	records map[uint64]*record
 }
 
-func (a *Adapter) open() (kernel.Node, error) {
+func (a *Adapter) newNode() *node {
 	n := &node{
 		Adapter: a, async: newEventFile(), files: map[sys.FD]*eventFile{}, destroyers: map[kernel.Handle]func() error{},
 		uars: map[uint32]*uar{}, cqs: map[kernel.Handle]*cq{}, qps: map[kernel.Handle]*qp{}, srqs: map[kernel.Handle]uint32{},
@@ -48,7 +48,7 @@ func (a *Adapter) open() (kernel.Node, error) {
 	defer a.fabric.mu.Unlock()
 	a.lastHandle++
 	a.nodes[n], n.number = struct{}{}, uint32(a.lastHandle)
-	return n, nil
+	return n
 }
 
 func (n *node) PKey(_ string, _, index int) (uint16, error) { return n.port.PKeys[index], nil }
@@ -69,7 +69,7 @@ func (n *node) addFile(file *eventFile) sys.FD {
 func (n *node) Close() (err error) {
 	n.routes.ignore(n.async)
 	err = n.async.Close()
-	n.Alter(func(*engine.Device) {
+	n.unlessRemoved(func() {
 		delete(n.nodes, n)
 		for _, handle := range slices.Backward(slices.Sorted(maps.Keys(n.destroyers))) {
 			err = errors.Join(err, n.destroy(handle))
@@ -100,8 +100,6 @@ func (n *node) destroy(handle kernel.Handle) error {
 	return nil
 }
 
-type handler func(*node, ioctl.Call) error
-
 // destroyObject serves every type, since each has its handle as the first attribute.
 func (n *node) destroyObject(c ioctl.Call) error {
 	return n.destroy(c.Object(abi.UVERBS_ATTR_DESTROY_PD_HANDLE))
@@ -109,7 +107,7 @@ func (n *node) destroyObject(c ioctl.Call) error {
 
 func method(object, id uint16) ioctl.Method { return ioctl.Method{Object: object, ID: id} }
 
-var methods = map[ioctl.Method]handler{
+var methods = map[ioctl.Method]func(*node, ioctl.Call) error{
 	method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_GET_CONTEXT):            (*node).getContext,
 	method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_PORT):             (*node).queryPort,
 	method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_GID_TABLE):        (*node).queryGIDs,
@@ -134,7 +132,7 @@ var methods = map[ioctl.Method]handler{
 }
 
 // writes are the commands that have no method of their own.
-var writes = map[uint64]handler{
+var writes = map[uint64]func(*node, ioctl.Call) error{
 	abi.IB_USER_VERBS_CMD_FLAG_EXTENDED | abi.IB_USER_VERBS_EX_CMD_QUERY_DEVICE: (*node).queryDevice,
 	abi.IB_USER_VERBS_CMD_FLAG_EXTENDED | abi.IB_USER_VERBS_EX_CMD_MODIFY_CQ:    (*node).moderateCQ,
 	abi.IB_USER_VERBS_CMD_FLAG_EXTENDED | abi.IB_USER_VERBS_EX_CMD_CREATE_FLOW:  (*node).createFlow,
@@ -162,18 +160,28 @@ const (
 	driverIn, driverOut = abi.UVERBS_ATTR_UHW_IN, abi.UVERBS_ATTR_UHW_OUT
 )
 
-func (n *node) Ioctl(message []byte) error {
-	c := ioctl.Call(message)
-	handle := methods[c.Method()]
+// A dialect is the commands that a kernel driver has, on its type of node.
+type dialect[N any] struct {
+	methods map[ioctl.Method]func(N, ioctl.Call) error
+	writes  map[uint64]func(N, ioctl.Call) error
+	errnos  map[error]syscall.Errno
+}
+
+func (d dialect[N]) serve(a *Adapter, n N, c ioctl.Call) error {
+	handle, missing := d.methods[c.Method()], syscall.EPROTONOSUPPORT
 	if c.Method() == method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE) {
-		handle = writes[ioctl.Input[uint64](c, abi.UVERBS_ATTR_WRITE_CMD)]
+		handle, missing = d.writes[ioctl.Input[uint64](c, abi.UVERBS_ATTR_WRITE_CMD)], syscall.EOPNOTSUPP
 	}
 	if handle == nil {
-		return syscall.EPROTONOSUPPORT
+		return missing
 	}
 	var err error = syscall.EIO
-	n.Alter(func(*engine.Device) { err = withErrno(handle(n, c)) })
+	a.unlessRemoved(func() { err = d.withErrno(handle(n, c)) })
 	return err
+}
+
+func (n *node) Ioctl(message []byte) error {
+	return dialect[*node]{methods, writes, errnos}.serve(n.Adapter, n, message)
 }
 
 // errnos follows cmd_status_to_err in mlx5_core.
@@ -182,8 +190,8 @@ var errnos = map[error]syscall.Errno{
 	engine.ErrTooSmall: syscall.EINVAL, engine.ErrInUse: syscall.EBUSY, engine.ErrLimit: syscall.EAGAIN,
 }
 
-func withErrno(err error) error {
-	for cause, errno := range errnos {
+func (d dialect[N]) withErrno(err error) error {
+	for cause, errno := range d.errnos {
 		if errors.Is(err, cause) {
 			return fmt.Errorf("%w: %w", err, errno)
 		}

@@ -66,15 +66,16 @@ func (*node) queryFirmware(c ioctl.Call) error {
 	return nil
 }
 
+// From include/rdma/ib_verbs.h.
+const (
+	portDown, portActive, linkDisabled, linkUp = 1, 4, 3, 5
+	fourLanes, edr                             = 2, 32
+)
+
 func (n *node) queryPort(c ioctl.Call) error {
-	// From include/rdma/ib_verbs.h.
-	const (
-		down, active, disabled, linkUp = 1, 4, 3, 5
-		infiniBand, ethernet           = 1, 2
-		fourLanes, edr                 = 2, 32
-	)
+	const infiniBand, ethernet = 1, 2 // enum rdma_link_layer
 	port := abi.QueryPortResp{
-		State: active, PhysState: linkUp, LinkLayer: infiniBand, LID: n.port.LID, ActiveWidth: fourLanes, ActiveSpeed: edr,
+		State: portActive, PhysState: linkUp, LinkLayer: infiniBand, LID: n.port.LID, ActiveWidth: fourLanes, ActiveSpeed: edr,
 		MaxMTU: mtuCode(portMTU), ActiveMTU: mtuCode(portMTU), MaxMsgSz: 1 << engine.LogMaxMessage,
 		GIDTblLen: engine.GIDTableSize, PkeyTblLen: uint16(len(n.port.PKeys)),
 	}
@@ -82,7 +83,7 @@ func (n *node) queryPort(c ioctl.Call) error {
 		port.LinkLayer, port.Flags = ethernet, abi.IB_UVERBS_QPF_GRH_REQUIRED
 	}
 	if !n.engine.LinkUp(Port) {
-		port.State, port.PhysState = down, disabled
+		port.State, port.PhysState = portDown, linkDisabled
 	}
 	ioctl.Output(c, abi.UVERBS_ATTR_QUERY_PORT_RESP, port)
 	return nil

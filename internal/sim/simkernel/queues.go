@@ -50,15 +50,19 @@ func (n *node) createCQ(c ioctl.Call) error {
 	if err != nil {
 		return err
 	}
-	handle := n.addQueue(source{kindCQ, number}, route{
-		token:   ioctl.Input[uint64](c, abi.UVERBS_ATTR_CREATE_CQ_USER_HANDLE),
-		channel: n.files[sys.FD(c.Object(abi.UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL))],
-	}, r, n.engine.DestroyCQ)
+	handle := n.addQueue(source{kindCQ, number}, n.cqRoute(c), r, n.engine.DestroyCQ)
 	n.cqs[handle] = &cq{number, ring.EntrySize, request.Flags&abi.MLX5_IB_CREATE_CQ_FLAGS_REAL_TIME_TS != 0}
 	c.SetObject(abi.UVERBS_ATTR_CREATE_CQ_HANDLE, handle)
 	ioctl.Output(c, abi.UVERBS_ATTR_CREATE_CQ_RESP_CQE, depth)
 	ioctl.Output(c, driverOut, abi.Mlx5CreateCQResp{CQN: number})
 	return nil
+}
+
+func (n *node) cqRoute(c ioctl.Call) route {
+	return route{
+		token:   ioctl.Input[uint64](c, abi.UVERBS_ATTR_CREATE_CQ_USER_HANDLE),
+		channel: n.files[sys.FD(c.Object(abi.UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL))],
+	}
 }
 
 func (n *node) resizeCQ(c ioctl.Call) error {

@@ -148,7 +148,7 @@ func (i *id) Binding() (b cmid.Binding, err error) {
 
 // pathAttr describes the way to the peer. Within an InfiniBand subnet, that is its LID.
 func (i *id) pathAttr() abi.AHAttr {
-	if i.fabric.infiniBand {
+	if i.fabric.link == InfiniBand {
 		return abi.AHAttr{PortNum: Port, DLID: i.path.to.port.LID}
 	}
 	return i.globalAttr(i.remote.Addr().As16())

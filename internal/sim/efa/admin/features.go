@@ -56,12 +56,11 @@ func (a *Adapter) getFeature(c featureCommand) (any, error) {
 		}, nil
 	case featureQueues:
 		return queueFeature{
-			// The depth is more than the ring holds: a driver must heed both, as libefa does.
-			SendDepth: 2 * engine.MaxSendRing / engine.SendEntrySize, SendRing: engine.MaxSendRing, MinSendDepth: engine.MinSendDepth,
+			SendDepth: engine.MaxSendDepth, SendRing: engine.MaxSendRing, MinSendDepth: engine.MinSendDepth,
 			Batch: engine.MaxBatch, Inline: engine.MaxInline, SendSlices: engine.MaxSendSlices, RDMASlices: engine.MaxRDMASlices,
 			ReceiveDepth: engine.MaxReceiveRing, ReceiveSlices: engine.MaxReceiveSlices,
 			QPs: engine.MaxQPs, CQs: engine.MaxCQs, CQDepth: engine.MaxCQDepth, SubCQs: engine.SubCQs,
-			Regions: engine.MaxRegions, RegionPages: maxRegionPages, PDs: engine.MaxPDs, AHs: engine.MaxAHs,
+			Regions: engine.MaxRegions, RegionPages: engine.MaxRegionPages, PDs: engine.MaxPDs, AHs: engine.MaxAHs,
 		}, nil
 	case featureNetwork:
 		return networkFeature{gid, engine.MTU}, nil

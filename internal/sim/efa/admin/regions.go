@@ -3,8 +3,7 @@ package admin
 import "github.com/goverbs/goverbs/internal/sim/efa/engine"
 
 const (
-	pageSizes      = 4<<10 | 2<<20
-	maxRegionPages = 1 << 22
+	pageSizes = 4<<10 | 2<<20
 
 	// A command's header says where the list of pages is, if not in the command.
 	listInBuffer = 0x2
@@ -35,7 +34,7 @@ type link struct {
 func (a *Adapter) registerMemory(command []byte) (any, error) {
 	c := decode[registerCommand](command)
 	config := engine.RegionConfig{PD: uint32(c.PD), Start: c.Start, Length: c.Length, Access: c.Access, PageShift: int(c.PageShift)}
-	if uint64(pageSizes)>>c.PageShift&1 == 0 || config.PageCount() > maxRegionPages {
+	if uint64(pageSizes)>>c.PageShift&1 == 0 || config.PageCount() > engine.MaxRegionPages {
 		return nil, engine.ErrParameter
 	}
 	list, size := c.List[:], int(config.PageCount())*pointerSize

@@ -31,6 +31,11 @@ const (
 	MaxAHs     = 1024
 	MaxRegions = 1 << 18
 
+	MaxRegionPages = 1 << 22
+
+	// MaxSendDepth is more than a ring holds: a driver must heed both, as libefa does.
+	MaxSendDepth = 2 * MaxSendRing / SendEntrySize
+
 	MinSendDepth     = 32
 	MaxSendRing      = 128 << 10 // bytes
 	MaxBatch         = 16        // send entries between two doorbells
