@@ -33,10 +33,10 @@ type operation struct {
 
 var operations = [driver.Opcodes]operation{
 	OpSend:            {shape: shapeSource, fast: true},
-	OpSendImm:         {shape: shapeSource, fast: true},
+	OpSendImm:         {shape: shapeSource, feature: FeatureImmediate, fast: true},
 	OpSendInvalidate:  {shape: shapeSource},
 	OpWrite:           {shape: shapeSource, remote: RemoteWrite, fast: true},
-	OpWriteImm:        {shape: shapeSource, remote: RemoteWrite, fast: true},
+	OpWriteImm:        {shape: shapeSource, remote: RemoteWrite, feature: FeatureImmediate, fast: true},
 	OpRead:            {shape: shapeSink, remote: RemoteRead, answered: true, fast: true},
 	OpCompareSwap:     {shape: shapeResult, remote: RemoteAtomic, answered: true, feature: FeatureAtomics, fast: true},
 	OpFetchAdd:        {shape: shapeResult, remote: RemoteAtomic, answered: true, feature: FeatureAtomics, fast: true},

@@ -70,6 +70,28 @@ const (
 	FeatureSRDRead Features = Features(driver.FeatureSRDRead)
 	// FeatureSRDWrite is likewise [OpWrite], [OpWriteImm] and [RemoteWrite].
 	FeatureSRDWrite Features = Features(driver.FeatureSRDWrite)
+
+	// Every InfiniBand or RoCE device has the following.
+
+	// FeatureRC is [RC].
+	FeatureRC Features = Features(driver.FeatureRC)
+	// FeatureUC is [UC].
+	FeatureUC Features = Features(driver.FeatureUC)
+	// FeatureUD is [UD].
+	FeatureUD Features = Features(driver.FeatureUD)
+	// FeatureConnect is [QP.Connect] with its options, and resetting what it has connected.
+	// A device that has RC without it is [IWARP], where package cm makes every connection.
+	FeatureConnect Features = Features(driver.FeatureConnect)
+	// FeatureImmediate is [OpSendImm] and [OpWriteImm].
+	FeatureImmediate Features = Features(driver.FeatureImmediate)
+	// FeatureIOVA is [PD.RegisterAt] and [AllocOptions.ZeroBased].
+	FeatureIOVA Features = Features(driver.FeatureIOVA)
+	// FeatureResize is [CQ.Resize].
+	FeatureResize Features = Features(driver.FeatureResize)
+	// FeatureSolicited says that [CQ.WaitSolicited] sleeps through other completions. Without it, it is [CQ.Wait].
+	FeatureSolicited Features = Features(driver.FeatureSolicited)
+	// FeatureOverrun says that a CQ that is too small gives [ErrOverrun]. Without it, completions are lost silently.
+	FeatureOverrun Features = Features(driver.FeatureOverrun)
 )
 
 var featureNames = []flagName[Features]{
@@ -81,6 +103,8 @@ var featureNames = []flagName[Features]{
 	{FeatureRawPacket, "raw-packet"}, {FeatureChecksum, "checksum"}, {FeatureOnDemand, "on-demand"}, {FeatureImplicit, "implicit-region"},
 	{FeatureWindowList, "window-list"}, {FeatureReregister, "reregister"}, {FeatureModeration, "moderation"},
 	{FeatureSRD, "srd"}, {FeatureSRDRead, "srd-read"}, {FeatureSRDWrite, "srd-write"},
+	{FeatureRC, "rc"}, {FeatureUC, "uc"}, {FeatureUD, "ud"}, {FeatureConnect, "connect"}, {FeatureImmediate, "immediate"},
+	{FeatureIOVA, "iova"}, {FeatureResize, "resize"}, {FeatureSolicited, "solicited"}, {FeatureOverrun, "overrun"},
 }
 
 func (f Features) String() string { return flagNames(featureNames, f) }

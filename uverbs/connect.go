@@ -101,6 +101,7 @@ func (qp *QP) source() GIDEntry { return cmp.Or(qp.presented, qp.config.Source) 
 // peer must do the same; Connect sends nothing, and an RC send that arrives
 // before the peer is ready is retried only until the retries run out. On RoCE,
 // Connect may block for a second while the kernel looks for the peer's MAC address.
+// It needs [FeatureConnect].
 func (qp *QP) Connect(peer Endpoint) error { return qp.ConnectWithOptions(peer, ConnectOptions{}) }
 
 // ConnectWithOptions is [QP.Connect] with options.
@@ -108,6 +109,9 @@ func (qp *QP) ConnectWithOptions(peer Endpoint, options ConnectOptions) error {
 	return qp.control("connect "+qp.res.name, func() error {
 		if !qp.transport.Addressing.HasPeer() {
 			return invalid.Errorf("a %v QP has no connection; call Activate", qp.config.Type)
+		}
+		if qp.transport.Managed {
+			return errOnlyCM
 		}
 		rtr, rts, err := qp.planConnection(peer, options)
 		if err != nil {

@@ -135,7 +135,7 @@ func (cq *CQ) create() error {
 	}
 	ring := driver.CQConfig{
 		Depth: config.Depth, Wide: config.WideEntries, Clock: driver.Clock(config.Clock), Ethernet: d.ports[0].LinkLayer == Ethernet,
-		Asked: new(config.Depth), Events: &cq.events,
+		Asked: new(config.Depth), Events: &cq.events, Wake: cq.waiters.wake,
 	}
 	cq.provider, cq.capacity, err = d.provider.NewCQ(ring, cq.res.creating(func(data kernel.DriverData) (driver.Reply, error) {
 		request.Depth = uint32(*ring.Asked)

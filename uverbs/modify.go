@@ -49,8 +49,9 @@ type QPChange struct {
 // that are missing or out of place, and changes nothing.
 func (qp *QP) Modify(change QPChange) error {
 	return qp.control("modify "+qp.res.name, func() error {
-		// A QP can fail by itself, which matters to any move but these two.
-		if change.State != StateReset && change.State != StateError {
+		// A QP can fail by itself, which matters to any move but these two. A managed
+		// one has been moved already.
+		if change.State != StateReset && change.State != StateError && !qp.transport.Managed {
 			reported, err := qp.query()
 			if err != nil {
 				return err
@@ -101,16 +102,14 @@ func (qp *QP) modify(change QPChange) error {
 		_, _ = qp.query()
 	}
 	d, m, mask := qp.res.dev, move{qp.state, cmp.Or(change.State, qp.state)}, change.mask()
+	if err := d.require(FeatureStateSQD); err != nil && m == (move{StateRTS, StateSQD}) {
+		return err
+	}
 	if err := m.check(qp.transport, mask); err != nil {
 		return err
 	}
 	if change.ECE != nil && (m.from > StateRTS || m.to < StateInit || m.to > StateRTS) {
 		return invalid.Errorf("moving this QP from %v to %v does not take ECE", m.from, m.to)
-	}
-	if m.to == StateSQD {
-		if err := d.require(FeatureStateSQD); err != nil {
-			return err
-		}
 	}
 	encoded, err := qp.encode(m, change)
 	if err != nil {
@@ -190,6 +189,9 @@ func (qp *QP) moved(m move, change QPChange, encoded *modification) {
 	}
 	if encoded.maxLength != 0 || change.ReadDepth != nil {
 		qp.allowOperations(valueOf(change.ReadDepth))
+	}
+	if change.ReadDepth != nil && change.ResponderDepth != nil {
+		qp.depths.reads, qp.depths.serves = *change.ReadDepth, *change.ResponderDepth
 	}
 	if m.to == StateReset {
 		qp.forgetRequests()
@@ -291,7 +293,7 @@ func (qp *QP) encode(m move, c QPChange) (encoded modification, err error) {
 		}
 		encoded.request.Dest = encoded.route.dest()
 	}
-	if m.to == StateRTR {
+	if m.to == StateRTR || m.to == StateRTS && m.from == StateInit {
 		encoded.maxLength, err = qp.messageLimit(number, valueOf(c.MTU))
 	}
 	return encoded, err

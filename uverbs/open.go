@@ -19,7 +19,7 @@ import (
 //     paths then use that interface's addresses and their port by default.
 //   - "", for the first usable device that has an active port. It prefers one with
 //     a routable address in this network namespace, and then one with a link-local one.
-//     One that has no connections comes last.
+//     One that lacks [FeatureConnect] comes last.
 func Open(name string) (*Device, error) { return OpenWithOptions(name, OpenOptions{}) }
 
 // OpenWithOptions is [Open] with options.

@@ -91,6 +91,9 @@ func (p Path) check(layer LinkLayer) error {
 	if layer == Ethernet {
 		levels = maxPriority
 	}
+	if layer == IWARP {
+		return errOnlyCM
+	}
 	if layer == InfiniBand && (p.LID == 0 || p.LID == unassignedLID) {
 		return invalid.Errorf("the destination has no LID, which InfiniBand needs; is a subnet manager running?")
 	}

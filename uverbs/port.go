@@ -52,10 +52,12 @@ type LinkLayer uint8
 const (
 	InfiniBand LinkLayer = iota + 1
 	Ethernet
+	// IWARP is RDMA over TCP. It has no GIDs, paths or endpoints: package cm makes its connections.
+	IWARP
 )
 
 func (l LinkLayer) String() string {
-	return nameOf([]string{"unspecified", "InfiniBand", "Ethernet"}, "LinkLayer", l)
+	return nameOf([]string{"unspecified", "InfiniBand", "Ethernet", "iWARP"}, "LinkLayer", l)
 }
 
 // MTU is the largest payload of a packet, in bytes: 256, 512, 1024, 2048 or 4096.
@@ -147,11 +149,15 @@ func (p Port) usable() bool { return p.active() && !p.roceOff() }
 var errRoCEOff = fmt.Errorf("%w: RoCE is off on the port; set enable_roce with devlink, "+
 	"or in switchdev mode use a virtual function or subfunction", errors.ErrUnsupported)
 
+var errOnlyCM = fmt.Errorf("%w: iWARP has no endpoints or paths; connect with package cm", errors.ErrUnsupported)
+
 // noSourceCause says why a port's GID table is empty.
 func (p Port) noSourceCause() error {
 	switch {
 	case p.roceOff():
 		return errRoCEOff
+	case p.LinkLayer == IWARP:
+		return errOnlyCM
 	case p.LinkLayer == InfiniBand:
 		return errors.New("the port has no GUID; for a virtual function, run `ip link set PF vf N port_guid GUID`")
 	}
@@ -189,6 +195,9 @@ func (d *Device) queryPort(number int) (Port, error) {
 		return Port{}, err
 	}
 	base := &reported.LegacyResp
+	if d.caps.IWARP {
+		base.LinkLayer = uint8(IWARP)
+	}
 	return Port{
 		Number: number, State: PortState(base.State), PhysicalState: PhysicalState(base.PhysState),
 		LinkLayer: LinkLayer(base.LinkLayer),

@@ -175,7 +175,9 @@ type QP struct {
 	// presented is the address in the last Endpoint or connection, if any.
 	presented GIDEntry
 	// mtu is that of a DC QP that is active.
-	mtu    MTU
+	mtu MTU
+	// depths are those of a managed QP, as its two ends have settled them.
+	depths struct{ reads, serves int }
 	groups map[group]struct{}
 	ece    ECE
 	// offered is ece as it was before any negotiation.

@@ -22,11 +22,7 @@ func (pd *PD) newQP(op string, config QPConfig, create func(*QP) error) (*QP, er
 	d := pd.res.dev
 	config.Type = cmp.Or(config.Type, RC)
 	config.SendCQ, config.RecvCQ = cmp.Or(config.SendCQ, config.RecvCQ), cmp.Or(config.RecvCQ, config.SendCQ)
-	qp := &QP{config: config, transport: config.Type.transport(), pd: pd, state: StateReset, psn: rand.N[PSN](max24 + 1)}
-	if qp.transport != nil && d.caps.Slotted {
-		qp.transport = new(*qp.transport)
-		qp.transport.Order = driver.Slotted
-	}
+	qp := &QP{config: config, transport: d.transport(config.Type), pd: pd, state: StateReset, psn: rand.N[PSN](max24 + 1)}
 	needs := []*resource{&pd.res}
 	switch {
 	case config.SendCQ != nil:
@@ -53,19 +49,33 @@ func (pd *PD) newQP(op string, config QPConfig, create func(*QP) error) (*QP, er
 	return qp, nil
 }
 
+// transport returns a type of QP as the device has it, or nil if the type is unknown.
+func (d *Device) transport(t QPType) *driver.Transport {
+	transport := t.transport()
+	switch {
+	case transport != nil && d.caps.Slotted:
+		transport = new(*transport)
+		transport.Order = driver.Slotted
+	case t == RC && d.caps.IWARP:
+		transport = driver.OverTCP
+	}
+	return transport
+}
+
 func (qp *QP) check() error {
 	d, c := qp.res.dev, &qp.config
 	if err := c.Type.check(); err != nil {
 		return err
 	}
-	if err := firstError(d.require(Features(qp.transport.Feature)), c.checkQueues(qp.transport)); err != nil {
+	needed := Features(qp.transport.Feature)
+	if _, provided := d.caps.Transports[driver.QPType(c.Type)]; !provided && needed&Features(driver.Classic) == needed {
+		return driver.TheDevice.Lacks(fmt.Sprintf("%v QPs; use %s", c.Type, transportNames(d.caps.Transports)))
+	}
+	if err := firstError(d.require(needed), c.checkQueues(qp.transport)); err != nil {
 		return err
 	}
 	owner, send, recv := c.SingleOwner, &qp.send.cq.config, &qp.recv.cq.config
-	_, provided := d.caps.Transports[driver.QPType(c.Type)]
 	switch {
-	case !provided:
-		return driver.TheDevice.Lacks(fmt.Sprintf("%v QPs; use %s", c.Type, transportNames(d.caps.Transports)))
 	case send.SingleOwner != owner, recv.SingleOwner != owner, c.SRQ != nil && c.SRQ.config.SingleOwner != owner:
 		return invalid.Errorf("SingleOwner must be the same for a QP, its CQs and its SRQ")
 	case c.ScatterToCQE && c.SRQ != nil && !c.SRQ.config.ScatterToCQE:
@@ -153,7 +163,7 @@ func (qp *QP) create() (err error) {
 			SendDepth: c.SendDepth, RecvDepth: c.RecvDepth, SendSGEs: c.SendSGEs, RecvSGEs: c.RecvSGEs, MaxInline: c.MaxInline,
 		},
 		PD: qp.pd.provider, Index: qp.index, Type: driver.QPType(c.Type), Transport: qp.transport, BindSGEs: c.BindSGEs, DCKey: uint64(c.DCKey),
-		ScatterToCQE: c.ScatterToCQE, WideSendCQ: qp.send.cq.config.WideEntries,
+		SendCQ: qp.send.cq.provider, RecvCQ: qp.recv.cq.provider, ScatterToCQE: c.ScatterToCQE, WideSendCQ: qp.send.cq.config.WideEntries,
 		SendSlots: newSlots(qp.transport.Order, c.SendDepth, 0), RecvSlots: newSlots(qp.transport.Order, c.RecvDepth, 0),
 	}
 	if c.SRQ != nil {

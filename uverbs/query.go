@@ -60,13 +60,26 @@ func (qp *QP) query() (abi.QueryQPResp, error) {
 	}
 	reported, err := qp.res.dev.kernel.QueryQP(qp.res.handle, qp.transport.Attrs()&^kernel.AttrNotifyDrained)
 	if err == nil {
-		qp.state = decodeState(reported.QPState)
+		qp.state = qp.stateFor(decodeState(reported.QPState))
 		qp.openGates()
 		if qp.state == StateError {
 			qp.foundInError()
 		}
 	}
 	return reported, err
+}
+
+// stateFor returns the state of a QP that the kernel reports to be in another. A
+// managed QP is connected once the library has been told, and the states in which
+// its connection closes are as good as the error state.
+func (qp *QP) stateFor(reported QPState) QPState {
+	switch {
+	case !qp.transport.Managed:
+		return reported
+	case reported > StateRTS:
+		return StateError
+	}
+	return qp.state
 }
 
 func (qp *QP) decodeAttr(r *abi.QueryQPResp) QPAttr {
@@ -77,6 +90,10 @@ func (qp *QP) decodeAttr(r *abi.QueryQPResp) QPAttr {
 	has := func(a kernel.AttrMask, from QPState) bool { return attr.State >= from && qp.transport.Takes(a) }
 	attr.Draining = attr.State == StateSQD && r.SQDraining != 0
 	attr.Port, attr.PKeyIndex = int(qp.port.Load()), int(r.PkeyIndex)
+	if qp.transport.Managed {
+		attr.Access, attr.ReadDepth, attr.ResponderDepth = Access(r.QPAccessFlags).granted(), qp.depths.reads, qp.depths.serves
+		return attr
+	}
 	if has(kernel.AttrQKey, StateInit) {
 		attr.QKey = QKey(r.Qkey)
 	}

@@ -241,6 +241,9 @@ func (mr *MR) registerBy(iova uint64, register registrar) error {
 	if err := checkIOVA(start, iova, mr.length); err != nil {
 		return err
 	}
+	if err := mr.res.dev.require(FeatureIOVA); err != nil && iova != start {
+		return err
+	}
 	return mr.create(driver.MRConfig{Start: start, IOVA: iova}, func(request abi.RegMR, data kernel.DriverData) (abi.RegMRResp, error) {
 		response, err := register(request, data)
 		return response, mr.explainRefusal(err)

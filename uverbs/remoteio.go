@@ -131,9 +131,9 @@ func (r *RemoteIO) ReadAt(p []byte, off int64) (n int, err error) {
 }
 
 // WriteAt writes p at offset off of the range, and returns once the peer's adapter
-// has acknowledged all of it. If p would pass the end, it writes nothing and
-// returns [ErrOutOfRange]. After another error, any of p[n:] may have been written
-// too, or may yet be if the QP still works.
+// has acknowledged all of it, or on [IWARP] once TCP has it. If p would pass the end,
+// it writes nothing and returns [ErrOutOfRange]. After another error, any of p[n:] may
+// have been written too, or may yet be if the QP still works.
 func (r *RemoteIO) WriteAt(p []byte, off int64) (n int, err error) {
 	if err := r.begin(OpWrite, off); err != nil {
 		return 0, err

@@ -14,7 +14,8 @@ func (cq *CQ) Resize(depth int) error {
 		if depth < 1 {
 			return invalid.Errorf("the depth is %d; a CQ needs at least 1", depth)
 		}
-		if err := invalid.Range("depth", depth, cq.res.dev.attr.MaxCQDepth); err != nil {
+		d := cq.res.dev
+		if err := firstError(d.require(FeatureResize), invalid.Range("depth", depth, d.attr.MaxCQDepth)); err != nil {
 			return err
 		}
 		cq.ringMu.Lock()

@@ -237,7 +237,7 @@ func (srq *SRQ) SetLimit(limit int) error {
 	})
 }
 
-// Limit returns the limit that is set, or zero once its event has come.
+// Limit returns the limit that is set, or zero once its event has come. Some drivers go on reporting it.
 func (srq *SRQ) Limit() (limit int, err error) {
 	err = srq.res.control("query SRQ", func() error {
 		reported, err := srq.res.dev.kernel.QuerySRQ(srq.res.handle)

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/goverbs/goverbs/internal/driver"
@@ -62,6 +63,10 @@ func (m move) forProvider() driver.Move {
 func (m move) check(transport *driver.Transport, given kernel.AttrMask) error {
 	rule, valid := transport.Moves[m.forProvider()]
 	stops := m.to == StateReset || m.to == StateError && m.from != StateReset
+	if transport.Managed && !valid && m.to != StateError {
+		return fmt.Errorf("%w: there is no move from %v to %v for this %s QP; package cm connects it, and only once: %w",
+			ErrState, m.from, m.to, transport.Name, errors.ErrUnsupported)
+	}
 	if !valid && (!stops || transport.Unstoppable) {
 		return fmt.Errorf("%w: there is no move from %v to %v for this %s QP", ErrState, m.from, m.to, transport.Name)
 	}

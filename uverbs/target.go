@@ -170,13 +170,13 @@ func (t target) open(devices []found, options OpenOptions) (*Device, error) {
 		return best, nil
 	}
 
-	// A port's own interface has no GID if it is a bond's member, or if RoCE is off.
+	// A port's own interface has no GID if it is a bond's member, if RoCE is off, or on iWARP.
 	for _, f := range direct {
 		d, err := open(f, options)
 		if err != nil {
 			return nil, err
 		}
-		if t.gid.IsZero() {
+		if t.gid.IsZero() || d.caps.IWARP {
 			d.home.port = f.portOf(t.ifi)
 			return d, nil
 		}

@@ -11,7 +11,7 @@ import (
 // connected again. Requests and completions are dropped as by [QP.Close].
 //
 // Its Endpoint stays the same, so reset both ends before connecting either: a
-// peer that still retries an old request could otherwise deliver it.
+// peer that still retries an old request could otherwise deliver it. On [IWARP], a QP cannot be reset.
 func (qp *QP) Reset() error {
 	return qp.control("reset "+qp.res.name, func() error {
 		if err := qp.modify(QPChange{State: StateReset}); err != nil {

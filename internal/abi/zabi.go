@@ -623,6 +623,40 @@ const (
 	EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128             = 0x10
 	EFA_QUERY_DEVICE_CAPS_RDMA_WRITE                   = 0x20
 	EFA_QUERY_DEVICE_CAPS_UNSOLICITED_WRITE_RECV       = 0x40
+	SIW_OP_WRITE                                       = 0x0
+	SIW_OP_READ                                        = 0x1
+	SIW_OP_READ_LOCAL_INV                              = 0x2
+	SIW_OP_SEND                                        = 0x3
+	SIW_OP_SEND_WITH_IMM                               = 0x4
+	SIW_OP_SEND_REMOTE_INV                             = 0x5
+	SIW_OP_FETCH_AND_ADD                               = 0x6
+	SIW_OP_COMP_AND_SWAP                               = 0x7
+	SIW_OP_RECEIVE                                     = 0x8
+	SIW_OP_READ_RESPONSE                               = 0x9
+	SIW_OP_INVAL_STAG                                  = 0xa
+	SIW_OP_REG_MR                                      = 0xb
+	SIW_WQE_VALID                                      = 0x1
+	SIW_WQE_INLINE                                     = 0x2
+	SIW_WQE_SIGNALLED                                  = 0x4
+	SIW_WQE_SOLICITED                                  = 0x8
+	SIW_WQE_READ_FENCE                                 = 0x10
+	SIW_WQE_REM_INVAL                                  = 0x20
+	SIW_WQE_COMPLETED                                  = 0x40
+	SIW_NOTIFY_NOT                                     = 0x0
+	SIW_NOTIFY_SOLICITED                               = 0x1
+	SIW_NOTIFY_NEXT_COMPLETION                         = 0x2
+	SIW_NOTIFY_MISSED_EVENTS                           = 0x4
+	SIW_NOTIFY_ALL                                     = 0x7
+	SIW_WC_SUCCESS                                     = 0x0
+	SIW_WC_LOC_LEN_ERR                                 = 0x1
+	SIW_WC_LOC_PROT_ERR                                = 0x2
+	SIW_WC_LOC_QP_OP_ERR                               = 0x3
+	SIW_WC_WR_FLUSH_ERR                                = 0x4
+	SIW_WC_BAD_RESP_ERR                                = 0x5
+	SIW_WC_LOC_ACCESS_ERR                              = 0x6
+	SIW_WC_REM_ACCESS_ERR                              = 0x7
+	SIW_WC_REM_INV_REQ_ERR                             = 0x8
+	SIW_WC_GENERAL_ERR                                 = 0x9
 	MLX5_IB_UAPI_UAR_ALLOC_TYPE_BF                     = 0x0
 	MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC                     = 0x1
 	MLX5_QP_FLAG_SIGNATURE                             = 0x1
@@ -687,6 +721,8 @@ const (
 	IB_USER_VERBS_CMD_FLAG_EXTENDED                    = 0x80000000
 	MLX5_IB_UVERBS_ABI_VERSION                         = 0x1
 	EFA_UVERBS_ABI_VERSION                             = 0x1
+	SIW_ABI_VERSION                                    = 0x1
+	SIW_MAX_SGE                                        = 0x6
 )
 
 // IoctlHdr is struct ib_uverbs_ioctl_hdr.
@@ -1771,6 +1807,104 @@ type RxeCreateSRQResp struct {
 type RxeModifySRQCmd struct {
 	_            structs.HostLayout
 	MmapInfoAddr uint64
+}
+
+// SIWUrespAllocCtx is struct siw_uresp_alloc_ctx.
+type SIWUrespAllocCtx struct {
+	_     structs.HostLayout
+	DevID uint32
+	_     [4]byte
+}
+
+// SIWUreqRegMR is struct siw_ureq_reg_mr.
+type SIWUreqRegMR struct {
+	_       structs.HostLayout
+	StagKey uint8
+	_       [7]byte
+}
+
+// SIWUrespRegMR is struct siw_uresp_reg_mr.
+type SIWUrespRegMR struct {
+	_    structs.HostLayout
+	Stag uint32
+	_    [4]byte
+}
+
+// SIWUrespCreateCQ is struct siw_uresp_create_cq.
+type SIWUrespCreateCQ struct {
+	_      structs.HostLayout
+	CQID   uint32
+	NumCQE uint32
+	CQKey  uint64
+}
+
+// SIWUrespCreateQP is struct siw_uresp_create_qp.
+type SIWUrespCreateQP struct {
+	_      structs.HostLayout
+	QPID   uint32
+	NumSQE uint32
+	NumRQE uint32
+	_      [4]byte
+	SQKey  uint64
+	RQKey  uint64
+}
+
+// SIWUrespCreateSRQ is struct siw_uresp_create_srq.
+type SIWUrespCreateSRQ struct {
+	_      structs.HostLayout
+	NumRQE uint32
+	_      [4]byte
+	SRQKey uint64
+}
+
+// SIWSGE is struct siw_sge.
+type SIWSGE struct {
+	_      structs.HostLayout
+	Laddr  uint64
+	Length uint32
+	Lkey   uint32
+}
+
+// SIWSQE is struct siw_sqe.
+type SIWSQE struct {
+	_      structs.HostLayout
+	ID     uint64
+	Flags  uint16
+	NumSGE uint8
+	Opcode uint8
+	Rkey   uint32
+	Raddr  uint64
+	SGE    [96]byte
+}
+
+// SIWRQE is struct siw_rqe.
+type SIWRQE struct {
+	_      structs.HostLayout
+	ID     uint64
+	Flags  uint16
+	NumSGE uint8
+	Opcode uint8
+	Unused uint32
+	SGE    [6]SIWSGE
+}
+
+// SIWCQE is struct siw_cqe.
+type SIWCQE struct {
+	_       structs.HostLayout
+	ID      uint64
+	Flags   uint8
+	Opcode  uint8
+	Status  uint16
+	Bytes   uint32
+	ImmData uint64
+	BaseQP  [8]byte
+}
+
+// SIWCQCtrl is struct siw_cq_ctrl.
+type SIWCQCtrl struct {
+	_     structs.HostLayout
+	Flags uint32
+	_     [4]byte
 }
 
 // EFAIbvAllocUcontextCmd is struct efa_ibv_alloc_ucontext_cmd.

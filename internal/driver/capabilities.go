@@ -31,7 +31,20 @@ const (
 	FeatureSRD
 	FeatureSRDRead
 	FeatureSRDWrite
+	FeatureRC
+	FeatureUC
+	FeatureUD
+	FeatureConnect
+	FeatureImmediate
+	FeatureIOVA
+	FeatureResize
+	FeatureSolicited
+	FeatureOverrun
 )
+
+// Classic has the features that every InfiniBand or RoCE device has, and so none reports.
+const Classic = FeatureRC | FeatureUC | FeatureUD | FeatureConnect | FeatureImmediate | FeatureIOVA |
+	FeatureResize | FeatureSolicited | FeatureOverrun
 
 // Capabilities are what a device can do through its provider.
 type Capabilities struct {
@@ -56,6 +69,8 @@ type Capabilities struct {
 	// OneAHPerPeer says that a PD's handles for one GID are one to the device, so that
 	// destroying any would fail the requests of all. The provider is then asked for only one, which lasts as long as the PD.
 	OneAHPerPeer bool
+	// IWARP says that the ports, which the kernel calls Ethernet, are iWARP's. Their RC is [OverTCP].
+	IWARP bool
 	// LastResort keeps the device from being the default beside one that programs know better.
 	LastResort bool
 }

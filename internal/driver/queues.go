@@ -23,6 +23,8 @@ type CQConfig struct {
 	Asked *int
 	// Events counts those that have been read.
 	Events *atomic.Uint32
+	// Wake takes the place of an event, for completions that the provider makes itself.
+	Wake func()
 }
 
 // CQ is a ring of completions.
@@ -80,6 +82,8 @@ type QPConfig struct {
 	BindSGEs int
 	// DCKey is a DC target's.
 	DCKey uint64
+	// SendCQ and RecvCQ are the provider's own, if the QP has queues.
+	SendCQ, RecvCQ CQ
 	// SRQ is the index of the QP's, or zero.
 	SRQ Index
 	// ScatterToCQE says that the CPU can write all that the QP receives or reads into.

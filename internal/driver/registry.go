@@ -9,7 +9,7 @@ import (
 
 // Provided has the kernel drivers for which this module has a provider, in the
 // package named after each. It tells a missing import from a missing provider.
-var Provided = []ioctl.Driver{abi.RDMA_DRIVER_MLX5, abi.RDMA_DRIVER_RXE, abi.RDMA_DRIVER_EFA}
+var Provided = []ioctl.Driver{abi.RDMA_DRIVER_MLX5, abi.RDMA_DRIVER_RXE, abi.RDMA_DRIVER_EFA, abi.RDMA_DRIVER_SIW}
 
 var (
 	providersMu sync.Mutex

@@ -175,7 +175,7 @@ func (*shuffler) Query(query driver.Command) (driver.Capabilities, error) {
 	sends := driver.OperationsOf(driver.OpSend)
 	return driver.Capabilities{
 		Transports: map[driver.QPType]driver.Operations{driver.RC: sends, anyOrder: sends},
-		Features:   driver.FeatureSRQ,
+		Features:   driver.Classic | driver.FeatureSRQ,
 		Lackers:    map[driver.Features]driver.Lacker{driver.FeatureWindowType1: driver.KernelBefore("9.9")},
 	}, query.Bare()
 }

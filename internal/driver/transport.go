@@ -50,6 +50,9 @@ type Transport struct {
 	// Unstoppable says that it has only those moves, and never fails. The device
 	// first hears of it, and gives it its number, in the move to RTR.
 	Unstoppable bool
+	// Managed says that the kernel's connection manager connects it, once: it cannot be reset.
+	// Its move to RTS tells the library that this has happened.
+	Managed bool
 }
 
 // Receiving is where a QP's receives come from.
@@ -142,17 +145,17 @@ var (
 // Transports is the table of transports.
 var Transports = map[QPType]*Transport{
 	RC: {
-		Name: "RC", KernelType: abi.IB_UVERBS_QPT_RC, Peer: RC,
+		Name: "RC", KernelType: abi.IB_UVERBS_QPT_RC, Feature: FeatureRC, Peer: RC,
 		Operations: sends | writes | fetches | windowed | OperationsOf(OpSendInvalidate, OpAtomicWrite, OpFlush),
 		Moves:      standardMoves(connectedAttrs|reliableAttrs, kernel.AttrPort|kernel.AttrPath),
 	},
 	UC: {
-		Name: "UC", KernelType: abi.IB_UVERBS_QPT_UC, Peer: UC, Operations: sends | writes | windowed,
+		Name: "UC", KernelType: abi.IB_UVERBS_QPT_UC, Feature: FeatureUC, Peer: UC, Operations: sends | writes | windowed,
 		// The kernel adds the port to a new path, and then refuses it.
 		Moves: standardMoves(connectedAttrs, 0),
 	},
 	UD: {
-		Name: "UD", KernelType: abi.IB_UVERBS_QPT_UD, Operations: sends,
+		Name: "UD", KernelType: abi.IB_UVERBS_QPT_UD, Feature: FeatureUD, Operations: sends,
 		Addressing: Datagram, OnePacket: true, Header: GRHLen, Multicast: true,
 		Moves: standardMoves(kernel.AttrQKey, 0),
 	},
@@ -201,6 +204,15 @@ var Transports = map[QPType]*Transport{
 		Name: "RawPacket", KernelType: abi.IB_UVERBS_QPT_RAW_PACKET, Feature: FeatureRawPacket,
 		Operations: OperationsOf(OpSend), Receiving: OwnOnly, Addressing: Frame,
 		Moves: map[Move]MoveRule{{StateReset, StateInit}: {Required: kernel.AttrPort}, {StateInit, StateRTR}: {}, {StateRTR, StateRTS}: {}},
+	},
+}
+
+// OverTCP is RC as iWARP has it (RFC 5040).
+var OverTCP = &Transport{
+	Name: "iWARP RC", KernelType: abi.IB_UVERBS_QPT_RC, Feature: FeatureRC, Operations: Transports[RC].Operations, Managed: true,
+	Moves: map[Move]MoveRule{
+		{StateReset, StateInit}: {Required: kernel.AttrPort | kernel.AttrAccess},
+		{StateInit, StateRTS}:   {Required: kernel.AttrReadDepth | kernel.AttrResponderDepth},
 	},
 }
 

@@ -60,7 +60,7 @@ func (d *device) Query(query driver.Command) (driver.Capabilities, error) {
 	if err == nil && !d.has(abi.EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS) {
 		err = driver.Lacker("the device, or a kernel before Linux 5.16,").Lacks("completion events")
 	}
-	features := driver.FeatureSRD
+	features := driver.FeatureUD | driver.FeatureSRD | driver.FeatureImmediate | driver.FeatureIOVA
 	if d.has(abi.EFA_QUERY_DEVICE_CAPS_RDMA_READ) {
 		features |= driver.FeatureSRDRead
 	}

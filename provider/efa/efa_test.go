@@ -30,8 +30,9 @@ type pair struct {
 
 func newPair(t *testing.T, config uverbs.QPConfig) *pair {
 	t.Helper()
-	p := new(pair)
-	p.a, p.b = rdmatest.NewPair(t, rdmatest.Open(t, uverbs.FeatureSRD|uverbs.FeatureSRDRead|uverbs.FeatureSRDWrite), config)
+	dev := rdmatest.Open(t, uverbs.FeatureSRD|uverbs.FeatureSRDRead|uverbs.FeatureSRDWrite)
+	p := &pair{a: rdmatest.NewSide(t, dev, config), b: rdmatest.NewSide(t, dev, config)}
+	rdmatest.Connect(t, p.a.QP, p.b.QP, uverbs.ConnectOptions{})
 	if p.to = p.a.To(t, p.b); config.Type == uverbs.UD {
 		p.header = uverbs.GRHLen
 	}
@@ -194,7 +195,7 @@ func TestRefusals(t *testing.T) {
 		text      string
 	}{
 		{errorOf(p.a.PD.NewQP(uverbs.QPConfig{SendCQ: p.a.CQ})), errors.ErrUnsupported, "SRD"},
-		{p.a.CQ.Resize(2000), errors.ErrUnsupported, "resizing"},
+		{p.a.CQ.Resize(2000), errors.ErrUnsupported, "resize"},
 		{errorOf(p.a.QP.PostRecv(uverbs.RecvWR{})), uverbs.ErrMessageSize, "one byte"},
 		{post(uverbs.SendWR{Op: uverbs.OpSend, Local: p.a.MR.All()}), uverbs.ErrMessageSize, "for a send"},
 		{post(uverbs.SendWR{Op: uverbs.OpSend, Flags: uverbs.Fence}), errors.ErrUnsupported, "Fence"},

@@ -25,7 +25,7 @@ func (d *device) Query(query driver.Command) (driver.Capabilities, error) {
 			driver.RC: encoded, driver.UC: encoded, driver.UD: encoded, driver.RawPacket: encoded,
 			driver.XRCSend: encoded, driver.XRCRecv: 0, driver.DCInitiator: encoded, driver.DCTarget: 0,
 		},
-		Features:         reply.Features&supported | driver.FeatureWideEntries | driver.FeatureRawPacket | driver.FeatureReregister,
+		Features:         reply.Features&supported | driver.Classic | driver.FeatureWideEntries | driver.FeatureRawPacket | driver.FeatureReregister,
 		Lackers:          map[driver.Features]driver.Lacker{driver.FeatureStateSQD: "the kernel's mlx5 driver"},
 		MaxInline:        d.maxInline(driver.RC),
 		LastReceiveEvent: true,

@@ -63,7 +63,7 @@ func (*device) Query(query driver.Command) (driver.Capabilities, error) {
 		Transports: map[driver.QPType]driver.Operations{
 			driver.RC: encoded, driver.UC: encoded &^ driver.OperationsOf(driver.OpLocalInvalidate), driver.UD: encoded,
 		},
-		Features: reply.Features&supported | driver.FeatureStateSQD, Lackers: lackers, MaxInline: maxInline,
+		Features: reply.Features&supported | driver.Classic | driver.FeatureStateSQD, Lackers: lackers, MaxInline: maxInline,
 	}, err
 }
 

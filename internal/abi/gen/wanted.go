@@ -9,6 +9,7 @@ var headers = []string{
 	"rdma/rdma_user_cm.h",
 	"rdma/rdma_user_rxe.h",
 	"rdma/efa-abi.h",
+	"rdma/siw-abi.h",
 	"rdma/mlx5-abi.h",
 	"rdma/mlx5_user_ioctl_cmds.h",
 }
@@ -47,6 +48,9 @@ var structures = []string{
 	"rxe_create_ah_resp", "rxe_create_cq_resp", "rxe_resize_cq_resp", "rxe_create_qp_resp",
 	"rxe_create_srq_resp", "rxe_modify_srq_cmd",
 
+	"siw_uresp_alloc_ctx", "siw_ureq_reg_mr", "siw_uresp_reg_mr", "siw_uresp_create_cq", "siw_uresp_create_qp", "siw_uresp_create_srq",
+	"siw_sge", "siw_sqe", "siw_rqe", "siw_cqe", "siw_cq_ctrl",
+
 	"efa_ibv_alloc_ucontext_cmd", "efa_ibv_alloc_ucontext_resp", "efa_ibv_ex_query_device_resp",
 	"efa_ibv_create_cq", "efa_ibv_create_cq_resp", "efa_ibv_create_qp", "efa_ibv_create_qp_resp", "efa_ibv_create_ah_resp",
 
@@ -63,6 +67,7 @@ var enumerators = []string{
 	"IB_USER_VERBS_", "IB_UVERBS_", "IB_FLUSH_",
 	"RDMA_DRIVER_", "RDMA_NL_", "RDMA_NLDEV_",
 	"RDMA_USER_CM_CMD_", "RDMA_PS_", "RDMA_OPTION_I", "RDMA_USER_CM_QUERY_PATH", "RDMA_MC_JOIN_FLAG_",
+	"SIW_OP_", "SIW_WQE_", "SIW_WC_", "SIW_NOTIFY_",
 	"EFA_ALLOC_UCONTEXT_", "EFA_CREATE_CQ_", "EFA_QP_DRIVER_", "EFA_QUERY_DEVICE_CAPS_",
 	"MLX5_LIB_CAP_", "MLX5_QP_FLAG_", "MLX5_USER_CMDS_", "MLX5_USER_INLINE_MODE_", "MLX5_IB_ALLOC_UCONTEXT_RESP_",
 	"MLX5_IB_CREATE_CQ_", "MLX5_IB_ATTR_CREATE_CQ_", "MLX5_IB_MMAP_", "MLX5_IB_CLOCK_INFO_",
@@ -73,13 +78,14 @@ var enumerators = []string{
 // macros are the #defines to generate.
 var macros = []string{
 	"RDMA_VERBS_IOCTL", "IB_USER_VERBS_CMD_FLAG_EXTENDED", "MLX5_IB_UVERBS_ABI_VERSION", "EFA_UVERBS_ABI_VERSION",
+	"SIW_ABI_VERSION", "SIW_MAX_SGE",
 }
 
 // initialisms are the parts of C names that Go spells in capitals.
 var initialisms = []string{
 	"ah", "av", "cq", "cqe", "cqn", "db", "dgid", "dlid", "dma", "ece", "efa", "fd", "gid", "grh", "guid", "id",
 	"hca", "iova", "ip", "mac", "lid", "llq", "lmc", "mi", "mlid", "mr", "mtu", "mw", "odp", "pd", "ps", "psn", "qp", "qpn", "rdma", "rnr",
-	"rq", "sge", "sgid", "sl", "slid", "sm", "sq", "srq", "tcp", "uar", "ucm", "ud", "udp", "uid", "va", "wc", "wqe", "wr", "xrc", "xrcd",
+	"rq", "rqe", "sge", "sgid", "siw", "sl", "slid", "sm", "sq", "sqe", "srq", "tcp", "uar", "ucm", "ud", "udp", "uid", "va", "wc", "wqe", "wr", "xrc", "xrcd",
 }
 
 // targets are Go's Linux architectures with clang's name for each. Clang 14
