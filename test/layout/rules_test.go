@@ -24,7 +24,7 @@ const (
 
 // parts classifies packages. A name that ends in /... covers a whole tree.
 var parts = map[part][]string{
-	public: {"cm", "mmio", "netlink", "provider/all", "provider/efa", "provider/mlx5", "provider/rxe", "rdmanet", "uverbs"},
+	public: {"cm", "mmio", "netlink", "provider/all", "provider/efa", "provider/mlx5", "provider/rxe", "provider/siw", "rdmanet", "uverbs"},
 	private: {
 		"internal/abi/...",
 		"internal/addresses",
@@ -67,7 +67,7 @@ var amongPublic = map[string][]string{
 	"rdmanet":       {"cm", "uverbs", "netlink"},
 	"cm":            {"uverbs", "netlink", "provider/all"},
 	"uverbs":        {"netlink"},
-	"provider/all":  {"provider/efa", "provider/mlx5", "provider/rxe"},
+	"provider/all":  {"provider/efa", "provider/mlx5", "provider/rxe", "provider/siw"},
 	"provider/efa":  {"mmio"},
 	"provider/mlx5": {"mmio"},
 }
