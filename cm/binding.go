@@ -24,6 +24,8 @@ type binding struct {
 	pd *uverbs.PD
 	cq *uverbs.CQ
 	qp *uverbs.QP
+	// answered, if set, is closed when the kernel's part in a handshake is over.
+	answered chan struct{}
 }
 
 func newBinding(p place) *binding {
@@ -158,7 +160,26 @@ func safeDepth(config uverbs.QPConfig) int {
 // rely on it. It may be called again.
 func (b *binding) close() error {
 	b.closing.end(net.ErrClosed)
-	return b.undo(func() error { return errors.Join(release(b.qp), release(b.cq), release(b.pd), b.id.Close()) })
+	return b.undo(func() error {
+		if b.answered != nil {
+			select {
+			case <-b.answered:
+			default:
+				return b.closeLater()
+			}
+		}
+		return errors.Join(release(b.qp), release(b.cq), release(b.pd), b.id.Close())
+	})
+}
+
+// closeLater leaves the closing until a handshake is over. Failing the QP flushes its
+// receives at once, and keeps a late answer from making a connection.
+func (b *binding) closeLater() error {
+	go func() {
+		<-b.answered
+		_ = b.close() // Nobody is left to tell.
+	}()
+	return b.qp.Fail(net.ErrClosed)
 }
 
 // renew replaces the ID with a new one, and keeps the objects.

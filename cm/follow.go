@@ -24,6 +24,10 @@ var errQPFailed = errors.New("the QP has failed; unless its CQ holds a failed re
 func (c *Conn) cause() error {
 	select {
 	case <-c.b.qp.Failed():
+		if c.b.iWARP && c.qpCause() == nil {
+			// A query has found it failed by the peer's disconnection.
+			c.ending.end(c.b.fail(connOp, ErrDisconnected))
+		}
 		c.ending.end(errQPFailed)
 	default:
 	}
@@ -53,7 +57,8 @@ func (c *Conn) followID(disconnected bool) {
 	}
 	// The peer may be disconnecting over a failure that has hit both QPs. Where the
 	// device raises no event for that, as rxe does not, only a query reveals it.
-	if errors.Is(cause, ErrDisconnected) && c.cause() == nil {
+	// On iWARP, every disconnection leaves the QP so.
+	if errors.Is(cause, ErrDisconnected) && c.cause() == nil && !c.b.iWARP {
 		_ = c.b.undo(func() error {
 			_, err := c.b.qp.Query()
 			return err
@@ -85,9 +90,12 @@ func (c *Conn) shutDown(cause error) error {
 	c.ending.end(c.b.fail(connOp, cause))
 	err := c.b.undo(func() error {
 		first := c.ending.cause()
-		explained := errors.Is(first, errQPFailed) && c.qpCause() != nil
-		if explained || c.b.closing.cause() != nil {
+		switch explained := errors.Is(first, errQPFailed) && c.qpCause() != nil; {
+		case c.b.closing.cause() != nil:
 			return nil
+		case explained:
+			// Not every device flushes the other requests after one has failed.
+			return c.b.qp.Modify(uverbs.QPChange{State: uverbs.StateError})
 		}
 		return c.b.qp.Fail(first)
 	})

@@ -34,7 +34,7 @@ var errAbandoned = fmt.Errorf("the peer has given up: %w", syscall.ECONNABORTED)
 // explainAbandoned translates the answer to a command that the connection's state
 // no longer allows.
 func explainAbandoned(err error) error {
-	if errors.Is(err, syscall.EINVAL) {
+	if errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE) {
 		return errAbandoned
 	}
 	return err

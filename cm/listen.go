@@ -23,7 +23,7 @@ type Listener struct {
 // Listen listens at address, which is "host:port" as in [net.Listen]. With an
 // empty host or "[::]" it listens on every device, also those added later, for
 // IPv4 and IPv6; "0.0.0.0" is the same for IPv4. Port 0 lets the kernel choose.
-// RDMA's ports are apart from TCP's. Options that the device can never grant are
+// Except on iWARP, RDMA's ports are apart from TCP's. Options that the device can never grant are
 // refused; for a wildcard, those that no present device can.
 func Listen(address string, options Options) (*Listener, error) {
 	id, err := bind(cmid.Connected, address, options)
@@ -103,6 +103,7 @@ func (l *Listener) admit(event cmid.Event) (*Request, error) {
 	if err != nil {
 		return nil, err
 	}
+	event.PrivateData = padded(event.PrivateData, MaxConnectData)
 	request := &Request{pending{binding: newBinding(p), options: l.options}, event.Params}
 	l.refused.forgive(request)
 	limit := optionLimit(l.options)

@@ -72,6 +72,9 @@ func (r *pending) start() error {
 }
 
 func (r *pending) newHandshake() handshake {
+	if r.iWARP {
+		return iWARPHandshake{r.binding}
+	}
 	return &ibHandshake{binding: r.binding, options: r.options, from: r.local}
 }
 

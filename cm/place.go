@@ -6,7 +6,9 @@ import (
 	"net/netip"
 
 	"github.com/goverbs/goverbs/internal/cmid"
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/invalid"
+	"github.com/goverbs/goverbs/internal/kernel"
 	"github.com/goverbs/goverbs/internal/netif"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -19,6 +21,7 @@ type place struct {
 	device        cmid.Device
 	// required has the fields of the QP's configuration that the ID decides.
 	required uverbs.QPConfig
+	iWARP    bool
 }
 
 func (p place) Close() error { return p.id.Close() }
@@ -42,6 +45,11 @@ func locate(id cmid.ID) (place, error) {
 	p := place{
 		id: id, space: id.Space(), local: fromKernel(bound.Local), remote: fromKernel(bound.Remote), device: bound.Device,
 		required: uverbs.QPConfig{Type: transport, Port: bound.Port, PKeyIndex: int(attr.PkeyIndex), QKey: uverbs.QKey(attr.Qkey)},
+	}
+	// iWARP alone has no partitions (rdma_init_qp_attr).
+	p.iWARP = kernel.AttrMask(attr.QPAttrMask) == kernel.AttrState|kernel.AttrAccess|kernel.AttrPort
+	if p.iWARP && p.space == cmid.Datagram {
+		return place{}, driver.Lacker("iWARP").Lacks("datagrams")
 	}
 	// The kernel gives a request's addresses no zone.
 	if lacksZone(p.local.Addr()) || lacksZone(p.remote.Addr()) {

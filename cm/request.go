@@ -22,7 +22,7 @@ func (r *Request) PrivateData() []byte { return slices.Clone(r.asked.PrivateData
 // Accept accepts the request, with up to [MaxAcceptData] bytes for the peer, and
 // waits until the peer confirms. It creates the QP if NewQP has not. A peer can
 // keep it waiting for a minute, so a server calls it in a goroutine of its own.
-// After any error, the request and its QP are closed.
+// After any error, the request and its QP are closed. On iWARP, the dialler must send first.
 func (r *Request) Accept(ctx context.Context, privateData []byte) (*Conn, error) {
 	return r.conclude("accept", func() (outcome, error) {
 		offer, err := r.offer(ctx, privateData, MaxAcceptData)

@@ -48,4 +48,6 @@ type Params struct {
 	// Retries counts only in a request, and RNRRetries is for the other end's QP.
 	Retries, RNRRetries   uint8
 	ECEVendor, ECEOptions uint32
+	// Blocking says that the ID is iWARP's, whose Connect waits for TCP's handshake.
+	Blocking bool
 }

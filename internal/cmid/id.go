@@ -13,7 +13,7 @@ import (
 )
 
 // ID is the connection manager's equivalent of a socket. It is safe for concurrent
-// use, and only Next waits for a peer. After Close, its methods return [net.ErrClosed].
+// use, and only Next and a Blocking Connect wait for a peer. After Close, its methods return [net.ErrClosed].
 // A command that the connection's state does not allow fails with EINVAL.
 type ID interface {
 	// Space returns the port space that the ID was created in.

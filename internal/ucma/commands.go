@@ -71,7 +71,11 @@ func (id *kernelID) QPAttr(state cmid.State) (*abi.QPAttr, error) {
 func (id *kernelID) Connect(params cmid.Params) error {
 	request := abi.RDMAUCMConnect{ID: id.handle}
 	request.ConnParam, request.ECE = encodeParams(params)
-	return id.do(plain(abi.RDMA_USER_CM_CMD_CONNECT, request))
+	c := plain(abi.RDMA_USER_CM_CMD_CONNECT, request)
+	if params.Blocking {
+		return id.doApart(c)
+	}
+	return id.do(c)
 }
 
 func (id *kernelID) Confirm() error {

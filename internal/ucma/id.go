@@ -3,6 +3,7 @@ package ucma
 import (
 	"errors"
 	"net"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -105,7 +106,23 @@ func (id *kernelID) do(c *command) error {
 	return id.run(func() error { return id.write(c) })
 }
 
-// write runs on the thread.
+// doApart runs a command that waits for a peer, and so must not hold up the thread.
+// The ID is the caller's alone meanwhile, and moves to and fro if the credentials differ.
+func (id *kernelID) doApart(c *command) error {
+	if err := sys.Injected("write"); err != nil {
+		return err
+	}
+	id.calls.Lock()
+	defer id.calls.Unlock()
+	if id.closed {
+		return net.ErrClosed
+	}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	return id.write(c)
+}
+
+// write runs on the thread, or apart from it.
 func (id *kernelID) write(c *command) error {
 	for attempt := 1; ; attempt++ {
 		err := id.file.Load().write(c)

@@ -1,0 +1,94 @@
+package cm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/cmid"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// iWARPHandshake is the [handshake] of iWARP (RFC 5044). The kernel moves both QPs:
+//
+//	dialler                          listener
+//	request   -- TCP, MPA request -->
+//	          <-- MPA reply --       accept
+type iWARPHandshake struct{ *binding }
+
+func (h iWARPHandshake) request(ctx context.Context, offer cmid.Params) (outcome, error) {
+	offer.Blocking = true
+	event, err := h.run(ctx, func() error { return h.id.Connect(offer) })
+	switch {
+	case event.Type == cmid.Rejected:
+		return outcome{}, &RejectError{Reason: RejectByPeer, PrivateData: padded(event.PrivateData, MaxRejectData)}
+	case errors.Is(err, syscall.ECONNREFUSED):
+		return outcome{}, &RejectError{Reason: RejectNoListener, PrivateData: padded(nil, MaxRejectData)}
+	case event.Type == cmid.Unreachable:
+		return outcome{}, fmt.Errorf("%w: the listener has not answered, or the port is a TCP program's", err)
+	case event.Type == cmid.ConnectError:
+		return outcome{}, fmt.Errorf("%w: the answer was not iWARP's, or the listener sent a message before this end had", syscall.ECONNABORTED)
+	case err != nil:
+		return outcome{}, err
+	}
+	return h.conclude(ctx, event, padded(event.PrivateData, MaxAcceptData))
+}
+
+func (h iWARPHandshake) accept(ctx context.Context, offer, asked cmid.Params) (outcome, error) {
+	offer.ReadDepth, offer.ResponderDepth = min(offer.ReadDepth, asked.ReadDepth), min(offer.ResponderDepth, asked.ResponderDepth)
+	event, err := h.run(ctx, func() error { return explainAbandoned(h.id.Accept(offer)) })
+	if err != nil {
+		return outcome{}, err
+	}
+	return h.conclude(ctx, event, asked.PrivateData)
+}
+
+// run gives a command, and waits for the event that answers it. The kernel lets nothing
+// interrupt that, nor destroys the QP or the ID until then, so if ctx ends first, the
+// wait goes on in the background and puts off the binding's closing.
+func (h iWARPHandshake) run(ctx context.Context, command func() error) (cmid.Event, error) {
+	answered := make(chan struct{})
+	if err := h.control(ctx, func() error { h.answered = answered; return nil }); err != nil {
+		return cmid.Event{}, err
+	}
+	var event cmid.Event
+	var err error
+	go func() {
+		defer close(answered)
+		if err = command(); err == nil {
+			event, err = await(context.WithoutCancel(ctx), h.id, cmid.Established)
+		}
+	}()
+	select {
+	case <-answered:
+		return event, err
+	case <-ctx.Done():
+		return cmid.Event{}, ctx.Err()
+	case <-h.closing.done():
+		return cmid.Event{}, net.ErrClosed
+	}
+}
+
+// conclude tells the QP what the two ends have settled on.
+func (h iWARPHandshake) conclude(ctx context.Context, established cmid.Event, privateData []byte) (outcome, error) {
+	result := outcome{local: h.local, privateData: privateData}
+	err := h.control(ctx, func() error {
+		// This event alone has the depths as the peer sees them (cma_iw_handler).
+		err := h.qp.Modify(uverbs.QPChange{
+			State: uverbs.StateRTS, ReadDepth: new(int(established.ResponderDepth)), ResponderDepth: new(int(established.ReadDepth)),
+		})
+		if errors.Is(err, syscall.ENOTCONN) || errors.Is(err, uverbs.ErrState) {
+			// It has ended already, and what arrived until then can still be polled.
+			return h.qp.Fail(h.fail(connOp, ErrDisconnected))
+		}
+		return err
+	})
+	return result, err
+}
+
+// padded makes iWARP's private data, which has its own length, like InfiniBand's.
+func padded(data []byte, length int) []byte {
+	return append(data, make([]byte, max(length-len(data), 0))...)
+}
