@@ -31,6 +31,7 @@ func firstPort(t *testing.T, dev *uverbs.Device) uverbs.Port {
 // eachSource runs a subtest with one address of each kind that the port has.
 func eachSource(t *testing.T, dev *uverbs.Device, test func(*testing.T, uverbs.GIDEntry)) {
 	t.Helper()
+	needs(t, dev, uverbs.FeatureConnect) // Only InfiniBand and RoCE have global headers.
 	var kinds []string
 	for _, entry := range rdmatest.Must(dev.GIDs(firstPort(t, dev).Number))(t) {
 		kind := entry.Type.String()
@@ -232,7 +233,7 @@ func TestMulticast(t *testing.T) {
 }
 
 func TestRoCEVersionsDoNotMix(t *testing.T) {
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureConnect)
 	s := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
 	peer := rdmatest.Must(s.QP.Endpoint())(t)
 	if peer.GIDType != uverbs.GIDTypeRoCEv2 {
@@ -248,6 +249,10 @@ func TestPartitions(t *testing.T) {
 	port := firstPort(t, dev)
 	keys, want := rdmatest.Must(dev.PKeys(port.Number))(t), []uverbs.PKey{0xffff, 0x8001, 0x0001, 0x8002}
 	equal(t, "the table's length", len(keys), port.PKeyTableLen)
+	if port.LinkLayer == uverbs.IWARP {
+		equal(t, "the number of keys", len(keys), 0)
+		return
+	}
 	if port.LinkLayer != uverbs.InfiniBand {
 		equal(t, "the first key", keys[0], want[0])
 		return

@@ -33,6 +33,7 @@ func together(t *testing.T, count int, work func(ctx context.Context, i int) err
 // complete posts a request, and waits for one successful completion.
 func complete(ctx context.Context, s *rdmatest.Side, wr uverbs.SendWR) (uverbs.Completion, error) {
 	var wcs [1]uverbs.Completion
+	wr.To = s.Peer
 	if _, err := s.QP.PostSend(wr); err != nil {
 		return wcs[0], err
 	}
@@ -55,15 +56,16 @@ func TestSharedDoorbells(t *testing.T) {
 	// A device maps a clock, a page of plain doorbells, and up to 8 for BlueFlame.
 	const qps, rounds, stride, mostMappings = 36, 12, 256, 10
 	dev := rdmatest.Open(t)
-	base := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
-	var sides []*rdmatest.Side
+	base := newSide(t, dev, uverbs.QPConfig{})
+	inline := min(stride, dev.Attr().MaxInline)
+	var sides []loop
 	for i := range qps {
 		single := i%3 == 0
 		cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 2, SingleOwner: single}))(t)
-		sides = append(sides, loopback(t, base, uverbs.QPConfig{SendCQ: cq, SendDepth: 2, RecvDepth: 1, MaxInline: stride, SingleOwner: single}))
+		sides = append(sides, loopback(t, base, uverbs.QPConfig{SendCQ: cq, SendDepth: 2, RecvDepth: 1, MaxInline: inline, SingleOwner: single}))
 	}
 	t.Run("mappings", func(t *testing.T) {
-		if count := mappings(t, dev); !isRXE(dev) && (count == 0 || count > mostMappings) {
+		if count := mappings(t, dev); dev.Info().Driver.String() == "mlx5" && (count == 0 || count > mostMappings) {
 			t.Errorf("%d QPs take %d mappings, not from 1 to %d", qps, count, mostMappings)
 		}
 	})
@@ -71,8 +73,20 @@ func TestSharedDoorbells(t *testing.T) {
 	together(t, qps, func(ctx context.Context, i int) error {
 		target := base.MR.Slice(i*stride, (i+1)*stride)
 		for round := range rounds {
-			data := bytes.Repeat([]byte{byte(i), byte(round)}, 1+(7*round+i)%100)
-			wc, err := complete(ctx, sides[i], uverbs.SendWR{ID: uint64(round), Op: uverbs.OpWrite, Inline: data, Remote: target.Remote()})
+			data := bytes.Repeat([]byte{byte(i), byte(round)}, 1+(7*round+i)%min(100, inline/2))
+			wr := uverbs.SendWR{ID: uint64(round), Op: uverbs.OpWrite, Inline: data, Remote: target.Remote()}
+			// Only there does a write's completion say that inline bytes have arrived.
+			sends := !dev.Supports(uverbs.FeatureConnect)
+			if sends {
+				wr.Op = uverbs.OpSend
+				if err := sides[i].far.QP.Recv(wr.ID, target); err != nil {
+					return err
+				}
+			}
+			wc, err := complete(ctx, sides[i].Side, wr)
+			if err == nil && sends {
+				wc, err = sides[i].CQ.Next(ctx)
+			}
 			if err != nil {
 				return err
 			}
@@ -93,9 +107,9 @@ func TestSharedQP(t *testing.T) {
 	var seen sync.Map
 	together(t, goroutines, func(ctx context.Context, i int) error {
 		for id := i * rounds; id < (i+1)*rounds; id++ {
-			wc, err := complete(ctx, l.a, uverbs.SendWR{
-				ID: uint64(id), Op: uverbs.OpWrite, Inline: binary.BigEndian.AppendUint16(nil, uint16(id+1)), Remote: l.b.MR.Slice(2*id, 2*id+2).Remote(),
-			})
+			from := l.a.MR.Slice(2*id, 2*id+2)
+			binary.BigEndian.PutUint16(from.Bytes(), uint16(id+1))
+			wc, err := complete(ctx, l.a, uverbs.SendWR{ID: uint64(id), Op: uverbs.OpWrite, Local: from, Remote: l.b.MR.Slice(2*id, 2*id+2).Remote()})
 			if err != nil {
 				return err
 			}
@@ -105,6 +119,7 @@ func TestSharedQP(t *testing.T) {
 		}
 		return nil
 	})
+	settle(t, l.a, l.b)
 	for id := range goroutines * rounds {
 		equal(t, "a written value", binary.BigEndian.Uint16(l.b.MR.Bytes()[2*id:]), uint16(id+1))
 	}
@@ -115,7 +130,7 @@ func TestSingleOwner(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport uverbs.QPType) {
 		l := newLink(t, dev, uverbs.QPConfig{Type: transport, SingleOwner: true, SendDepth: 2, RecvDepth: 2})
 		for range 3 {
-			l.transfer(t, uverbs.OpSendImm, layout{local: []span{{1, 9}, {99, 70}}, room: []span{{0, 100}}, imm: 5})
+			l.transfer(t, withImm(l.a, uverbs.OpSendImm), layout{local: []span{{1, 9}, {99, 70}}, room: []span{{0, 100}}, imm: 5})
 		}
 		l.b.Recv(t, uverbs.RecvWR{ID: 1, Local: l.b.MR.Slice(0, 64)}, uverbs.RecvWR{ID: 2, Local: l.b.MR.Slice(0, 64)})
 		woken := sleepOn(t, l.b.CQ.Wait)
@@ -123,7 +138,9 @@ func TestSingleOwner(t *testing.T) {
 		rdmatest.Check(t, l.a.QP.Drain(rdmatest.Context(t)))
 		match(t, l.b.QP, woken(), done(1, uverbs.OpRecv, l.header))
 
-		rdmatest.Check(t, l.b.CQ.Resize(8))
+		if dev.Supports(uverbs.FeatureResize) {
+			rdmatest.Check(t, l.b.CQ.Resize(8))
+		}
 		rdmatest.Check(t, l.b.QP.Modify(uverbs.QPChange{State: uverbs.StateError}))
 		expect(t, l.b, flushed(2, uverbs.OpRecv))
 		l.reconnect(t, uverbs.ConnectOptions{})

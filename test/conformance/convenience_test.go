@@ -15,17 +15,15 @@ import (
 )
 
 func TestNextReturnsOneCompletionOrItsFailure(t *testing.T) {
-	a, b := rdmatest.NewPair(t, rdmatest.Open(t), uverbs.QPConfig{})
-	forged := b.MR.Remote()
+	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	a, cq, forged := l.a, l.a.QP.SendCQ(), l.b.MR.Remote()
 	forged.Key ^= 0xff
-	a.Send(t,
-		uverbs.SendWR{ID: 1, Op: uverbs.OpWrite, Local: a.MR.Slice(0, 8), Remote: b.MR.Remote()},
-		uverbs.SendWR{ID: 2, Op: uverbs.OpWrite, Local: a.MR.Slice(0, 8), Remote: forged})
-	cq := a.QP.SendCQ()
+	a.Send(t, uverbs.SendWR{ID: 1, Op: uverbs.OpRead, Local: a.MR.Slice(0, 8), Remote: l.b.MR.Remote()})
 	if wc, err := cq.Next(rdmatest.Context(t)); wc.ID != 1 || err != nil {
 		t.Errorf("the first gave %+v, %v", wc, err)
 	}
-	if wc, err := cq.Next(rdmatest.Context(t)); wc.ID != 2 || !errors.Is(err, uverbs.StatusRemoteAccess) {
+	a.Send(t, uverbs.SendWR{ID: 2, Op: uverbs.OpRead, Local: a.MR.Slice(0, 8), Remote: forged})
+	if wc, err := cq.Next(rdmatest.Context(t)); wc.ID != 2 || !errors.Is(err, l.denial()) {
 		t.Errorf("the second gave %+v, %v", wc, err)
 	}
 	ended, cancel := context.WithCancel(t.Context())
@@ -50,7 +48,7 @@ func TestReplyToReachesTheSender(t *testing.T) {
 func TestDeviceClockStampsCompletions(t *testing.T) {
 	dev := rdmatest.Open(t)
 	cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Clock: dev.Clock()}))(t)
-	a, b := rdmatest.NewPair(t, dev, uverbs.QPConfig{SendCQ: cq})
+	a, b := rdmatest.NewPair(t, dev, uverbs.QPConfig{Type: rdmatest.Reliable(dev), SendCQ: cq})
 	a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, 8), Remote: b.MR.Remote()})
 	hasClock := dev.Supports(uverbs.FeatureFreeRunningClock) || dev.Supports(uverbs.FeatureRealTimeClock)
 	if stamp := cq.Time(a.Succeed(t).Timestamp); stamp.IsZero() == hasClock {
@@ -74,7 +72,8 @@ func TestCloseWhenUnused(t *testing.T) {
 }
 
 func TestNextDoesNotAllocate(t *testing.T) {
-	a, b := rdmatest.NewPair(t, rdmatest.Open(t), uverbs.QPConfig{})
+	dev := rdmatest.Open(t)
+	a, b := rdmatest.NewPair(t, dev, uverbs.QPConfig{Type: rdmatest.Reliable(dev)})
 	const runs = 20
 	ctx := rdmatest.Context(t)
 	for range runs + 1 {
@@ -107,6 +106,9 @@ func TestFlushesNameTheirCause(t *testing.T) {
 		}
 	}
 
+	if isIWARP(a) { // The rest needs a reset.
+		return
+	}
 	rdmatest.Check(t, errors.Join(a.QP.Reset(), b.QP.Reset(), a.QP.Err()))
 	rdmatest.Connect(t, a.QP, b.QP, uverbs.ConnectOptions{})
 	forged := b.MR.Remote()
@@ -127,7 +129,7 @@ func TestFlushesNameTheirCause(t *testing.T) {
 }
 
 func TestExplainNamesTheCauseAndThePeer(t *testing.T) {
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureConnect)
 	a, b := rdmatest.NewPair(t, dev, uverbs.QPConfig{})
 	alone := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
 	rdmatest.Check(t, alone.QP.Connect(rdmatest.Must(alone.QP.Endpoint())(t)))

@@ -50,10 +50,11 @@ func (l *link) exchange(t *testing.T, srq *uverbs.SRQ) {
 		}
 	}
 	var header [48]byte
+	inline := l.a.QP.Config().MaxInline
 	if _, err := l.a.QP.PostSend(
 		uverbs.SendWR{Op: uverbs.OpSend, SGL: []uverbs.Slice{l.a.MR.Slice(0, 8), l.a.MR.Slice(64, 96)}, To: l.to},
-		uverbs.SendWR{Op: uverbs.OpSendImm, Flags: uverbs.Unsignaled, Inline: header[:], To: l.to},
-		uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte(longText), To: l.to},
+		uverbs.SendWR{Op: withImm(l.a, uverbs.OpSendImm), Flags: uverbs.Unsignaled, Inline: header[:min(inline, len(header))], To: l.to},
+		uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte(longText)[:min(inline, len(longText))], To: l.to},
 	); err != nil {
 		t.Fatal(err)
 	}
@@ -63,7 +64,8 @@ func (l *link) exchange(t *testing.T, srq *uverbs.SRQ) {
 
 func expectNoAllocation(t *testing.T, call func()) {
 	t.Helper()
-	equal(t, "allocations", testing.AllocsPerRun(10, call), 0)
+	// The mean is rounded down, which hides goroutines that are only starting.
+	equal(t, "allocations", testing.AllocsPerRun(64, call), 0)
 }
 
 func TestNoAllocation(t *testing.T) {
@@ -80,7 +82,7 @@ func TestNoAllocation(t *testing.T) {
 	})
 
 	t.Run("lone", func(t *testing.T) {
-		l := newLink(t, dev, uverbs.QPConfig{})
+		l := newLink(t, dev, uverbs.QPConfig{Type: uverbs.RC})
 		expectNoAllocation(t, func() {
 			var text [8]byte
 			local, theirs := l.a.MR.Slice(0, 8), l.b.MR.Remote()
@@ -122,12 +124,13 @@ func TestNoAllocation(t *testing.T) {
 		rdmatest.Check(t, l.b.CQ.Close())
 		expectNoAllocation(t, func() {
 			word := l.a.MR.Slice(0, 8)
+			send, recv := uverbs.SendWR{Op: uverbs.OpSend, To: l.to}, uverbs.RecvWR{Local: word}
 			var wcs [1]uverbs.Completion
 			for _, c := range [...]struct{ got, want error }{
 				{errorOf(l.a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte(longText)})), uverbs.ErrInlineTooLarge},
 				{errorOf(l.a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend, SGL: []uverbs.Slice{word, word, word}})), uverbs.ErrTooManySGEs},
-				{errorOf(l.a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend}, uverbs.SendWR{Op: uverbs.OpSend})), uverbs.ErrQueueFull},
-				{errorOf(l.a.QP.PostRecv(uverbs.RecvWR{}, uverbs.RecvWR{})), uverbs.ErrQueueFull},
+				{errorOf(l.a.QP.PostSend(send, send)), uverbs.ErrQueueFull},
+				{errorOf(l.a.QP.PostRecv(recv, recv)), uverbs.ErrQueueFull},
 				{errorOf(l.b.QP.PostRecv(uverbs.RecvWR{})), os.ErrClosed},
 				{errorOf(l.b.CQ.Poll(wcs[:])), os.ErrClosed},
 			} {
@@ -161,7 +164,7 @@ func TestSystemCalls(t *testing.T) {
 	}
 
 	var want []string
-	if dev := rdmatest.Open(t); isRXE(dev) {
+	if dev := rdmatest.Open(t); isRXE(dev) || rdmatest.IsIWARP(dev) {
 		want = slices.Repeat([]string{"write"}, batches)
 	}
 	dir := t.TempDir()

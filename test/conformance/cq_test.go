@@ -70,26 +70,26 @@ func eachWidth(t *testing.T, dev *uverbs.Device, test func(t *testing.T, wide bo
 func TestSharedCQ(t *testing.T) {
 	const qps, rounds = 5, 8
 	dev := rdmatest.Open(t)
-	base := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
-	var sides []*rdmatest.Side
+	base := newSide(t, dev, uverbs.QPConfig{})
+	var sides []loop
 	for range qps {
 		sides = append(sides, loopback(t, base, uverbs.QPConfig{}))
 	}
 	for round := range uint64(rounds) {
 		for i, s := range sides {
-			s.Recv(t, uverbs.RecvWR{ID: round, Local: s.MR.Slice(64*i, 64*i+64)})
+			s.far.Recv(t, uverbs.RecvWR{ID: round, Local: s.MR.Slice(64*i, 64*i+64)})
 			s.Send(t, uverbs.SendWR{ID: round, Op: uverbs.OpSend, Inline: make([]byte, i)})
 		}
 	}
 	wcs := rdmatest.Await(t, base.CQ, 2*qps*rounds)
 	for i, s := range sides {
-		for _, op := range []uverbs.Opcode{uverbs.OpSend, uverbs.OpRecv} {
+		for op, qp := range map[uverbs.Opcode]*uverbs.QP{uverbs.OpSend: s.QP, uverbs.OpRecv: s.far.QP} {
 			var want []outcome
 			for round := range uint64(rounds) {
 				want = append(want, done(round, op, i))
 			}
-			others := func(wc uverbs.Completion) bool { return wc.QP != s.QP.Number() || wc.Op != op }
-			match(t, s.QP, slices.DeleteFunc(slices.Clone(wcs), others), want...)
+			others := func(wc uverbs.Completion) bool { return wc.QP != qp.Number() || wc.Op != op }
+			match(t, qp, slices.DeleteFunc(slices.Clone(wcs), others), want...)
 		}
 	}
 }
@@ -99,11 +99,11 @@ func TestEntrySizes(t *testing.T) {
 	dev := rdmatest.Open(t)
 	eachWidth(t, dev, func(t *testing.T, wide bool) {
 		side := func() *rdmatest.Side {
-			return rdmatest.NewSide(t, dev, uverbs.QPConfig{SendCQ: rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 3, WideEntries: wide}))(t)})
+			return newSide(t, dev, uverbs.QPConfig{SendCQ: rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 3, WideEntries: wide}))(t)})
 		}
 		l := join(t, side(), side(), uverbs.ConnectOptions{})
 		for _, size := range []int{8, 32, 33, 64, 65} {
-			for _, op := range []uverbs.Opcode{uverbs.OpRead, uverbs.OpSendImm} {
+			for _, op := range []uverbs.Opcode{uverbs.OpRead, withImm(l.a, uverbs.OpSendImm)} {
 				l.transfer(t, op, layout{local: []span{{0, size}}, room: []span{{0, 128}}, imm: 1})
 			}
 		}
@@ -111,8 +111,8 @@ func TestEntrySizes(t *testing.T) {
 }
 
 func TestResize(t *testing.T) {
-	dev := rdmatest.Open(t)
-	base := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+	dev := rdmatest.Open(t, uverbs.FeatureResize)
+	base := newSide(t, dev, uverbs.QPConfig{})
 	eachWidth(t, dev, func(t *testing.T, wide bool) {
 		cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 7, WideEntries: wide}))(t)
 		s := loopback(t, base, uverbs.QPConfig{SendCQ: cq, RecvCQ: base.CQ})
@@ -131,7 +131,7 @@ func TestResize(t *testing.T) {
 				t.Fatalf("asked for a depth of %d, and got %d", c.depth, cq.Depth())
 			}
 			produce(c.later)
-			expect(t, s, want...)
+			expect(t, s.Side, want...)
 			expectNothing(t, cq)
 		}
 
@@ -148,14 +148,14 @@ func TestResize(t *testing.T) {
 func TestWakeOnEveryVector(t *testing.T) {
 	const wakeUps, mostVectors = 6, 4
 	dev := rdmatest.Open(t)
-	base, vectors := rdmatest.NewSide(t, dev, uverbs.QPConfig{}), dev.Attr().Vectors
+	base, vectors := newSide(t, dev, uverbs.QPConfig{}), dev.Attr().Vectors
 	for vector := max(vectors-mostVectors, 0); vector < vectors; vector++ {
 		t.Run(fmt.Sprint(vector), func(t *testing.T) {
 			s := loopback(t, base, uverbs.QPConfig{SendCQ: rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Vector: vector}))(t)})
 			for id := range uint64(wakeUps) {
 				woken := sleepOn(t, s.CQ.Wait)
-				s.Send(t, uverbs.SendWR{ID: id, Op: uverbs.OpWrite})
-				match(t, s.QP, woken(), done(id, uverbs.OpWrite, 0))
+				s.Send(t, s.poke(id))
+				match(t, s.QP, woken(), poked(id))
 			}
 		})
 	}
@@ -169,11 +169,20 @@ func TestWaitSolicited(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport uverbs.QPType) {
 		l := newLink(t, dev, uverbs.QPConfig{Type: transport})
 		room := uverbs.RecvWR{Local: l.b.MR.Slice(0, l.header)}
+		if !dev.Supports(uverbs.FeatureSolicited) {
+			l.b.Recv(t, room)
+			woken := sleepOn(t, l.b.CQ.WaitSolicited)
+			l.a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Flags: uverbs.Solicited, To: l.to})
+			match(t, l.b.QP, woken(), done(0, uverbs.OpRecv, l.header))
+		}
 		loud := map[uverbs.Opcode]uverbs.Opcode{uverbs.OpSendImm: uverbs.OpRecv}
 		if transport != uverbs.UD {
 			loud[uverbs.OpWriteImm] = uverbs.OpRecvWrite
 		}
 		for op, arrival := range loud {
+			if !dev.Supports(uverbs.FeatureSolicited) {
+				break
+			}
 			l.b.Recv(t, room, room)
 			woken := sleepOn(t, l.b.CQ.WaitSolicited)
 			l.a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, To: l.to})
@@ -197,10 +206,10 @@ func TestWaitSolicited(t *testing.T) {
 
 func TestWaitAny(t *testing.T) {
 	// Each opening of the device is a Device of its own.
-	var sides []*rdmatest.Side
+	var sides []loop
 	var cqs []*uverbs.CQ
 	for _, base := range []*rdmatest.Side{
-		rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{}), rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{}),
+		newSide(t, rdmatest.Open(t), uverbs.QPConfig{}), newSide(t, rdmatest.Open(t), uverbs.QPConfig{}),
 	} {
 		for range 2 {
 			cq := rdmatest.Must(base.PD.Device().NewCQ(uverbs.CQConfig{}))(t)
@@ -226,7 +235,7 @@ func TestWaitAny(t *testing.T) {
 			rdmatest.Must(waitAny(ctx, make([]uverbs.Completion, 1)))(t)
 		}
 		equal(t, "the CQ", slices.Index(cqs, ready), 3)
-		expect(t, sides[0], left(2))
+		expect(t, sides[0].Side, left(2))
 	})
 
 	t.Run("ends", func(t *testing.T) {
@@ -238,7 +247,7 @@ func TestWaitAny(t *testing.T) {
 			t.Fatalf("a cancelled wait returned %v", err)
 		}
 		result = asleep(rdmatest.Context(t), t, wait)
-		rdmatest.Check(t, sides[1].QP.Close())
+		rdmatest.Check(t, errors.Join(sides[1].QP.Close(), sides[1].far.QP.Close()))
 		rdmatest.Check(t, cqs[1].Close())
 		expectError(t, <-result, os.ErrClosed)
 		equal(t, "the CQ", slices.Index(cqs, ready), 1)
@@ -247,7 +256,7 @@ func TestWaitAny(t *testing.T) {
 
 func TestTimestamps(t *testing.T) {
 	dev := rdmatest.Open(t)
-	base := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+	base := newSide(t, dev, uverbs.QPConfig{})
 	equal(t, "the time without a clock", base.CQ.Time(1), time.Time{})
 	for clock, feature := range map[uverbs.Clock]uverbs.Features{
 		uverbs.FreeRunningClock: uverbs.FeatureFreeRunningClock, uverbs.RealTimeClock: uverbs.FeatureRealTimeClock,
@@ -282,7 +291,7 @@ func TestTimestamps(t *testing.T) {
 
 func TestMixedClocks(t *testing.T) {
 	dev := rdmatest.Open(t, uverbs.FeatureFreeRunningClock)
-	base := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+	base := newSide(t, dev, uverbs.QPConfig{})
 	free := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Clock: uverbs.FreeRunningClock}))(t)
 	s := loopback(t, base, uverbs.QPConfig{SendCQ: free, RecvCQ: base.CQ})
 	leave(t, s, 1)
@@ -300,7 +309,7 @@ func TestMixedClocks(t *testing.T) {
 func TestModerationLosesNoWakeUp(t *testing.T) {
 	dev := rdmatest.Open(t, uverbs.FeatureModeration)
 	cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Spin: -1}))(t)
-	l := join(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{SendCQ: cq}), rdmatest.NewSide(t, dev, uverbs.QPConfig{}), uverbs.ConnectOptions{})
+	l := join(t, newSide(t, dev, uverbs.QPConfig{SendCQ: cq}), newSide(t, dev, uverbs.QPConfig{}), uverbs.ConnectOptions{})
 	attr := dev.Attr()
 	expectError(t, cq.Moderate(attr.MaxModerationCount+1, 0), syscall.EINVAL, "count")
 	expectError(t, cq.Moderate(1, attr.MaxModerationPeriod+1), syscall.EINVAL, "period")

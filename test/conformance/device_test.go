@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -21,7 +22,10 @@ import (
 // simulated one, from losing a feature, and with it those tests, unnoticed.
 func TestGuestProfile(t *testing.T) {
 	const (
-		common   = uverbs.FeatureAtomics | uverbs.FeatureSRQ | uverbs.FeatureWindowType1 | uverbs.FeatureWindowType2 | uverbs.FeatureMulticast
+		classic = uverbs.FeatureRC | uverbs.FeatureUC | uverbs.FeatureUD | uverbs.FeatureConnect | uverbs.FeatureImmediate |
+			uverbs.FeatureIOVA | uverbs.FeatureResize | uverbs.FeatureSolicited | uverbs.FeatureOverrun
+		efa      = uverbs.FeatureUD | uverbs.FeatureImmediate | uverbs.FeatureIOVA | uverbs.FeatureSRD | uverbs.FeatureSRDRead | uverbs.FeatureSRDWrite
+		common   = classic | uverbs.FeatureAtomics | uverbs.FeatureSRQ | uverbs.FeatureWindowType1 | uverbs.FeatureWindowType2 | uverbs.FeatureMulticast
 		raw      = uverbs.FeatureRawPacket | uverbs.FeatureChecksum
 		connectX = common | raw | uverbs.FeatureWideEntries | uverbs.FeatureFreeRunningClock | uverbs.FeatureXRC | uverbs.FeatureDC |
 			uverbs.FeatureOnDemand | uverbs.FeatureImplicit | uverbs.FeatureWindowList | uverbs.FeatureReregister | uverbs.FeatureModeration
@@ -61,9 +65,12 @@ func TestGuestProfile(t *testing.T) {
 		"mlx5-ib":        {mlx5 &^ raw, uverbs.InfiniBand, 1, false},
 		"mlx5-grh":       {mlx5 &^ raw, uverbs.InfiniBand, 1, true},
 		"mlx5-2port":     {mlx5 &^ raw, uverbs.InfiniBand, 2, false},
+		"efa":            {efa, 0, 1, false},
+		"siw":            {uverbs.FeatureRC | uverbs.FeatureSRQ | uverbs.FeatureOverrun, uverbs.IWARP, 1, false},
 
-		"simulated Ethernet":   {simulation, uverbs.Ethernet, 1, true},
-		"simulated InfiniBand": {simulation &^ raw, uverbs.InfiniBand, 1, false},
+		"simulated unspecified": {efa, 0, 1, false},
+		"simulated Ethernet":    {simulation, uverbs.Ethernet, 1, true},
+		"simulated InfiniBand":  {simulation &^ raw, uverbs.InfiniBand, 1, false},
 	}[profile])
 }
 
@@ -102,14 +109,40 @@ func TestUnsupported(t *testing.T) {
 		{uverbs.FeatureWindowList, func() error { return errorOf(pd.NewMW(uverbs.WindowList)) }},
 		{uverbs.FeatureReregister, func() error { return errorOf(l.a.MR.Reregister(uverbs.MRChange{})) }},
 		{uverbs.FeatureModeration, func() error { return l.a.CQ.Moderate(1, 1) }},
+		{uverbs.FeatureResize, func() error { return l.a.CQ.Resize(1000) }},
+		{uverbs.FeatureIOVA, func() error { return errorOf(pd.AllocWithOptions(8, 0, uverbs.AllocOptions{ZeroBased: true})) }},
+		{uverbs.FeatureImmediate, func() error { return errorOf(l.a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSendImm})) }},
+		{uverbs.FeatureImmediate, func() error { return errorOf(l.a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpWriteImm})) }},
+		{uverbs.FeatureSRD, func() error { return errorOf(pd.NewQP(uverbs.QPConfig{Type: uverbs.SRD, SendCQ: l.a.CQ})) }},
 		{uverbs.FeatureStateSQD, func() error { return l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD}) }},
 	} {
 		if !dev.Supports(c.feature) {
 			t.Run(c.feature.String(), func(t *testing.T) {
-				expectError(t, c.use(), errors.ErrUnsupported, dev.Name(), " lacks "+c.feature.String())
+				if err := c.use(); isSRD(l.a.QP) && errors.Is(err, syscall.EINVAL) {
+					expectError(t, err, syscall.EINVAL, "this type of QP does not have the operation")
+				} else {
+					expectError(t, err, errors.ErrUnsupported, dev.Name(), " lacks "+c.feature.String())
+				}
 				l.ping(t)
 			})
 		}
+	}
+	for transport, feature := range map[uverbs.QPType]uverbs.Features{uverbs.RC: uverbs.FeatureRC, uverbs.UC: uverbs.FeatureUC, uverbs.UD: uverbs.FeatureUD} {
+		if !dev.Supports(feature) {
+			_, err := pd.NewQP(uverbs.QPConfig{Type: transport, SendCQ: l.a.CQ})
+			expectError(t, err, errors.ErrUnsupported, fmt.Sprintf("lacks %v QPs; use ", transport), rdmatest.Reliable(dev).String())
+		}
+	}
+	if isIWARP(l.a) {
+		fresh := newSide(t, dev, uverbs.QPConfig{}).QP
+		for _, err := range []error{
+			errorOf(fresh.Endpoint()), fresh.Connect(uverbs.Endpoint{QP: 1}), fresh.Modify(uverbs.QPChange{State: uverbs.StateRTR}),
+			errorOf(pd.NewAH(uverbs.Path{})), l.a.QP.Reset(),
+		} {
+			expectError(t, err, errors.ErrUnsupported, "package cm")
+		}
+		expectError(t, fresh.Modify(uverbs.QPChange{State: uverbs.StateRTS, ReadDepth: new(1), ResponderDepth: new(1)}), syscall.ENOTCONN, "package cm")
+		l.ping(t)
 	}
 }
 
@@ -130,7 +163,11 @@ func TestAgreesWithSysfs(t *testing.T) {
 		rate, _, _ := strings.Cut(sysfs("ports/%d/rate", number), " ")
 		equal(t, "the state", fmt.Sprint(int(port.State)), state)
 		equal(t, "the rate", fmt.Sprint(float64(port.Lanes*port.LaneMbps)/1000), rate)
-		equal(t, "the link layer", port.LinkLayer.String(), sysfs("ports/%d/link_layer", number))
+		layer := map[string]uverbs.LinkLayer{"InfiniBand": uverbs.InfiniBand, "Ethernet": uverbs.Ethernet}[sysfs("ports/%d/link_layer", number)]
+		if strings.HasSuffix(sysfs("node_type"), ": RNIC") {
+			layer = uverbs.IWARP
+		}
+		equal(t, "the link layer", port.LinkLayer, layer)
 		equal(t, "the LID", fmt.Sprintf("%#x", uint16(port.LID)), sysfs("ports/%d/lid", number))
 		for _, entry := range rdmatest.Must(dev.GIDs(number))(t) {
 			equal(t, "a GID", netip.AddrFrom16(entry.GID).StringExpanded(), sysfs("ports/%d/gids/%d", number, entry.Index))
@@ -143,13 +180,13 @@ func TestAgreesWithSysfs(t *testing.T) {
 
 func TestRefusedConfig(t *testing.T) {
 	dev := rdmatest.Open(t)
-	s, attr := rdmatest.NewSide(t, dev, uverbs.QPConfig{}), dev.Attr()
+	s, attr := newSide(t, dev, uverbs.QPConfig{}), dev.Attr()
 	for name, config := range map[string]uverbs.QPConfig{
 		"Type": {Type: 99}, "SendDepth": {SendDepth: attr.MaxQPDepth + 1}, "RecvDepth": {RecvDepth: -2},
 		"SendSGEs": {SendSGEs: attr.MaxSGEs + 1}, "RecvSGEs": {RecvSGEs: attr.MaxSGEs + 1}, "MaxInline": {MaxInline: attr.MaxInline + 1},
 		"port": {Port: dev.Info().Ports + 1}, "SingleOwner": {SingleOwner: true},
 	} {
-		config.SendCQ = s.CQ
+		config.SendCQ, config.Type = s.CQ, cmp.Or(config.Type, s.QP.Config().Type)
 		expectError(t, errorOf(s.PD.NewQP(config)), syscall.EINVAL, name)
 	}
 	expectError(t, errorOf(s.PD.NewQP(uverbs.QPConfig{})), syscall.EINVAL, "SendCQ")
@@ -161,6 +198,13 @@ func TestOpen(t *testing.T) {
 	t.Run("any", func(t *testing.T) {
 		testenv.Guest(t) // Elsewhere it might open a device that was not named.
 		dev := rdmatest.Must(uverbs.Open(""))(t)
+		defer dev.Close()
+		equal(t, "the device", dev.Name(), name)
+	})
+	t.Run("by address", func(t *testing.T) {
+		testenv.Guest(t)
+		needs(t, rdmatest.Open(t), uverbs.FeatureRC) // EFA has no interface.
+		dev := rdmatest.Must(uverbs.Open(testenv.Addr(t).String()))(t)
 		defer dev.Close()
 		equal(t, "the device", dev.Name(), name)
 	})

@@ -13,7 +13,7 @@ import (
 )
 
 func TestResponderEvents(t *testing.T) {
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureConnect)
 	if isRXE(dev) {
 		need.ConnectX.Skip(t, "rxe's responder raises none of these events")
 	}
@@ -69,31 +69,36 @@ func TestSendQueueDrained(t *testing.T) {
 
 // overrun returns a side whose CQ has been given more completions than it holds, and
 // an idle QP whose receives complete there.
-func overrun(t *testing.T, dev *uverbs.Device) (*rdmatest.Side, *uverbs.QP) {
+func overrun(t *testing.T, dev *uverbs.Device) (s, bystander loop) {
 	t.Helper()
+	needs(t, dev, uverbs.FeatureOverrun)
 	cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))(t)
-	s := loopback(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{}), uverbs.QPConfig{SendCQ: cq})
-	bystander := loopback(t, s, uverbs.QPConfig{SendCQ: rdmatest.Must(dev.NewCQ(uverbs.CQConfig{}))(t), RecvCQ: cq})
+	s = loopback(t, newSide(t, dev, uverbs.QPConfig{}), uverbs.QPConfig{SendCQ: cq})
+	bystander = loopback(t, s.Side, uverbs.QPConfig{SendCQ: rdmatest.Must(dev.NewCQ(uverbs.CQConfig{}))(t), RecvCQ: cq})
 	s.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpWrite}}, cq.Depth()+2)...)
-	return s, bystander.QP
+	return s, bystander
 }
 
 func TestOverrun(t *testing.T) {
 	dev := rdmatest.Open(t)
-	s, bystander := overrun(t, dev)
-	cq := s.CQ
+	s, idle := overrun(t, dev)
+	cq, bystander := s.CQ, idle.QP
 	expectEvent(t, dev, uverbs.Event{Type: uverbs.EventCQError, CQ: cq})
 	wcs := make([]uverbs.Completion, 64)
 	expectError(t, errorOf(cq.Poll(wcs)), uverbs.ErrOverrun)
 	expectError(t, errorOf(cq.Wait(rdmatest.Context(t), wcs)), uverbs.ErrOverrun)
-	expectError(t, cq.Resize(1024), uverbs.ErrOverrun)
+	if dev.Supports(uverbs.FeatureResize) {
+		expectError(t, cq.Resize(1024), uverbs.ErrOverrun)
+	}
 	expectError(t, errorOf(s.PD.NewQP(uverbs.QPConfig{SendCQ: cq})), uverbs.ErrOverrun)
 	for range 2 {
 		equal(t, "the bystander's failure", hasFailed(bystander), true)
 		expectError(t, bystander.Err(), uverbs.ErrOverrun)
 		expectError(t, errorOf(bystander.PostSend(uverbs.SendWR{Op: uverbs.OpWrite})), uverbs.ErrOverrun)
 		expectError(t, errorOf(bystander.PostRecv(uverbs.RecvWR{})), uverbs.ErrOverrun)
-		rdmatest.Check(t, bystander.Reset())
+		if dev.Supports(uverbs.FeatureConnect) {
+			rdmatest.Check(t, bystander.Reset())
+		}
 	}
 }
 
@@ -110,7 +115,7 @@ func TestEventsOfClosedObjects(t *testing.T) {
 	dev := rdmatest.Open(t)
 	gone, bystander := overrun(t, dev)
 	eventually(t, "the overrun", func() bool { return errorOf(gone.CQ.Poll(nil)) != nil })
-	rdmatest.Check(t, errors.Join(gone.QP.Close(), bystander.Close()))
+	rdmatest.Check(t, errors.Join(gone.QP.Close(), gone.far.QP.Close(), bystander.QP.Close(), bystander.far.QP.Close()))
 	rdmatest.Check(t, gone.CQ.Close())
 
 	result := asleep(rdmatest.Context(t), t, func(ctx context.Context) error {
@@ -128,10 +133,10 @@ func TestEventsOfClosedObjects(t *testing.T) {
 // A send that is never acknowledged keeps a QP draining.
 func TestWhileDraining(t *testing.T) {
 	dev := rdmatest.Open(t, uverbs.FeatureStateSQD)
-	a, b := rdmatest.NewSide(t, dev, uverbs.QPConfig{}), rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{})
 	// The peer answers to a third QP, so it receives the send and its acknowledgement goes astray.
 	stray := rdmatest.Must(a.QP.Endpoint())(t)
-	stray.QP = rdmatest.NewSide(t, dev, uverbs.QPConfig{}).QP.Number()
+	stray.QP = newSide(t, dev, uverbs.QPConfig{}).QP.Number()
 	rdmatest.Check(t, b.QP.Connect(stray))
 	rdmatest.Check(t, a.QP.ConnectWithOptions(rdmatest.Must(b.QP.Endpoint())(t), uverbs.ConnectOptions{AckTimeout: uverbs.Forever}))
 	b.Recv(t, uverbs.RecvWR{})

@@ -23,13 +23,30 @@ func (l *link) expectFailure(t *testing.T, wr uverbs.SendWR, status uverbs.Statu
 	t.Helper()
 	rdmatest.Check(t, l.a.QP.Err())
 	wr.ID, wr.Flags = 1, wr.Flags|uverbs.Unsignaled
-	l.a.Send(t, wr, uverbs.SendWR{ID: 2, Op: uverbs.OpWrite, Flags: uverbs.Unsignaled})
-	expect(t, l.a, failed(1, wr.Op, status), flushed(2, uverbs.OpWrite))
+	var cause error = status
+	switch {
+	case isSRD(l.a.QP): // It fails alone.
+		l.a.Send(t, wr)
+		expect(t, l.a, failed(1, wr.Op, status))
+		rdmatest.Check(t, l.a.QP.Err())
+		l.ping(t)
+		return
+	case isIWARP(l.a): // The peer just hangs up, and a send or a write has left by then.
+		l.a.Send(t, wr, uverbs.SendWR{ID: 2, Op: uverbs.OpRead, Flags: uverbs.Unsignaled, Local: l.a.MR.Slice(0, 1), Remote: bare(l.b.MR.Remote())})
+		if wr.Op == uverbs.OpRead {
+			expect(t, l.a, flushed(1, wr.Op))
+		}
+		expect(t, l.a, flushed(2, uverbs.OpRead))
+		cause = rdmatest.ErrHungUp
+	default:
+		l.a.Send(t, wr, uverbs.SendWR{ID: 2, Op: uverbs.OpWrite, Flags: uverbs.Unsignaled})
+		expect(t, l.a, failed(1, wr.Op, status), flushed(2, uverbs.OpWrite))
+	}
 	l.a.Send(t, uverbs.SendWR{ID: 3, Op: uverbs.OpSend})
 	expect(t, l.a, flushed(3, uverbs.OpSend))
 	l.a.Recv(t, uverbs.RecvWR{ID: 4})
 	expect(t, l.a, flushed(4, uverbs.OpRecv))
-	expectError(t, l.a.QP.Err(), status)
+	expectError(t, l.a.QP.Err(), cause)
 	equal(t, "the state", stateOf(t, l.a.QP), uverbs.StateError)
 }
 
@@ -72,10 +89,10 @@ func TestRemoteAccessError(t *testing.T) {
 }
 
 func TestRequestFailure(t *testing.T) {
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureRC)
 	l := newLink(t, dev, uverbs.QPConfig{})
 	message := uverbs.SendWR{Op: uverbs.OpSend, Local: l.a.MR.Slice(0, 100)}
-	write := uverbs.SendWR{Op: uverbs.OpWriteImm, Local: message.Local, Remote: l.b.MR.Remote()}
+	write := uverbs.SendWR{Op: withImm(l.a, uverbs.OpWriteImm), Local: message.Local, Remote: l.b.MR.Remote()}
 	for _, c := range []struct {
 		name    string
 		options uverbs.ConnectOptions
@@ -122,6 +139,7 @@ func TestRequestFailure(t *testing.T) {
 	})
 
 	t.Run("successes before it stay successes", func(t *testing.T) {
+		needs(t, dev, uverbs.FeatureConnect)
 		l.reconnect(t, uverbs.ConnectOptions{})
 		good := uverbs.SendWR{ID: 1, Op: uverbs.OpWrite, Local: message.Local, Remote: write.Remote}
 		silent, bad := good, good
@@ -142,6 +160,10 @@ func TestRequestFailure(t *testing.T) {
 func TestLateReceive(t *testing.T) {
 	dev := rdmatest.Open(t)
 	l, bystander := newLink(t, dev, uverbs.QPConfig{}), newLink(t, dev, uverbs.QPConfig{})
+	if isIWARP(l.a) { // It cannot wait.
+		l.expectFailure(t, uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte("early")}, 0)
+		return
+	}
 	l.a.Send(t, uverbs.SendWR{ID: 1, Op: uverbs.OpSend, Inline: []byte("early")})
 	for range 20 {
 		bystander.ping(t)
@@ -167,7 +189,7 @@ func TestUnreliableLoss(t *testing.T) {
 
 // Each outstanding request is flushed once, in its queue's order, as what it was.
 func TestFlushOnError(t *testing.T) {
-	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	l := newLink(t, rdmatest.Open(t, uverbs.FeatureConnect), uverbs.QPConfig{})
 	word, remote := l.a.MR.Slice(0, 8), l.b.MR.Remote()
 	l.a.Recv(t, uverbs.RecvWR{ID: 1}, uverbs.RecvWR{ID: 2, Local: word}, uverbs.RecvWR{ID: 3})
 	// The first send finds no receive, and holds up the others.
@@ -185,4 +207,12 @@ func TestFlushOnError(t *testing.T) {
 	if err := l.a.QP.Err(); !errors.Is(err, uverbs.StatusFlushed) {
 		t.Errorf("the QP's error is %v", err)
 	}
+}
+
+// denial is the status of a read that the peer refuses.
+func (l *link) denial() uverbs.Status {
+	if isIWARP(l.a) {
+		return uverbs.StatusFlushed
+	}
+	return uverbs.StatusRemoteAccess
 }

@@ -3,6 +3,7 @@ package conformance
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -18,10 +19,10 @@ import (
 var (
 	reliable   = []uverbs.QPType{uverbs.RC}
 	connected  = []uverbs.QPType{uverbs.RC, uverbs.UC}
-	transports = []uverbs.QPType{uverbs.RC, uverbs.UC, uverbs.UD}
+	transports = []uverbs.QPType{uverbs.RC, uverbs.UC, uverbs.UD, uverbs.SRD}
 )
 
-// each runs a subtest for each of the transports.
+// each runs a subtest for each of the transports, which skips if the device lacks it.
 func each(t *testing.T, types []uverbs.QPType, test func(*testing.T, uverbs.QPType)) {
 	t.Helper()
 	for _, transport := range types {
@@ -36,28 +37,58 @@ func needs(t *testing.T, dev *uverbs.Device, features uverbs.Features) {
 
 func isRXE(dev *uverbs.Device) bool { return dev.Info().Driver.String() == "rxe" }
 
+// isIWARP reports whether s is on a network whose completions say only that a request has left.
+func isIWARP(s *rdmatest.Side) bool { return rdmatest.IsIWARP(s.PD.Device()) }
+
+// notOnIWARP skips a test there that resets a QP, or has a send wait for its receive.
+func notOnIWARP(t *testing.T, s *rdmatest.Side) {
+	t.Helper()
+	if isIWARP(s) {
+		needs(t, s.PD.Device(), uverbs.FeatureConnect)
+	}
+}
+
+func isSRD(qp *uverbs.QP) bool { return qp.Config().Type == uverbs.SRD }
+
+// withImm returns op, or on a device that has no immediates the same without.
+func withImm(s *rdmatest.Side, op uverbs.Opcode) uverbs.Opcode {
+	if s.PD.Device().Supports(uverbs.FeatureImmediate) {
+		return op
+	}
+	return map[uverbs.Opcode]uverbs.Opcode{uverbs.OpSendImm: uverbs.OpSend, uverbs.OpWriteImm: uverbs.OpWrite}[op]
+}
+
 // isOldRXE reports whether dev may have the gaps of Linux 6.1's rxe that 6.12 has closed.
 func isOldRXE(dev *uverbs.Device) bool { return isRXE(dev) && !testenv.KernelAtLeast(6, 12) }
 
 // A link carries messages from a to b, on any transport.
 type link struct {
 	a, b *rdmatest.Side
-	// to and header, the room before a received payload, are zero except on UD.
+	// to and header, the room before a received payload, are zero on a connection.
 	to     uverbs.Destination
 	header int
 	// seed makes every payload differ from the last.
 	seed uint8
 }
 
+// newSide is of the device's reliable transport, unless config names another.
+func newSide(t *testing.T, dev *uverbs.Device, config uverbs.QPConfig) *rdmatest.Side {
+	t.Helper()
+	if config.Type == 0 {
+		config.Type = rdmatest.Reliable(dev)
+	}
+	return rdmatest.NewSide(t, dev, config)
+}
+
 func newLink(t *testing.T, dev *uverbs.Device, config uverbs.QPConfig) *link {
 	t.Helper()
-	return join(t, rdmatest.NewSide(t, dev, config), rdmatest.NewSide(t, dev, config), uverbs.ConnectOptions{})
+	return join(t, newSide(t, dev, config), newSide(t, dev, config), uverbs.ConnectOptions{})
 }
 
 func join(t *testing.T, a, b *rdmatest.Side, options uverbs.ConnectOptions) *link {
 	t.Helper()
-	rdmatest.Connect(t, a.QP, b.QP, options)
-	l := &link{a: a, b: b}
+	rdmatest.Join(t, a, b, options)
+	l := &link{a: a, b: b, to: a.Peer}
 	if a.QP.Config().Type == uverbs.UD {
 		l.to, l.header = a.To(t, b), uverbs.GRHLen
 	}
@@ -65,10 +96,17 @@ func join(t *testing.T, a, b *rdmatest.Side, options uverbs.ConnectOptions) *lin
 }
 
 // reconnect resets both ends and joins them again, which is cheaper than a new link.
+// On iWARP they get new QPs.
 func (l *link) reconnect(t *testing.T, options uverbs.ConnectOptions) {
 	t.Helper()
-	rdmatest.Check(t, l.a.QP.Reset())
-	rdmatest.Check(t, l.b.QP.Reset())
+	for _, s := range []*rdmatest.Side{l.a, l.b} {
+		if isIWARP(s) {
+			rdmatest.Check(t, s.QP.Close())
+			s.QP = rdmatest.Must(s.PD.NewQP(s.QP.Config()))(t)
+		} else {
+			rdmatest.Check(t, s.QP.Reset())
+		}
+	}
 	rdmatest.Connect(t, l.a.QP, l.b.QP, options)
 }
 
@@ -95,6 +133,15 @@ func (l *link) ping(t *testing.T) {
 	expect(t, l.a, done(id, uverbs.OpSend, size))
 	expect(t, l.b, done(id, uverbs.OpRecv, into.Len()))
 	sameBytes(t, "message", into.Bytes()[l.header:], from.Bytes())
+}
+
+// settle returns once the writes of s that have completed have also arrived.
+func settle(t *testing.T, s, peer *rdmatest.Side) {
+	t.Helper()
+	if isIWARP(s) {
+		s.Send(t, uverbs.SendWR{Op: uverbs.OpRead, Local: s.MR.Slice(rdmatest.RegionSize-1, rdmatest.RegionSize), Remote: peer.MR.Remote()})
+		expect(t, s, done(0, uverbs.OpRead, 1))
+	}
 }
 
 // outcome is the part of a completion that is the same on every device and network.
@@ -127,7 +174,7 @@ func (o outcome) withImm(imm uint32) outcome {
 	return o
 }
 
-// expect waits for the next completions of a side, which must be want, in order.
+// expect waits for the next completions of a side, which must be want, in order unless on SRD.
 func expect(t *testing.T, s *rdmatest.Side, want ...outcome) []uverbs.Completion {
 	t.Helper()
 	wcs := rdmatest.Await(t, s.CQ, len(want))
@@ -146,6 +193,10 @@ func match(t *testing.T, qp *uverbs.QP, wcs []uverbs.Completion, want ...outcome
 		if err := wc.Err(); (err == nil) != (wc.Status == uverbs.StatusSuccess) || err != nil && !errors.Is(err, wc.Status) {
 			t.Fatalf("the error of %+v is %v", wc, err)
 		}
+	}
+	if isSRD(qp) {
+		byText := func(a, b outcome) int { return strings.Compare(fmt.Sprint(a), fmt.Sprint(b)) }
+		want, got = slices.SortedFunc(slices.Values(want), byText), slices.SortedFunc(slices.Values(got), byText)
 	}
 	if !slices.Equal(want, got) {
 		t.Fatalf("completions (-want +got):\n%s", cmp.Diff(want, got))

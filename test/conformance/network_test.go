@@ -126,7 +126,7 @@ func TestChangingAddresses(t *testing.T) {
 
 func TestLinkDown(t *testing.T) {
 	needsKnownDevice(t)
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureConnect) // Elsewhere a port's state says nothing of the link.
 	var setLink func(up bool)
 	switch {
 	case rdmatest.Simulated() != nil:

@@ -16,13 +16,14 @@ import (
 func TestRefusedSend(t *testing.T) {
 	dev := rdmatest.Open(t)
 	each(t, transports, func(t *testing.T, transport uverbs.QPType) {
-		l := newLink(t, dev, uverbs.QPConfig{Type: transport, SendSGEs: 2, MaxInline: 33})
+		l := newLink(t, dev, uverbs.QPConfig{Type: transport, SendSGEs: 2, MaxInline: 31})
 		word, remote := l.a.MR.Slice(0, 8), l.b.MR.Remote()
 		readOnly, closed := rdmatest.Must(l.a.PD.Alloc(8, 0))(t), rdmatest.Must(l.a.PD.Alloc(8, 0))(t)
 		stale := closed.Slice(0, 8)
 		rdmatest.Check(t, closed.Close())
 		mtu := int(portOf(t, l.a).MTU)
-		unreliable, datagram := transports[1:], transports[2:]
+		unreliable, datagram, srd := transports[1:3], transports[2:3], transports[3:]
+		addressed, writing, reading := transports[2:], slices.Concat(connected, srd), slices.Concat(reliable, srd)
 
 		for _, c := range []struct {
 			name  string
@@ -33,7 +34,7 @@ func TestRefusedSend(t *testing.T) {
 			says  string
 		}{
 			{"too many entries", transports, 0, uverbs.SendWR{Op: uverbs.OpSend, Local: word, SGL: []uverbs.Slice{word, word}}, uverbs.ErrTooManySGEs, "for 2"},
-			{"inline too large", transports, 0, uverbs.SendWR{Op: uverbs.OpSend, Inline: make([]byte, 34)}, uverbs.ErrInlineTooLarge, "33"},
+			{"inline too large", transports, 0, uverbs.SendWR{Op: uverbs.OpSend, Inline: make([]byte, 32)}, uverbs.ErrInlineTooLarge, "31"},
 			{"inline and slices", transports, 0, uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte{1}, Local: word}, syscall.EINVAL, "Inline"},
 			{"unknown opcode", transports, 0, uverbs.SendWR{Op: 200}, syscall.EINVAL, "Op"},
 			{"no opcode", transports, 0, uverbs.SendWR{}, syscall.EINVAL, "Op"},
@@ -44,16 +45,18 @@ func TestRefusedSend(t *testing.T) {
 			{"atomic", unreliable, 0, uverbs.SendWR{Op: uverbs.OpFetchAdd, Local: word, Remote: remote}, syscall.EINVAL, "type of QP"},
 			{"write", datagram, 0, uverbs.SendWR{Op: uverbs.OpWrite, Local: word, Remote: remote}, syscall.EINVAL, "type of QP"},
 			{"over the MTU", datagram, 0, uverbs.SendWR{Op: uverbs.OpSend, Local: l.a.MR.Slice(0, mtu+1)}, uverbs.ErrMessageSize, strconv.Itoa(mtu)},
-			{"no handle", datagram, 0, uverbs.SendWR{Op: uverbs.OpSend, To: uverbs.Destination{QP: l.to.QP}}, syscall.EINVAL, "To.AH"},
-			{"wide QP number", datagram, 0, uverbs.SendWR{Op: uverbs.OpSend, To: uverbs.Destination{AH: l.to.AH, QP: 1 << 24}}, syscall.EINVAL, "24 bits"},
-			{"beyond the remote", connected, 0, uverbs.SendWR{Op: uverbs.OpWrite, Local: word, Remote: l.b.MR.Slice(0, 7).Remote()}, uverbs.ErrOutOfRange, "Remote"},
+			{"no handle", addressed, 0, uverbs.SendWR{Op: uverbs.OpSend, To: uverbs.Destination{QP: l.to.QP}}, syscall.EINVAL, "To.AH"},
+			{"wide QP number", addressed, 0, uverbs.SendWR{Op: uverbs.OpSend, To: uverbs.Destination{AH: l.to.AH, QP: 1 << 24}}, syscall.EINVAL, "24 bits"},
+			{"beyond the remote", writing, 0, uverbs.SendWR{Op: uverbs.OpWrite, Local: word, Remote: l.b.MR.Slice(0, 7).Remote()}, uverbs.ErrOutOfRange, "Remote"},
 			{"write without a remote", connected, 0, uverbs.SendWR{Op: uverbs.OpWrite, Inline: []byte{1}}, uverbs.ErrAccess, "Remote is zero"},
-			{"read without a remote", reliable, 0, uverbs.SendWR{Op: uverbs.OpRead, Local: word}, uverbs.ErrAccess, "Remote is zero"},
+			{"read without a remote", reading, 0, uverbs.SendWR{Op: uverbs.OpRead, Local: word}, uverbs.ErrAccess, "Remote is zero"},
 			{"atomic without a remote", reliable, uverbs.FeatureAtomics, uverbs.SendWR{Op: uverbs.OpFetchAdd, Local: word}, uverbs.ErrAccess, "Remote is zero"},
-			{"remote grants nothing", connected, 0, uverbs.SendWR{Op: uverbs.OpWrite, Local: word, Remote: readOnly.Remote()}, uverbs.ErrAccess, "Remote"},
+			{"remote grants nothing", writing, 0, uverbs.SendWR{Op: uverbs.OpWrite, Local: word, Remote: readOnly.Remote()}, uverbs.ErrAccess, "Remote"},
 			{"invalidate without Windows", reliable, uverbs.FeatureWindowType2, uverbs.SendWR{Op: uverbs.OpLocalInvalidate}, syscall.EINVAL, "Windows"},
-			{"inline read", reliable, 0, uverbs.SendWR{Op: uverbs.OpRead, Inline: []byte{1}, Remote: remote}, syscall.EINVAL, "Inline"},
-			{"read into read-only", reliable, 0, uverbs.SendWR{Op: uverbs.OpRead, Local: readOnly.Slice(0, 8), Remote: remote}, uverbs.ErrAccess, "LocalWrite"},
+			{"inline read", reading, 0, uverbs.SendWR{Op: uverbs.OpRead, Inline: []byte{1}, Remote: remote}, syscall.EINVAL, "Inline"},
+			{"read into read-only", reading, 0, uverbs.SendWR{Op: uverbs.OpRead, Local: readOnly.Slice(0, 8), Remote: remote}, uverbs.ErrAccess, "LocalWrite"},
+			{"fence", srd, 0, uverbs.SendWR{Op: uverbs.OpSend, Flags: uverbs.Fence}, errors.ErrUnsupported, "no order"},
+			{"empty write", srd, 0, uverbs.SendWR{Op: uverbs.OpWrite}, syscall.EINVAL, "not empty"},
 			{"misaligned atomic", reliable, uverbs.FeatureAtomics, uverbs.SendWR{Op: uverbs.OpFetchAdd, Local: word, Remote: l.b.MR.Slice(4, 12).Remote()}, syscall.EINVAL, "aligned"},
 			{"short result", reliable, uverbs.FeatureAtomics, uverbs.SendWR{Op: uverbs.OpCompareSwap, Local: word.Slice(0, 4), Remote: remote}, syscall.EINVAL, "exactly 8"},
 		} {
@@ -62,7 +65,7 @@ func TestRefusedSend(t *testing.T) {
 			}
 			t.Run(c.name, func(t *testing.T) {
 				needs(t, dev, c.needs)
-				if c.wr.To.QP == 0 {
+				if c.wr.To.QP == 0 && c.name != "no handle" {
 					c.wr.To = l.to
 				}
 				good := uverbs.SendWR{ID: 1, Op: uverbs.OpSend, Local: word, To: l.to}
@@ -120,7 +123,7 @@ func TestQueueFull(t *testing.T) {
 	for _, depth := range []int{1, 5, 8} {
 		t.Run(strconv.Itoa(depth), func(t *testing.T) {
 			l := newLink(t, dev, uverbs.QPConfig{SendDepth: depth, RecvDepth: depth})
-			sends, recvs := slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpSend}}, depth+2), make([]uverbs.RecvWR, depth+2)
+			sends, recvs := slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpSend, To: l.to}}, depth+2), slices.Repeat([]uverbs.RecvWR{{Local: l.b.MR.Slice(0, 1)}}, depth+2)
 			full := func(want, n int, err error) {
 				t.Helper()
 				equal(t, "requests posted", n, want)
@@ -178,10 +181,11 @@ func TestOnlyUnsignaled(t *testing.T) {
 				data, want := l.fill()
 				copy(want, data[:count])
 				for i := range count {
-					post(t, uverbs.SendWR{Op: uverbs.OpWrite, Flags: uverbs.Unsignaled, Local: l.a.MR.Slice(i, i+1), Remote: l.b.MR.Slice(i, i+1).Remote()})
+					post(t, uverbs.SendWR{Op: uverbs.OpWrite, Flags: uverbs.Unsignaled, Local: l.a.MR.Slice(i, i+1), Remote: l.b.MR.Slice(i, i+1).Remote(), To: l.to})
 				}
 				rdmatest.Check(t, l.a.QP.Drain(rdmatest.Context(t)))
 				expectNothing(t, l.a.CQ)
+				settle(t, l.a, l.b)
 				sameBytes(t, "written memory", l.b.MR.Bytes()[:playground], want)
 			})
 		}
@@ -191,11 +195,12 @@ func TestOnlyUnsignaled(t *testing.T) {
 // WaitRoom needs one request to end, not all of them, and leaves its completion.
 func TestWaitRoom(t *testing.T) {
 	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{SendDepth: 2})
-	l.a.Send(t, uverbs.SendWR{ID: 1, Op: uverbs.OpSend}, uverbs.SendWR{ID: 2, Op: uverbs.OpSend})
+	notOnIWARP(t, l.a)
+	l.a.Send(t, uverbs.SendWR{ID: 1, Op: uverbs.OpSend}, uverbs.SendWR{ID: 1, Op: uverbs.OpSend})
 	result := asleep(rdmatest.Context(t), t, l.a.QP.WaitRoom)
 	l.b.Recv(t, uverbs.RecvWR{})
 	rdmatest.Check(t, <-result)
-	l.a.Send(t, uverbs.SendWR{ID: 3, Op: uverbs.OpSend})
+	l.a.Send(t, uverbs.SendWR{ID: 1, Op: uverbs.OpSend})
 	expect(t, l.a, done(1, uverbs.OpSend, 0))
 	expectNothing(t, l.a.CQ)
 }

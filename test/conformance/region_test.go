@@ -33,6 +33,9 @@ func (l *link) exercise(t *testing.T, mr *uverbs.MR, view []byte) {
 		copy(c.source, want)
 		c.requester.Send(t, c.wr)
 		expect(t, c.requester, done(0, c.wr.Op, size))
+		if c.wr.Op == uverbs.OpWrite {
+			settle(t, c.requester, map[bool]*rdmatest.Side{true: l.b, false: l.a}[c.requester == l.a])
+		}
 		sameBytes(t, "the region", view[skip:], want)
 		sameBytes(t, "the other end", ours.Bytes(), want)
 	}
@@ -61,6 +64,9 @@ func TestRegion(t *testing.T) {
 		{"relaxed ordering", func() (*uverbs.MR, error) { return pd.Alloc(size, readWrite|uverbs.RelaxedOrdering) }, nil},
 	} {
 		t.Run(c.name, func(t *testing.T) {
+			if c.addr != nil && *c.addr != l.b.MR.Remote().Addr+offset {
+				needs(t, pd.Device(), uverbs.FeatureIOVA)
+			}
 			mr := rdmatest.Must(c.register())(t)
 			if c.addr != nil {
 				equal(t, "the address", mr.Remote().Addr, *c.addr)

@@ -17,13 +17,13 @@ import (
 
 func TestRemoteIOFromReadOnlyMemory(t *testing.T) {
 	const size = 1000
-	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	l := newLink(t, rdmatest.Open(t, uverbs.FeatureRC), uverbs.QPConfig{})
 	r, theirs := l.remoteIO(t, size, fewSmallBuffers)
 	p := rdmatest.Must(unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON))(t)
 	defer func() { rdmatest.Check(t, unix.Munmap(p)) }()
 	rdmatest.Fill(p, 1)
 	rdmatest.Check(t, unix.Mprotect(p, unix.PROT_READ))
-	rdmatest.Check(t, writeAndRead(r, theirs, p, 0))
+	rdmatest.Check(t, l.writeAndRead(r, theirs, p, 0))
 }
 
 func pinnedBytes(t *testing.T) int {
@@ -57,7 +57,7 @@ func limitPinning(t *testing.T, limit uint64) {
 func TestRemoteIOPinnedMemory(t *testing.T) {
 	const documented, size = 256 << 10, 300 << 10
 	testenv.Guest(t)
-	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	l := newLink(t, rdmatest.Open(t, uverbs.FeatureRC), uverbs.QPConfig{})
 	mr := rdmatest.Must(l.b.PD.Alloc(size, readWrite))(t)
 	before := pinnedBytes(t)
 	r := rdmatest.Must(l.a.QP.NewRemoteIO(mr.Remote(), uverbs.RemoteIOConfig{}))(t)
@@ -69,7 +69,7 @@ func TestRemoteIOPinnedMemory(t *testing.T) {
 	p := noise(size, 1)
 	expectError(t, errorOf(l.a.PD.Register(p, 0)), syscall.ENOMEM)
 	expectError(t, errorOf(l.a.QP.NewRemoteIO(mr.Remote(), uverbs.RemoteIOConfig{})), syscall.ENOMEM, "RLIMIT_MEMLOCK")
-	rdmatest.Check(t, writeAndRead(r, mr.Bytes(), p, 0))
+	rdmatest.Check(t, l.writeAndRead(r, mr.Bytes(), p, 0))
 	rdmatest.Check(t, r.Close())
 	equal(t, "the pinned bytes after Close", pinnedBytes(t), before)
 }

@@ -45,12 +45,12 @@ type ioResult struct {
 func resultOf(n int, err error) ioResult { return ioResult{n, err} }
 
 // writeAndRead writes p at off, where the peer sees it in theirs, and reads it back.
-func writeAndRead(r *uverbs.RemoteIO, theirs, p []byte, off int) error {
-	if n, err := r.WriteAt(p, int64(off)); err != nil || n != len(p) || !bytes.Equal(theirs[off:][:n], p) {
+func (l *link) writeAndRead(r *uverbs.RemoteIO, theirs, p []byte, off int) error {
+	if n, err := r.WriteAt(p, int64(off)); err != nil || n != len(p) || !isIWARP(l.a) && !bytes.Equal(theirs[off:][:n], p) {
 		return fmt.Errorf("writing %d bytes at %d gave %d, or the wrong ones: %w", len(p), off, n, err)
 	}
 	back := make([]byte, len(p))
-	if n, err := r.ReadAt(back, int64(off)); err != nil || n != len(p) || !bytes.Equal(back, p) {
+	if n, err := r.ReadAt(back, int64(off)); err != nil || n != len(p) || !bytes.Equal(back, p) || !bytes.Equal(theirs[off:][:n], p) {
 		return fmt.Errorf("reading %d bytes at %d gave %d, or the wrong ones: %w", len(p), off, n, err)
 	}
 	return nil
@@ -58,7 +58,7 @@ func writeAndRead(r *uverbs.RemoteIO, theirs, p []byte, off int) error {
 
 func TestRemoteIOContract(t *testing.T) {
 	const size = 1000
-	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	l := newLink(t, rdmatest.Open(t, uverbs.FeatureRC), uverbs.QPConfig{})
 	_, want := l.fill()
 	r, theirs := l.remoteIO(t, size, fewSmallBuffers)
 	equal(t, "the size", r.Size(), size)
@@ -78,7 +78,7 @@ func TestRemoteIOContract(t *testing.T) {
 		equal(t, "an empty one at the end", resultOf(r.WriteAt(nil, size)), ioResult{})
 		for i, s := range []span{{0, 0}, {0, 1}, {size - 1, 1}, {3, 100}, {7, 101}, {399, 601}, {0, size}} {
 			p := noise(i+s.length, uint8(i))[i:]
-			rdmatest.Check(t, writeAndRead(r, theirs, p, s.at))
+			rdmatest.Check(t, l.writeAndRead(r, theirs, p, s.at))
 			copy(want[s.at:], p)
 			sameBytes(t, "the peer's memory", l.b.MR.Bytes()[:playground], want)
 		}
@@ -122,7 +122,7 @@ func TestRemoteIOContract(t *testing.T) {
 }
 
 func TestRemoteIORefusals(t *testing.T) {
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureRC)
 	l := newLink(t, dev, uverbs.QPConfig{})
 	whole := l.b.MR.Remote()
 	other := func(config uverbs.QPConfig) *uverbs.QP {
@@ -142,11 +142,14 @@ func TestRemoteIORefusals(t *testing.T) {
 		{l.a.QP, whole, uverbs.RemoteIOConfig{Buffers: math.MaxInt}, "Buffers"},
 		{l.a.QP, whole, uverbs.RemoteIOConfig{BufferSize: -1}, "BufferSize"},
 		{l.a.QP, whole, uverbs.RemoteIOConfig{BufferSize: math.MaxInt/4 + 1}, "BufferSize"},
-		{qp: other(uverbs.QPConfig{Type: uverbs.UC}), remote: whole, word: "only RC"},
 		{qp: other(uverbs.QPConfig{SingleOwner: true}), remote: whole, word: "SingleOwner"},
 		{qp: other(uverbs.QPConfig{}), remote: whole, word: "connected"},
 	} {
 		expectError(t, errorOf(c.qp.NewRemoteIO(c.remote, c.config)), syscall.EINVAL, c.word)
+	}
+
+	if dev.Supports(uverbs.FeatureUC) {
+		expectError(t, errorOf(other(uverbs.QPConfig{Type: uverbs.UC}).NewRemoteIO(whole, fewSmallBuffers)), syscall.EINVAL, "only RC")
 	}
 
 	// What the Remote rules out never reaches the QP, and what it leaves open does.
@@ -167,7 +170,7 @@ func TestRemoteIORefusals(t *testing.T) {
 // Only rxe in Linux 6.1 has a largest message that a test can afford to exceed.
 func TestRemoteIOLargestMessage(t *testing.T) {
 	const affordable = 8 << 20
-	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	l := newLink(t, rdmatest.Open(t, uverbs.FeatureRC), uverbs.QPConfig{})
 	limit := portOf(t, l.a).MaxMessage
 	if !isRXE(l.a.PD.Device()) {
 		need.SoftRoCE.Skip(t, "others take larger messages")
@@ -184,7 +187,7 @@ func TestRemoteIOLargestMessage(t *testing.T) {
 }
 
 func TestRemoteIOAllocations(t *testing.T) {
-	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{SendDepth: 2})
+	l := newLink(t, rdmatest.Open(t, uverbs.FeatureRC), uverbs.QPConfig{SendDepth: 2})
 	r, theirs := l.remoteIO(t, 450, fewSmallBuffers)
 	var round byte
 	expectNoAllocation(t, func() {
@@ -207,7 +210,7 @@ func TestRemoteIOAllocations(t *testing.T) {
 // program sends on that QP and takes both ends' completions from one CQ.
 func TestRemoteIOSharesItsQP(t *testing.T) {
 	const callers, part, rounds, messages = 5, 700, 6, 40
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureRC)
 	cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{}))(t)
 	l := newLink(t, dev, uverbs.QPConfig{SendCQ: cq, SendDepth: 4})
 	first, theirs := l.remoteIO(t, callers*part, fewSmallBuffers)
@@ -248,7 +251,7 @@ func TestRemoteIOSharesItsQP(t *testing.T) {
 			r, random := []*uverbs.RemoteIO{first, second}[i%2].WithContext(ctx), rand.New(rand.NewPCG(uint64(i), 0))
 			for round := range rounds {
 				at := random.IntN(part / 2)
-				if err := writeAndRead(r, theirs, noise(random.IntN(part-at), uint8(round)), i*part+at); err != nil {
+				if err := l.writeAndRead(r, theirs, noise(random.IntN(part-at), uint8(round)), i*part+at); err != nil {
 					return err
 				}
 			}

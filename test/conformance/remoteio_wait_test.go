@@ -17,7 +17,11 @@ import (
 const stallID = 0x57a11
 
 // stall holds up a's send queue with a message for which b has no receive.
-func (l *link) stall(t *testing.T) { l.a.Send(t, uverbs.SendWR{ID: stallID, Op: uverbs.OpSend}) }
+func (l *link) stall(t *testing.T) {
+	t.Helper()
+	notOnIWARP(t, l.a)
+	l.a.Send(t, uverbs.SendWR{ID: stallID, Op: uverbs.OpSend})
+}
 
 func (l *link) unstall(t *testing.T) {
 	t.Helper()
@@ -45,7 +49,7 @@ type remoteCall func(*uverbs.RemoteIO, []byte, int64) (int, error)
 var readAt, writeAt remoteCall = (*uverbs.RemoteIO).ReadAt, (*uverbs.RemoteIO).WriteAt
 
 func TestRemoteIOWaiting(t *testing.T) {
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureRC)
 
 	t.Run("a call posts a request for each buffer, and no more", func(t *testing.T) {
 		const depth = 8
@@ -105,7 +109,7 @@ func TestRemoteIOWaiting(t *testing.T) {
 		l.unstall(t)
 		equal(t, "the next write", result(), ioResult{n: len(later)})
 		sameBytes(t, "the peer's memory", theirs, slices.Concat(noise(100, 1), later, make([]byte, 700)))
-		rdmatest.Check(t, writeAndRead(r, theirs, noise(1000, 3), 0))
+		rdmatest.Check(t, l.writeAndRead(r, theirs, noise(1000, 3), 0))
 		sameBytes(t, "the slice of the cancelled read", unread, noise(100, 2))
 	})
 }
@@ -113,7 +117,7 @@ func TestRemoteIOWaiting(t *testing.T) {
 // Each interruption meets calls that wait for a request, for room in the queue and
 // for a buffer, and a program that polls the CQ all the while.
 func TestRemoteIOInterrupted(t *testing.T) {
-	peerDevice, toError := rdmatest.Open(t), uverbs.QPChange{State: uverbs.StateError}
+	peerDevice, toError := rdmatest.Open(t, uverbs.FeatureRC), uverbs.QPChange{State: uverbs.StateError}
 	for _, c := range []struct {
 		name      string
 		interrupt func(*link, *uverbs.RemoteIO) error
@@ -128,7 +132,7 @@ func TestRemoteIOInterrupted(t *testing.T) {
 		{"dead peer", func(l *link, _ *uverbs.RemoteIO) error { return l.b.QP.Close() }, uverbs.StatusRetryExceeded, "failed send"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			a := rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{SendDepth: 3})
+			a := rdmatest.NewSide(t, rdmatest.Open(t, uverbs.FeatureRC), uverbs.QPConfig{SendDepth: 3})
 			l := join(t, a, rdmatest.NewSide(t, peerDevice, uverbs.QPConfig{}), uverbs.ConnectOptions{})
 			r, _ := l.remoteIO(t, 100, fewSmallBuffers)
 			ctx, cancel := context.WithCancel(rdmatest.Context(t))
@@ -177,13 +181,13 @@ func napping(t *testing.T, meanwhile func()) context.Context {
 }
 
 func TestRemoteIOFailure(t *testing.T) {
-	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	l := newLink(t, rdmatest.Open(t, uverbs.FeatureRC), uverbs.QPConfig{})
 	p := noise(100, 1)
 
 	t.Run("revoked key, polled by the program first", func(t *testing.T) {
 		mr := rdmatest.Must(l.b.PD.Alloc(len(p), readWrite))(t)
 		r := rdmatest.Must(l.a.QP.NewRemoteIO(mr.Remote(), fewSmallBuffers))(t)
-		rdmatest.Check(t, writeAndRead(r, mr.Bytes(), p, 0))
+		rdmatest.Check(t, l.writeAndRead(r, mr.Bytes(), p, 0))
 		rdmatest.Check(t, mr.Close())
 		l.stall(t)
 		n, err := r.WithContext(napping(t, func() {
@@ -213,7 +217,7 @@ func TestRemoteIOFailure(t *testing.T) {
 		expectError(t, errorOf(r.WriteAt(p, 0)), uverbs.ErrState, "reset")
 		sameBytes(t, "the peer's memory", theirs, make([]byte, len(p)))
 		r, _ = l.remoteIO(t, len(p), fewSmallBuffers)
-		rdmatest.Check(t, writeAndRead(r, theirs, p, 0))
+		rdmatest.Check(t, l.writeAndRead(r, theirs, p, 0))
 	})
 
 	t.Run("a range that ends early gives a short count", func(t *testing.T) {
@@ -224,10 +228,14 @@ func TestRemoteIOFailure(t *testing.T) {
 		r := rdmatest.Must(l.a.QP.NewRemoteIO(overstated, uverbs.RemoteIOConfig{Buffers: 1, BufferSize: 100}))(t)
 		got := make([]byte, 1000)
 		n, err := r.ReadAt(got, 0)
-		expectError(t, err, uverbs.StatusRemoteAccess)
+		expectError(t, err, l.denial())
 		equal(t, "the count", n, 400)
 		sameBytes(t, "the slice", got, append(noise(450, 2)[:n], make([]byte, len(got)-n)...))
-		expectError(t, errorOf(r.ReadAt(got, 0)), uverbs.StatusRemoteAccess, "failed read")
+		if err := errorOf(r.ReadAt(got, 0)); isIWARP(l.a) {
+			expectError(t, err, rdmatest.ErrHungUp)
+		} else {
+			expectError(t, err, uverbs.StatusRemoteAccess, "failed read")
+		}
 		expectNothing(t, l.a.CQ)
 	})
 
@@ -244,7 +252,7 @@ func TestRemoteIOFailure(t *testing.T) {
 }
 
 func TestRemoteIOClose(t *testing.T) {
-	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	l := newLink(t, rdmatest.Open(t, uverbs.FeatureRC), uverbs.QPConfig{})
 	r, _ := l.remoteIO(t, 100, fewSmallBuffers)
 	p := noise(100, 1)
 	l.stall(t)

@@ -16,6 +16,7 @@ func TestResetAndReuse(t *testing.T) {
 	dev := rdmatest.Open(t)
 	each(t, transports, func(t *testing.T, transport uverbs.QPType) {
 		l := newLink(t, dev, uverbs.QPConfig{Type: transport, SendDepth: depth, RecvDepth: depth})
+		notOnIWARP(t, l.a)
 		for round := range depth {
 			for range round {
 				l.ping(t)
@@ -40,7 +41,7 @@ func TestResetAndReuse(t *testing.T) {
 
 // Sends that a reset drops must not use up sequence numbers of the next connection.
 func TestResetDropsSends(t *testing.T) {
-	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	l := newLink(t, rdmatest.Open(t, uverbs.FeatureConnect), uverbs.QPConfig{})
 	l.reconnect(t, uverbs.ConnectOptions{AckTimeout: uverbs.Forever})
 	rdmatest.Check(t, l.b.QP.Reset())
 	l.a.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpWrite, Inline: []byte("dropped"), Remote: l.b.MR.Remote()}}, 3)...)
@@ -52,37 +53,63 @@ func TestResetDropsSends(t *testing.T) {
 	}
 }
 
-// loopback returns an RC QP that is connected to itself, with the rest of s.
-func loopback(t *testing.T, s *rdmatest.Side, config uverbs.QPConfig) *rdmatest.Side {
+// A loop is a reliable QP that reaches its own region.
+type loop struct {
+	*rdmatest.Side
+	// far takes its messages, into its receive CQ. Except on iWARP, it is the same QP.
+	far *rdmatest.Side
+}
+
+// loopback returns a loop with the rest of s.
+func loopback(t *testing.T, s *rdmatest.Side, config uverbs.QPConfig) loop {
 	t.Helper()
 	if config.SendCQ == nil {
 		config.SendCQ = s.CQ
 	}
-	qp := rdmatest.Must(s.PD.NewQP(config))(t)
-	rdmatest.Check(t, qp.Connect(rdmatest.Must(qp.Endpoint())(t)))
-	return &rdmatest.Side{PD: s.PD, CQ: config.SendCQ, QP: qp, MR: s.MR}
+	config.Type = rdmatest.Reliable(s.PD.Device())
+	near := &rdmatest.Side{PD: s.PD, CQ: config.SendCQ, QP: rdmatest.Must(s.PD.NewQP(config))(t), MR: s.MR}
+	far := &rdmatest.Side{PD: s.PD, CQ: near.QP.RecvCQ(), QP: near.QP, MR: s.MR}
+	if isIWARP(s) {
+		far.QP = rdmatest.Must(s.PD.NewQP(config))(t)
+	}
+	rdmatest.Join(t, near, far, uverbs.ConnectOptions{})
+	return loop{near, far}
 }
+
+// poke is a request that any loop can complete by itself.
+func (s loop) poke(id uint64) uverbs.SendWR {
+	return uverbs.SendWR{ID: id, Op: uverbs.OpWrite, Local: s.MR.Slice(0, 1), Remote: s.MR.Slice(1, 2).Remote()}
+}
+
+func poked(id uint64) outcome { return done(id, uverbs.OpWrite, 1) }
 
 // leave returns once a completion is waiting in the send CQ of a loopback QP. It
 // knows by a fenced message to the receive CQ, which must be another.
-func leave(t *testing.T, s *rdmatest.Side, id uint64) {
+func leave(t *testing.T, s loop, id uint64) {
 	t.Helper()
-	witness := &rdmatest.Side{CQ: s.QP.Config().RecvCQ, QP: s.QP}
-	s.Recv(t, uverbs.RecvWR{ID: id})
-	s.Send(t, uverbs.SendWR{ID: id, Op: uverbs.OpRead, Local: s.MR.Slice(0, 1), Remote: s.MR.Remote()},
-		uverbs.SendWR{Op: uverbs.OpSend, Flags: uverbs.Fence | uverbs.Unsignaled})
-	expect(t, witness, done(id, uverbs.OpRecv, 0))
+	read := uverbs.SendWR{ID: id, Op: uverbs.OpRead, Local: s.MR.Slice(0, 1), Remote: s.MR.Remote()}
+	if isSRD(s.QP) { // It has no fence.
+		s.Send(t, read)
+		rdmatest.Check(t, s.QP.Drain(rdmatest.Context(t)))
+		return
+	}
+	s.far.Recv(t, uverbs.RecvWR{ID: id})
+	s.Send(t, read, uverbs.SendWR{Op: uverbs.OpSend, Flags: uverbs.Fence | uverbs.Unsignaled})
+	expect(t, s.far, done(id, uverbs.OpRecv, 0))
 }
 
 func left(id uint64) outcome { return done(id, uverbs.OpRead, 1) }
 
 func TestCompletionsEndWithTheirQP(t *testing.T) {
 	dev := rdmatest.Open(t)
-	base := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+	base := newSide(t, dev, uverbs.QPConfig{})
 	config := uverbs.QPConfig{RecvCQ: rdmatest.Must(dev.NewCQ(uverbs.CQConfig{}))(t)}
 	survivor := loopback(t, base, config)
 	for name, end := range map[string]func(*uverbs.QP) error{"Close": (*uverbs.QP).Close, "Reset": (*uverbs.QP).Reset} {
 		t.Run(name, func(t *testing.T) {
+			if name == "Reset" {
+				notOnIWARP(t, base)
+			}
 			victim := loopback(t, base, config)
 			for id := range uint64(3) {
 				leave(t, victim, 100+id)
@@ -91,8 +118,8 @@ func TestCompletionsEndWithTheirQP(t *testing.T) {
 			rdmatest.Check(t, end(victim.QP))
 			successor := loopback(t, base, config)
 			leave(t, successor, 200)
-			expect(t, survivor, left(0), left(1), left(2))
-			expect(t, successor, left(200))
+			expect(t, survivor.Side, left(0), left(1), left(2))
+			expect(t, successor.Side, left(200))
 			expectNothing(t, base.CQ)
 		})
 	}
@@ -124,6 +151,7 @@ func TestDrain(t *testing.T) {
 	l := newLink(t, dev, uverbs.QPConfig{})
 	stuck := uverbs.SendWR{ID: 1, Op: uverbs.OpSend, Flags: uverbs.Unsignaled}
 	t.Run("cancelled", func(t *testing.T) {
+		notOnIWARP(t, l.a)
 		l.a.Send(t, stuck)
 		ctx, cancel := context.WithCancel(t.Context())
 		result := asleep(ctx, t, l.a.QP.Drain)
@@ -138,6 +166,7 @@ func TestDrain(t *testing.T) {
 		expectNothing(t, l.a.CQ)
 	})
 	t.Run("failed", func(t *testing.T) {
+		notOnIWARP(t, l.a)
 		l.a.Send(t, stuck)
 		result := asleep(rdmatest.Context(t), t, l.a.QP.Drain)
 		rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateError}))

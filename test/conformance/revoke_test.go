@@ -22,7 +22,7 @@ func TestRevokeEndsAccessWhileARequestHoldsTheRegion(t *testing.T) {
 	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
 	lent := rdmatest.Must(l.b.PD.Share(l.b.MR, uverbs.RemoteWrite))(t)
 	remote := lent.Slice(100, 200).Remote()
-	holder := rdmatest.Must(l.b.PD.NewQP(uverbs.QPConfig{SendCQ: l.b.CQ}))(t)
+	holder := rdmatest.Must(l.b.PD.NewQP(uverbs.QPConfig{Type: l.b.QP.Config().Type, SendCQ: l.b.CQ}))(t)
 	rdmatest.Must(holder.PostRecv(uverbs.RecvWR{Local: lent.All()}))(t)
 
 	expectError(t, lent.Close(), uverbs.ErrInUse)
@@ -64,7 +64,7 @@ func TestRevokeClosesWindows(t *testing.T) {
 
 // The device may give the next region the same key.
 func TestRevokedRequestReachesNoOtherRegion(t *testing.T) {
-	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	l := newLink(t, rdmatest.Open(t, uverbs.FeatureIOVA), uverbs.QPConfig{})
 	zeroBased := func() (*uverbs.MR, error) {
 		return l.b.PD.AllocWithOptions(4096, uverbs.LocalWrite, uverbs.AllocOptions{ZeroBased: true})
 	}
@@ -105,7 +105,7 @@ func TestIdleRegionIsGoneOnceReleased(t *testing.T) {
 	for range 2 {
 		both.Go(func() {
 			for range 20 {
-				mr, err := shared.AllocWithOptions(64, 0, uverbs.AllocOptions{ZeroBased: true})
+				mr, err := shared.AllocWithOptions(64, 0, uverbs.AllocOptions{ZeroBased: dev.Supports(uverbs.FeatureIOVA)})
 				if err != nil || mr.Revoke() != nil {
 					t.Errorf("beside a region that no request uses: %v", err)
 					return

@@ -36,16 +36,17 @@ var (
 
 func scatterConfig(t *testing.T, dev *uverbs.Device, transport uverbs.QPType, cq uverbs.CQConfig) uverbs.QPConfig {
 	t.Helper()
+	sges := dev.Attr().MaxSGEs
 	return uverbs.QPConfig{
 		Type: transport, SendCQ: rdmatest.Must(dev.NewCQ(cq))(t), SingleOwner: cq.SingleOwner,
-		SendDepth: 32, RecvDepth: 32, SendSGEs: 3, RecvSGEs: 4, ScatterToCQE: true,
+		SendDepth: 32, RecvDepth: 32, SendSGEs: min(3, sges), RecvSGEs: min(4, sges), ScatterToCQE: true,
 	}
 }
 
 // scatterLink joins two QPs that scatter, each with a CQ of its own.
 func scatterLink(t *testing.T, dev *uverbs.Device, transport uverbs.QPType, cq uverbs.CQConfig) *link {
 	t.Helper()
-	side := func() *rdmatest.Side { return rdmatest.NewSide(t, dev, scatterConfig(t, dev, transport, cq)) }
+	side := func() *rdmatest.Side { return newSide(t, dev, scatterConfig(t, dev, transport, cq)) }
 	return join(t, side(), side(), uverbs.ConnectOptions{})
 }
 
@@ -86,7 +87,7 @@ func (l *link) receiving(t *testing.T, mr *uverbs.MR, s shape) *arrival {
 		payload, local, sgl := v.room(i, s.cut(i*scatterStride, l.header+n+i%2*20))
 		rdmatest.Must(post(uverbs.RecvWR{ID: uint64(i), Local: local, SGL: sgl}))(t)
 		wr, want := uverbs.SendWR{Op: uverbs.OpSend, Local: payload, To: l.to}, done(uint64(i), uverbs.OpRecv, l.header+n)
-		if i%3 == 0 {
+		if i%3 == 0 && l.a.PD.Device().Supports(uverbs.FeatureImmediate) {
 			wr.Op, wr.Imm, want = uverbs.OpSendImm, 0x01020304, want.withImm(0x01020304)
 		}
 		sends, v.outcomes = append(sends, wr), append(v.outcomes, want)
@@ -133,6 +134,8 @@ func (v *arrival) check(t *testing.T) {
 	sameBytes(t, "the region", v.mr.Bytes()[:playground], v.want)
 }
 
+func (l *link) readsInto(s shape) bool { return len(s.cut(0, 0)) <= l.b.PD.Device().Attr().MaxReadSGEs }
+
 // eachArrival starts receives and then reads, in each shape.
 func (l *link) eachArrival(t *testing.T, test func(t *testing.T, start func(*uverbs.MR) *arrival)) {
 	t.Helper()
@@ -140,7 +143,7 @@ func (l *link) eachArrival(t *testing.T, test func(t *testing.T, start func(*uve
 		t.Run("receive into "+s.name, func(t *testing.T) {
 			test(t, func(mr *uverbs.MR) *arrival { return l.receiving(t, mr, s) })
 		})
-		if l.b.QP.Config().Type == uverbs.RC {
+		if l.b.QP.Config().Type == uverbs.RC && l.readsInto(s) {
 			t.Run("read into "+s.name, func(t *testing.T) {
 				test(t, func(mr *uverbs.MR) *arrival { return l.reading(t, mr, s, 1) })
 			})
@@ -185,7 +188,9 @@ func TestScatterDatagrams(t *testing.T) {
 		// With its header, a payload of 24 bytes would just fit a wide entry.
 		for _, size := range []int{0, 1, 24, 25, 32, 33, 64, 65} {
 			for _, s := range shapes {
-				l.transfer(t, uverbs.OpSend, layout{local: []span{{0, size}}, room: s.cut(0, size)})
+				if c := (layout{local: []span{{0, size}}, room: s.cut(0, size)}); l.takes(t, uverbs.OpSend, c) {
+					l.transfer(t, uverbs.OpSend, c)
+				}
 			}
 		}
 	})
@@ -208,7 +213,7 @@ func TestScatterLeavesOtherFields(t *testing.T) {
 // In these regions, the address in a request is not where the CPU finds the bytes.
 func TestScatterRegions(t *testing.T) {
 	const offset, highIOVA = 4001, 0xfedcba98 << 32
-	l := scatterLink(t, rdmatest.Open(t), uverbs.RC, uverbs.CQConfig{})
+	l := scatterLink(t, rdmatest.Open(t, uverbs.FeatureIOVA), uverbs.RC, uverbs.CQConfig{})
 	pd, inPage := l.b.PD, (l.b.MR.Remote().Addr+playground+offset)%uint64(os.Getpagesize())
 	for name, mr := range map[string]*uverbs.MR{
 		"zero-based":   rdmatest.Must(pd.AllocWithOptions(playground, uverbs.LocalWrite, uverbs.AllocOptions{ZeroBased: true}))(t),
@@ -222,7 +227,7 @@ func TestScatterRegions(t *testing.T) {
 }
 
 func TestScatterAcrossRegions(t *testing.T) {
-	l := scatterLink(t, rdmatest.Open(t), uverbs.RC, uverbs.CQConfig{})
+	l := scatterLink(t, rdmatest.Open(t, uverbs.FeatureIOVA), uverbs.RC, uverbs.CQConfig{})
 	other := rdmatest.Must(l.b.PD.AllocWithOptions(20, uverbs.LocalWrite, uverbs.AllocOptions{ZeroBased: true}))(t)
 	sgl, payload := []uverbs.Slice{other.All(), l.b.MR.Slice(0, 12)}, l.a.MR.Slice(0, 32)
 	for name, post := range map[string]func(){
@@ -241,9 +246,9 @@ func TestScatterAcrossRegions(t *testing.T) {
 }
 
 func TestScatterSRQ(t *testing.T) {
-	dev := rdmatest.Open(t, uverbs.FeatureSRQ)
+	dev := rdmatest.Open(t, uverbs.FeatureSRQ, uverbs.FeatureIOVA)
 	eachWidth(t, dev, func(t *testing.T, wide bool) {
-		base := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+		base := newSide(t, dev, uverbs.QPConfig{})
 		srq := rdmatest.Must(base.PD.NewSRQ(uverbs.SRQConfig{Depth: 2 * len(scatterLengths), SGEs: 3, ScatterToCQE: true}))(t)
 		other := rdmatest.Must(base.PD.AllocWithOptions(playground, uverbs.LocalWrite, uverbs.AllocOptions{ZeroBased: true}))(t)
 		plain := rdmatest.Must(base.PD.NewSRQ(uverbs.SRQConfig{}))(t)
@@ -253,7 +258,7 @@ func TestScatterSRQ(t *testing.T) {
 			cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{WideEntries: wide}))(t)
 			qp := rdmatest.Must(base.PD.NewQP(uverbs.QPConfig{RecvCQ: cq, SRQ: srq, ScatterToCQE: true}))(t)
 			b := &rdmatest.Side{PD: base.PD, CQ: cq, QP: qp, MR: rdmatest.Must(base.PD.Alloc(playground, uverbs.LocalWrite))(t)}
-			links[i] = join(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{}), b, uverbs.ConnectOptions{})
+			links[i] = join(t, newSide(t, dev, uverbs.QPConfig{}), b, uverbs.ConnectOptions{})
 		}
 		// Polling the later receives first leaves the queue's slots out of order for the next round.
 		for _, s := range slices.Repeat(shapes, 2) {
@@ -268,10 +273,13 @@ func TestScatterUnsignaledReads(t *testing.T) {
 	l := scatterLink(t, rdmatest.Open(t), uverbs.RC, uverbs.CQConfig{})
 	for _, every := range []int{2, 3, len(scatterLengths)} {
 		for _, s := range shapes {
-			l.reading(t, l.b.MR, s, every).check(t)
+			if l.readsInto(s) {
+				l.reading(t, l.b.MR, s, every).check(t)
+			}
 		}
 	}
 	t.Run("long ones take no entry", func(t *testing.T) {
+		notOnIWARP(t, l.b) // Every request takes one there.
 		l := scatterLink(t, rdmatest.Open(t), uverbs.RC, uverbs.CQConfig{Depth: 7})
 		room, remote := l.b.MR.Slice(0, 33), l.a.MR.Remote()
 		for _, wr := range []uverbs.SendWR{{Local: room}, {SGL: []uverbs.Slice{room.Slice(0, 8), room.Slice(8, 33)}}} {
@@ -342,6 +350,9 @@ func TestScatterWaiting(t *testing.T) {
 			},
 		} {
 			t.Run(name, func(t *testing.T) {
+				if name == "resize" {
+					needs(t, dev, uverbs.FeatureResize)
+				}
 				l.eachArrival(t, func(t *testing.T, start func(*uverbs.MR) *arrival) {
 					v := start(l.b.MR)
 					meanwhile(t)
@@ -399,13 +410,13 @@ func TestScatterAfterClose(t *testing.T) {
 
 func TestScatterNoAllocation(t *testing.T) {
 	l := scatterLink(t, rdmatest.Open(t), uverbs.RC, uverbs.CQConfig{})
-	payload, room := l.a.MR.Slice(0, 32), l.b.MR.Slice(0, 32)
+	payload, room, sinks := l.a.MR.Slice(0, 32), l.b.MR.Slice(0, 32), min(2, l.b.PD.Device().Attr().MaxReadSGEs)
 	expectNoAllocation(t, func() {
 		sgl := []uverbs.Slice{room.Slice(0, 8), room.Slice(8, 32)}
 		for _, err := range []error{
 			l.b.QP.Recv(0, room), errorOf(l.b.QP.PostRecv(uverbs.RecvWR{SGL: sgl})),
 			l.a.QP.Send(0, payload), l.a.QP.Send(0, payload),
-			l.b.QP.Read(0, room, payload.Remote()), errorOf(l.b.QP.PostSend(uverbs.SendWR{Op: uverbs.OpRead, SGL: sgl, Remote: payload.Remote()})),
+			l.b.QP.Read(0, room, payload.Remote()), errorOf(l.b.QP.PostSend(uverbs.SendWR{Op: uverbs.OpRead, SGL: sgl[:sinks], Remote: payload.Remote()})),
 		} {
 			if err != nil {
 				t.Fatal(err)

@@ -15,7 +15,7 @@ import (
 func sharing(t *testing.T, dev *uverbs.Device, config uverbs.SRQConfig, types ...uverbs.QPType) (*uverbs.SRQ, []*link) {
 	t.Helper()
 	pd := rdmatest.Must(dev.NewPD())(t)
-	srq, mr := rdmatest.Must(pd.NewSRQ(config))(t), rdmatest.Must(pd.Alloc(rdmatest.RegionSize, uverbs.RemoteWrite))(t)
+	srq, mr := rdmatest.Must(pd.NewSRQ(config))(t), rdmatest.Must(pd.Alloc(rdmatest.RegionSize, readWrite))(t)
 	var links []*link
 	for _, transport := range types {
 		cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{SingleOwner: config.SingleOwner}))(t)
@@ -33,7 +33,11 @@ func TestSRQ(t *testing.T) {
 	dev := rdmatest.Open(t, uverbs.FeatureSRQ)
 	for name, single := range map[string]bool{"locked": false, "single owner": true} {
 		t.Run(name, func(t *testing.T) {
-			srq, links := sharing(t, dev, uverbs.SRQConfig{Depth: depth, SingleOwner: single}, uverbs.RC, uverbs.RC, uverbs.UD)
+			last := uverbs.RC
+			if dev.Supports(uverbs.FeatureUD) {
+				last = uverbs.UD
+			}
+			srq, links := sharing(t, dev, uverbs.SRQConfig{Depth: depth, SingleOwner: single}, uverbs.RC, uverbs.RC, last)
 			mr, random := links[0].b.MR, rand.New(rand.NewPCG(3, 4))
 			var queued []int
 			post := func(buffer int) error {
@@ -51,6 +55,7 @@ func TestSRQ(t *testing.T) {
 					rdmatest.Fill(payloads[i][:], uint8(3*round+i))
 					l.a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Inline: payloads[i][:], To: l.to})
 					l.a.Succeed(t)
+					settle(t, l.a, l.b)
 				}
 				// The datagram went last, because its completion does not say that it has arrived.
 				taken := slices.Clone(queued[:len(links)])
@@ -84,7 +89,9 @@ func TestSRQLimit(t *testing.T) {
 		equal(t, "the limit, when just reached", rdmatest.Must(srq.Limit())(t), limit)
 		consume(1)
 		expectEvent(t, dev, uverbs.Event{Type: uverbs.EventSRQLimit, SRQ: srq})
-		equal(t, "the limit after its event", rdmatest.Must(srq.Limit())(t), 0)
+		if !isIWARP(l.b) {
+			equal(t, "the limit after its event", rdmatest.Must(srq.Limit())(t), 0)
+		}
 	}
 	expectError(t, srq.SetLimit(9), syscall.EINVAL, "limit")
 }
@@ -98,9 +105,10 @@ func TestSRQOutlivesQP(t *testing.T) {
 	rdmatest.Must(srq.PostRecv(uverbs.RecvWR{ID: 1}, uverbs.RecvWR{ID: 2}, uverbs.RecvWR{ID: 3}))(t)
 	victim.a.Send(t, uverbs.SendWR{Op: uverbs.OpSend})
 	victim.a.Succeed(t)
+	settle(t, victim.a, victim.b)
 
 	rdmatest.Check(t, victim.b.QP.Modify(uverbs.QPChange{State: uverbs.StateError}))
-	if !isOldRXE(dev) { // It lacks the event.
+	if !isOldRXE(dev) && !isIWARP(victim.b) { // They lack the event.
 		expectEvent(t, dev, uverbs.Event{Type: uverbs.EventLastReceive, QP: victim.b.QP})
 	}
 	rdmatest.Check(t, victim.b.QP.Close())
@@ -108,6 +116,11 @@ func TestSRQOutlivesQP(t *testing.T) {
 	expectNothing(t, victim.b.CQ)
 
 	rdmatest.Must(srq.PostRecv(uverbs.RecvWR{ID: 4}))(t)
+	if !dev.Supports(uverbs.FeatureImmediate) {
+		survivor.a.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpSend}}, 3)...)
+		expect(t, survivor.b, done(2, uverbs.OpRecv, 0), done(3, uverbs.OpRecv, 0), done(4, uverbs.OpRecv, 0))
+		return
+	}
 	survivor.a.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpWriteImm, Imm: 9}}, 3)...)
 	expect(t, survivor.b, done(2, uverbs.OpRecvWrite, 0).withImm(9), done(3, uverbs.OpRecvWrite, 0).withImm(9), done(4, uverbs.OpRecvWrite, 0).withImm(9))
 }

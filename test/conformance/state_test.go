@@ -23,10 +23,12 @@ type step struct {
 // steps leads from reset to RTS, towards peer. Both ends start at psn.
 func steps(t *testing.T, s, peer *rdmatest.Side, psn uverbs.PSN) []step {
 	t.Helper()
+	notOnIWARP(t, s)
 	config, endpoint := s.QP.Config(), rdmatest.Must(peer.QP.Endpoint())(t)
+	datagram := !slices.Contains(connected, config.Type)
 	want := uverbs.QPAttr{State: uverbs.StateInit, Port: config.Port}
 	change := uverbs.QPChange{State: want.State, Port: new(want.Port), PKeyIndex: new(0)}
-	if config.Type == uverbs.UD {
+	if datagram {
 		want.QKey, change.QKey = 0x1234, new(uverbs.QKey(0x1234))
 	} else {
 		want.Access, change.Access = uverbs.RemoteWrite, new(uverbs.RemoteWrite)
@@ -34,7 +36,7 @@ func steps(t *testing.T, s, peer *rdmatest.Side, psn uverbs.PSN) []step {
 	list := []step{{change, want}}
 
 	want.State, change = uverbs.StateRTR, uverbs.QPChange{State: uverbs.StateRTR}
-	if config.Type != uverbs.UD {
+	if !datagram {
 		want.MTU, want.PeerQP, want.RecvPSN = 512, endpoint.QP, psn
 		change.Path, change.MTU, change.PeerQP, change.RecvPSN = new(endpoint.Path()), new(want.MTU), new(want.PeerQP), new(psn)
 	}
@@ -48,6 +50,9 @@ func steps(t *testing.T, s, peer *rdmatest.Side, psn uverbs.PSN) []step {
 	if config.Type == uverbs.RC {
 		want.ReadDepth, want.AckTimeout, want.Retries, want.RNRRetries = 2, 4096*time.Nanosecond<<18, 6, 5
 		change.ReadDepth, change.AckTimeout, change.Retries, change.RNRRetries = new(2), new(time.Second), new(6), new(5)
+	}
+	if config.Type == uverbs.SRD {
+		want.RNRRetries, change.RNRRetries = 5, new(5)
 	}
 	return append(list, step{change, want})
 }
@@ -90,7 +95,7 @@ func TestModifyAndQuery(t *testing.T) {
 			change.Access, change.RNRTimer = &want.Access, &want.RNRTimer
 		case uverbs.UC:
 			want.Access, change.Access = uverbs.NoAccess, &want.Access
-		case uverbs.UD:
+		default:
 			want.QKey, change.QKey = 0x4321, &want.QKey
 		}
 		rdmatest.Check(t, l.a.QP.Modify(change))
@@ -177,6 +182,7 @@ func TestRefusedAttribute(t *testing.T) {
 		uverbs.UC: {{"QKey"}, {"RNRTimer", "ResponderDepth"}, {"AckTimeout", "Retries", "RNRRetries", "ReadDepth"}},
 		uverbs.UD: {{"Access"}, {"Path", "MTU", "PeerQP", "RecvPSN"}, {"AckTimeout", "Access"}},
 	}
+	outOfPlace[uverbs.SRD] = outOfPlace[uverbs.UD]
 	dev := rdmatest.Open(t)
 	each(t, transports, func(t *testing.T, transport uverbs.QPType) {
 		s := rdmatest.NewSide(t, dev, uverbs.QPConfig{Type: transport})
@@ -187,6 +193,7 @@ func TestRefusedAttribute(t *testing.T) {
 			for field := range reflect.TypeFor[uverbs.QPChange]().Fields() {
 				change := next.change
 				switch value := reflect.ValueOf(&change).Elem().FieldByIndex(field.Index); {
+				case transport == uverbs.SRD && field.Name == "RNRRetries": // It is optional.
 				case value.Kind() == reflect.Pointer && !value.IsNil():
 					value.SetZero()
 					expectError(t, s.QP.Modify(change), syscall.EINVAL, "needs "+field.Name)
@@ -289,7 +296,7 @@ func TestPostInEveryState(t *testing.T) {
 }
 
 func TestConnect(t *testing.T) {
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureConnect)
 	l := newLink(t, dev, uverbs.QPConfig{})
 	peer := rdmatest.Must(l.b.QP.Endpoint())(t)
 

@@ -15,6 +15,11 @@ func TestStats(t *testing.T) {
 			l := newLink(t, dev, uverbs.QPConfig{SendDepth: depth, RecvDepth: depth, SingleOwner: single})
 			write := uverbs.SendWR{Op: uverbs.OpWrite, Flags: uverbs.Unsignaled, Local: l.a.MR.Slice(0, size), Remote: l.b.MR.Remote()}
 			send := uverbs.SendWR{Op: uverbs.OpSend, Inline: make([]byte, 7)}
+			signalled := 1
+			if isSRD(l.a.QP) {
+				// A later completion says nothing of an earlier request.
+				write.Flags, signalled = 0, 2
+			}
 			for round := range rounds {
 				// Lone completions and several at once take different paths.
 				n := 1 + round%2
@@ -22,7 +27,7 @@ func TestStats(t *testing.T) {
 					l.b.Recv(t, uverbs.RecvWR{Local: l.b.MR.Slice(size, 2*size)})
 					l.a.Send(t, write, send)
 				}
-				rdmatest.Await(t, l.a.CQ, n)
+				rdmatest.Await(t, l.a.CQ, n*signalled)
 				rdmatest.Await(t, l.b.CQ, n)
 			}
 			const messages = rounds * 3 / 2
@@ -33,18 +38,22 @@ func TestStats(t *testing.T) {
 			want := uverbs.QueueStats{Requests: 2*messages + 1, Bytes: (size + 7) * messages, Outstanding: 1}
 			l.a.Send(t, write)
 			equal(t, "the sender", l.a.QP.Stats().Send, want)
+			rdmatest.Await(t, l.a.CQ, signalled-1)
 			rdmatest.Check(t, l.a.QP.Drain(ctx))
 			want.Bytes, want.Outstanding = want.Bytes+size, 0
 			equal(t, "the drained sender", l.a.QP.Stats().Send, want)
 
 			forged := write
-			forged.Remote.Key ^= 0xff
-			l.a.Send(t, forged, write)
+			forged.Op, forged.Remote.Key = uverbs.OpRead, write.Remote.Key^0xff
+			l.a.Send(t, forged, forged)
 			rdmatest.Await(t, l.a.CQ, 2)
 			want.Requests, want.Failures = want.Requests+2, 2
 			equal(t, "the failed sender", l.a.QP.Stats().Send, want)
 
-			l.reconnect(t, uverbs.ConnectOptions{})
+			failed := l.a.QP
+			if l.reconnect(t, uverbs.ConnectOptions{}); l.a.QP != failed {
+				want = uverbs.QueueStats{Bytes: 7} // iWARP needs no receive to complete the send.
+			}
 			l.a.Send(t, send)
 			rdmatest.Check(t, l.a.QP.Close())
 			want.Requests++
@@ -54,7 +63,7 @@ func TestStats(t *testing.T) {
 
 	t.Run("SRQ", func(t *testing.T) {
 		needs(t, dev, uverbs.FeatureSRQ)
-		a, b := rdmatest.NewSide(t, dev, uverbs.QPConfig{}), rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+		a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{})
 		srq := rdmatest.Must(b.PD.NewSRQ(uverbs.SRQConfig{}))(t)
 		b.QP = rdmatest.Must(b.PD.NewQP(uverbs.QPConfig{SendCQ: b.CQ, SRQ: srq}))(t)
 		rdmatest.Connect(t, a.QP, b.QP, uverbs.ConnectOptions{})

@@ -20,14 +20,14 @@ func TestTeardownOnSharedCQ(t *testing.T) {
 	for name, end := range map[string]func(*uverbs.QP) error{"Close": (*uverbs.QP).Close, "Reset": (*uverbs.QP).Reset} {
 		for kind, feature := range map[string]uverbs.Features{"plain": 0, "SRQ": uverbs.FeatureSRQ, "SQD": uverbs.FeatureStateSQD} {
 			t.Run(name+"/"+kind, func(t *testing.T) {
-				dev := rdmatest.Open(t, feature)
+				dev := rdmatest.Open(t, feature, uverbs.FeatureConnect)
 				cq := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))(t)
-				bystander := loopback(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{}), uverbs.QPConfig{SendCQ: cq})
+				bystander := loopback(t, newSide(t, dev, uverbs.QPConfig{}), uverbs.QPConfig{SendCQ: cq})
 				config, depth := uverbs.QPConfig{SendCQ: cq}, cq.Depth()
 				if feature == uverbs.FeatureSRQ {
 					config.SRQ = rdmatest.Must(bystander.PD.NewSRQ(uverbs.SRQConfig{}))(t)
 				}
-				ending := loopback(t, bystander, config)
+				ending := loopback(t, bystander.Side, config)
 				if feature == uverbs.FeatureStateSQD {
 					rdmatest.Check(t, ending.QP.Modify(uverbs.QPChange{State: uverbs.StateSQD}))
 					ending.Recv(t, make([]uverbs.RecvWR, 2*sends)...)
@@ -37,7 +37,7 @@ func TestTeardownOnSharedCQ(t *testing.T) {
 				bystander.Send(t, uverbs.SendWR{ID: 1, Op: uverbs.OpWrite})
 				rdmatest.Check(t, end(ending.QP))
 				bystander.Send(t, uverbs.SendWR{ID: 2, Op: uverbs.OpWrite})
-				expect(t, bystander, done(1, uverbs.OpWrite, 0), done(2, uverbs.OpWrite, 0))
+				expect(t, bystander.Side, done(1, uverbs.OpWrite, 0), done(2, uverbs.OpWrite, 0))
 				expectNothing(t, cq)
 				equal(t, "the CQ's depth", cq.Depth(), depth)
 			})
@@ -52,8 +52,8 @@ func TestShutdownDeliversEveryCompletion(t *testing.T) {
 	var sides []*rdmatest.Side
 	for range qps {
 		// The peer posts no receive, so all of these stay outstanding.
-		a := rdmatest.NewSide(t, dev, uverbs.QPConfig{SendCQ: cq, SendDepth: depth, RecvDepth: depth})
-		rdmatest.Connect(t, a.QP, rdmatest.NewSide(t, dev, uverbs.QPConfig{}).QP, uverbs.ConnectOptions{AckTimeout: time.Minute, RNRTimer: 100 * time.Millisecond})
+		a := newSide(t, dev, uverbs.QPConfig{SendCQ: cq, SendDepth: depth, RecvDepth: depth})
+		rdmatest.Join(t, a, newSide(t, dev, uverbs.QPConfig{}), uverbs.ConnectOptions{AckTimeout: time.Minute, RNRTimer: 100 * time.Millisecond})
 		for i := range depth {
 			a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Flags: []uverbs.SendFlags{0, uverbs.Unsignaled}[i%2], Local: a.MR.Slice(0, 8)})
 			a.Recv(t, uverbs.RecvWR{Local: a.MR.Slice(8, 16)})
@@ -95,9 +95,9 @@ func TestShutdownLastsUntilReset(t *testing.T) {
 	rdmatest.Check(t, l.a.QP.Close())
 	expectError(t, l.a.QP.Shutdown(ctx), os.ErrClosed)
 	recvCQ := rdmatest.Must(dev.NewCQ(uverbs.CQConfig{}))(t)
-	unconnected := rdmatest.NewSide(t, dev, uverbs.QPConfig{RecvCQ: recvCQ}).QP
+	unconnected := newSide(t, dev, uverbs.QPConfig{RecvCQ: recvCQ}).QP
 	rdmatest.Check(t, unconnected.Shutdown(ctx))
 	expectError(t, recvCQ.Close(), uverbs.ErrInUse)
 	expectError(t, unconnected.Shutdown(ctx), os.ErrClosed)
-	expectError(t, rdmatest.NewSide(t, dev, uverbs.QPConfig{SingleOwner: true}).QP.Shutdown(ctx), syscall.EINVAL, "SingleOwner")
+	expectError(t, newSide(t, dev, uverbs.QPConfig{SingleOwner: true}).QP.Shutdown(ctx), syscall.EINVAL, "SingleOwner")
 }

@@ -44,7 +44,28 @@ type layout struct {
 
 const layoutSGEs, layoutInline = 4, 200
 
-func layouts(mtu int) []layout {
+func entries(spans []span) int {
+	return len(slices.DeleteFunc(slices.Clone(spans), func(s span) bool { return s.length == 0 }))
+}
+
+// takes reports whether a's QP and b's have room for a request.
+func (l *link) takes(t *testing.T, op uverbs.Opcode, c layout) bool {
+	config, port, length := l.a.QP.Config(), portOf(t, l.a), len(gather(l.a.MR.Bytes(), c.local))
+	sends := op == uverbs.OpSend || op == uverbs.OpSendImm
+	switch {
+	case c.inline && (op == uverbs.OpRead || length > config.MaxInline),
+		entries(c.local) > config.SendSGEs, entries(c.room)+min(l.header, 1) > config.RecvSGEs && sends,
+		op == uverbs.OpRead && entries(c.local) > l.a.PD.Device().Attr().MaxReadSGEs:
+		return false
+	case config.Type == uverbs.UD:
+		return length <= int(port.MTU)
+	case config.Type == uverbs.SRD && !sends:
+		return !c.inline && len(c.local) == 1
+	}
+	return length <= int(port.MaxMessage)
+}
+
+func layouts(mtu, inline int) []layout {
 	whole := []span{{3, playground - 3}}
 	return []layout{
 		{name: "empty", room: whole, imm: 1},
@@ -60,10 +81,11 @@ func layouts(mtu int) []layout {
 			local: []span{{0, 0}, {50, 9}, {70, 0}, {70, 0}, {300, 33}, {20, 2}, {400, 5}, {playground, 0}},
 			room:  []span{{9, 0}, {600, 11}, {0, 0}, {100, 80}, {5, 0}}, imm: 6,
 		},
+		{name: "two entries", local: []span{{900, 1}, {10, 100}}, room: []span{{8000, 50}, {1, 90}}, imm: 5},
 		{name: "entries across packets", local: []span{{9000, mtu - 1}, {0, mtu + 2}}, room: []span{{0, 5}, {100, 2 * mtu}}, imm: 7},
 		{name: "inline byte", inline: true, local: []span{{0, 1}}, room: whole, imm: 8},
 		{name: "inline", inline: true, local: []span{{0, 45}}, room: []span{{100, 20}, {0, 30}}, imm: 9},
-		{name: "most inline", inline: true, local: []span{{0, layoutInline}}, room: whole, imm: 10},
+		{name: "most inline", inline: true, local: []span{{0, inline}}, room: whole, imm: 10},
 	}
 }
 
@@ -73,13 +95,15 @@ func TestTransfer(t *testing.T) {
 		uverbs.UC: {uverbs.OpSend, uverbs.OpSendImm, uverbs.OpWrite, uverbs.OpWriteImm},
 		uverbs.UD: {uverbs.OpSend, uverbs.OpSendImm},
 	}
+	operations[uverbs.SRD] = operations[uverbs.RC]
 	dev := rdmatest.Open(t)
+	sges, inline := min(layoutSGEs, dev.Attr().MaxSGEs), min(layoutInline, dev.Attr().MaxInline)
 	each(t, transports, func(t *testing.T, transport uverbs.QPType) {
-		l := newLink(t, dev, uverbs.QPConfig{Type: transport, SendSGEs: layoutSGEs, RecvSGEs: layoutSGEs, MaxInline: layoutInline})
+		l := newLink(t, dev, uverbs.QPConfig{Type: transport, SendSGEs: sges, RecvSGEs: sges, MaxInline: inline})
 		mtu := int(portOf(t, l.a).MTU)
 		for _, op := range operations[transport] {
-			for _, c := range layouts(mtu) {
-				if op == uverbs.OpRead && c.inline || transport == uverbs.UD && len(gather(l.a.MR.Bytes(), c.local)) > mtu {
+			for _, c := range layouts(mtu, inline) {
+				if !l.takes(t, op, c) {
 					continue
 				}
 				if !t.Run(fmt.Sprintf("%v/%s", op, c.name), func(t *testing.T) { l.transfer(t, op, c) }) {
@@ -93,6 +117,9 @@ func TestTransfer(t *testing.T) {
 // transfer runs one request, and checks its completions and every byte of both ends.
 func (l *link) transfer(t *testing.T, op uverbs.Opcode, c layout) {
 	const sendID, recvID, remoteAt = 1<<63 | 1, math.MaxUint64, 1021
+	if op == uverbs.OpSendImm || op == uverbs.OpWriteImm {
+		needs(t, l.a.PD.Device(), uverbs.FeatureImmediate)
+	}
 	wantA, wantB := l.fill()
 	data := gather(wantA, c.local)
 	wr := uverbs.SendWR{ID: sendID, Op: op, Imm: c.imm, Remote: l.b.MR.Slice(remoteAt, playground).Remote(), To: l.to}
@@ -142,9 +169,11 @@ func TestLargeTransfer(t *testing.T) {
 	theirs := rdmatest.Must(l.b.PD.Alloc(size, uverbs.RemoteWrite|uverbs.RemoteRead))(t)
 	out, back := ours.Slice(0, size), ours.Slice(size, 2*size)
 	rdmatest.Fill(out.Bytes(), 1)
-	l.a.Send(t,
-		uverbs.SendWR{ID: 1, Op: uverbs.OpWrite, Local: out, Remote: theirs.Remote()},
-		uverbs.SendWR{ID: 2, Op: uverbs.OpRead, Local: back, Remote: theirs.Remote()})
+	l.a.Send(t, uverbs.SendWR{ID: 1, Op: uverbs.OpWrite, Local: out, Remote: theirs.Remote()})
+	if isSRD(l.a.QP) {
+		rdmatest.Check(t, l.a.QP.Drain(rdmatest.Context(t)))
+	}
+	l.a.Send(t, uverbs.SendWR{ID: 2, Op: uverbs.OpRead, Local: back, Remote: theirs.Remote()})
 	expect(t, l.a, done(1, uverbs.OpWrite, size), done(2, uverbs.OpRead, size))
 	sameBytes(t, "written", theirs.Bytes(), out.Bytes())
 	sameBytes(t, "read", back.Bytes(), out.Bytes())
@@ -233,6 +262,7 @@ func TestBatch(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport uverbs.QPType) {
 		l := newLink(t, dev, uverbs.QPConfig{Type: transport})
 		data, _ := l.fill()
+		op := withImm(l.a, uverbs.OpSendImm)
 		var (
 			sends         []uverbs.SendWR
 			recvs         []uverbs.RecvWR
@@ -240,41 +270,78 @@ func TestBatch(t *testing.T) {
 		)
 		for i := range count {
 			id, from := uint64(i), l.a.MR.Slice(i*stride, i*stride+i+1)
-			wr := uverbs.SendWR{ID: id, Op: uverbs.OpSendImm, Imm: uint32(i), Local: from, To: l.to}
+			wr := uverbs.SendWR{ID: id, Op: op, Imm: uint32(i), Local: from, To: l.to}
 			if i%2 == 0 {
 				wr.Local, wr.Inline = uverbs.Slice{}, from.Bytes()
 			}
 			if i%3 == 2 {
-				sent = append(sent, done(id, uverbs.OpSendImm, i+1))
+				sent = append(sent, done(id, op, i+1))
 			} else {
 				wr.Flags = uverbs.Unsignaled
 			}
 			sends, recvs = append(sends, wr), append(recvs, uverbs.RecvWR{ID: id, Local: l.b.MR.Slice(i*stride, (i+1)*stride)})
-			arrived = append(arrived, done(id, uverbs.OpRecv, l.header+i+1).withImm(uint32(i)))
+			arrived = append(arrived, done(id, uverbs.OpRecv, l.header+i+1))
+			if op == uverbs.OpSendImm {
+				arrived[i] = arrived[i].withImm(uint32(i))
+			}
 		}
 		equal(t, "an empty batch", rdmatest.Must(l.a.QP.PostSend())(t), 0)
 		equal(t, "receives posted", rdmatest.Must(l.b.QP.PostRecv(recvs...))(t), count)
 		equal(t, "sends posted", rdmatest.Must(l.a.QP.PostSend(sends...))(t), count)
 		expect(t, l.a, sent...)
-		expect(t, l.b, arrived...)
-		expectNothing(t, l.a.CQ)
-		for i, wr := range recvs {
-			sameBytes(t, "a message", wr.Local.Bytes()[l.header:][:i+1], data[i*stride:][:i+1])
+		for i, at := range l.expectArrivals(t, arrived) {
+			sameBytes(t, "a message", recvs[at].Local.Bytes()[l.header:][:i+1], data[i*stride:][:i+1])
 		}
+		expectNothing(t, l.a.CQ)
 	})
+}
+
+// expectArrivals is expect for messages of different lengths, and returns the index of
+// the receive that each took. Only on SRD may that be another than its own.
+func (l *link) expectArrivals(t *testing.T, want []outcome) (took []int) {
+	t.Helper()
+	wcs, messages := rdmatest.Await(t, l.b.CQ, len(want)), slices.Clone(want)
+	for i := range want {
+		took = append(took, i)
+		if got := slices.IndexFunc(wcs, func(wc uverbs.Completion) bool { return wc.Len == want[i].Len }); isSRD(l.b.QP) && got >= 0 {
+			messages[i].ID, took[i] = wcs[got].ID, int(wcs[got].ID-want[0].ID)
+		}
+	}
+	match(t, l.b.QP, wcs, messages...)
+	return took
+}
+
+// A request completes after an earlier read, though it may have been done first.
+func TestCompletionOrder(t *testing.T) {
+	const size, rounds = 1 << 20, 4
+	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{Type: uverbs.RC})
+	ours, theirs := rdmatest.Must(l.a.PD.Alloc(size, uverbs.LocalWrite))(t), rdmatest.Must(l.b.PD.Alloc(size, uverbs.RemoteRead))(t)
+	read := uverbs.SendWR{ID: 1, Op: uverbs.OpRead, Local: ours.All(), Remote: theirs.Remote()}
+	write := uverbs.SendWR{ID: 2, Op: uverbs.OpWrite, Local: l.a.MR.Slice(0, 8), Remote: l.b.MR.Remote()}
+	for round := range rounds {
+		rdmatest.Fill(theirs.Bytes(), uint8(round))
+		want := []outcome{done(1, uverbs.OpRead, size), done(2, uverbs.OpWrite, 8)}
+		if read.Flags = 0; round%2 == 1 {
+			read.Flags, want = uverbs.Unsignaled, want[1:]
+		}
+		l.a.Send(t, read, write)
+		expect(t, l.a, want...)
+		sameBytes(t, "what was read", ours.Bytes(), theirs.Bytes())
+	}
 }
 
 // Without the fence, the write could take its bytes before the read has put them there.
 func TestFence(t *testing.T) {
 	const size = playground / 2
-	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{})
+	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{Type: uverbs.RC})
 	_, want := l.fill()
 	copy(want[size:], want)
 	relay := l.a.MR.Slice(0, size)
 	l.a.Send(t,
-		uverbs.SendWR{ID: 1, Op: uverbs.OpRead, Local: relay, Remote: l.b.MR.Remote()},
+		uverbs.SendWR{ID: 1, Op: uverbs.OpRead, Flags: uverbs.Fence, Local: relay, Remote: l.b.MR.Remote()},
 		uverbs.SendWR{ID: 2, Op: uverbs.OpWrite, Flags: uverbs.Fence, Local: relay, Remote: l.b.MR.Slice(size, 2*size).Remote()})
 	expect(t, l.a, done(1, uverbs.OpRead, size), done(2, uverbs.OpWrite, size))
+	settle(t, l.a, l.b)
 	sameBytes(t, "the copy", l.b.MR.Bytes()[:playground], want)
 }
 
@@ -282,7 +349,7 @@ func TestFence(t *testing.T) {
 func TestStatedLimits(t *testing.T) {
 	dev := rdmatest.Open(t)
 	attr := dev.Attr()
-	sges := min(attr.MaxSGEs, attr.MaxReadSGEs)
+	sges := attr.MaxSGEs
 	var from, into []span
 	for i := range sges {
 		from, into = append(from, span{16 * i, 1 + i%7}), append(into, span{32 * (sges - i), 7})
@@ -290,13 +357,21 @@ func TestStatedLimits(t *testing.T) {
 	t.Run("entries", func(t *testing.T) {
 		l := newLink(t, dev, uverbs.QPConfig{SendDepth: 2, RecvDepth: 2, SendSGEs: sges, RecvSGEs: sges})
 		for _, op := range []uverbs.Opcode{uverbs.OpSend, uverbs.OpWrite, uverbs.OpRead} {
-			l.transfer(t, op, layout{local: from, room: into})
+			c := layout{local: from, room: into}
+			if op == uverbs.OpRead {
+				c.local = from[:min(sges, attr.MaxReadSGEs)]
+			}
+			if op == uverbs.OpSend || !isSRD(l.a.QP) {
+				l.transfer(t, op, c)
+			}
 		}
 	})
 	t.Run("inline", func(t *testing.T) {
 		l := newLink(t, dev, uverbs.QPConfig{SendDepth: 2, MaxInline: attr.MaxInline})
-		for _, op := range []uverbs.Opcode{uverbs.OpSend, uverbs.OpWrite, uverbs.OpWriteImm} {
-			l.transfer(t, op, layout{inline: true, local: []span{{0, attr.MaxInline}}, room: []span{{0, playground}}})
+		for _, op := range []uverbs.Opcode{uverbs.OpSend, uverbs.OpWrite, withImm(l.a, uverbs.OpWriteImm)} {
+			if op == uverbs.OpSend || !isSRD(l.a.QP) {
+				l.transfer(t, op, layout{inline: true, local: []span{{0, attr.MaxInline}}, room: []span{{0, playground}}})
+			}
 		}
 	})
 }

@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rig/need"
@@ -14,15 +15,22 @@ import (
 func TestRingWrap(t *testing.T) {
 	const depth, rounds, stride = 3, 50, 512
 	dev := rdmatest.Open(t)
+	sges, inline := min(9, dev.Attr().MaxSGEs), min(220, dev.Attr().MaxInline)
 	each(t, transports, func(t *testing.T, transport uverbs.QPType) {
 		side := func() *rdmatest.Side {
-			return rdmatest.NewSide(t, dev, uverbs.QPConfig{
+			return newSide(t, dev, uverbs.QPConfig{
 				Type: transport, SendCQ: rdmatest.Must(dev.NewCQ(uverbs.CQConfig{Depth: depth}))(t),
-				SendDepth: depth, RecvDepth: depth, SendSGEs: 9, MaxInline: 220,
+				SendDepth: depth, RecvDepth: depth, SendSGEs: sges, MaxInline: inline,
 			})
 		}
 		l, random := join(t, side(), side(), uverbs.ConnectOptions{}), rand.New(rand.NewPCG(1, 2))
 		memory, _ := l.fill()
+		pick := func() (spans []span, data []byte) {
+			for range random.IntN(sges + 1) {
+				spans = append(spans, span{random.IntN(playground / 2), 1 + random.IntN(inline/sges)})
+			}
+			return spans, gather(memory, spans)
+		}
 		for round := range rounds {
 			var (
 				wrs           []uverbs.SendWR
@@ -30,11 +38,10 @@ func TestRingWrap(t *testing.T) {
 				sent, arrived []outcome
 			)
 			for i := range 1 + random.IntN(depth) {
-				var spans []span
-				for range random.IntN(10) {
-					spans = append(spans, span{random.IntN(playground / 2), 1 + random.IntN(24)})
+				spans, data := pick()
+				for slices.ContainsFunc(payloads, func(p []byte) bool { return len(p) == len(data) }) {
+					spans, data = pick()
 				}
-				data := gather(memory, spans)
 				wr := uverbs.SendWR{ID: uint64(round*depth + i), Op: uverbs.OpSend, Inline: data, To: l.to}
 				if random.IntN(2) == 0 {
 					wr.Inline, wr.SGL = nil, slicesOf(l.a.MR, spans)
@@ -45,9 +52,8 @@ func TestRingWrap(t *testing.T) {
 			}
 			l.a.Send(t, wrs...)
 			expect(t, l.a, sent...)
-			expect(t, l.b, arrived...)
-			for i, data := range payloads {
-				sameBytes(t, "a message", l.b.MR.Bytes()[i*stride+l.header:][:len(data)], data)
+			for i, at := range l.expectArrivals(t, arrived) {
+				sameBytes(t, "a message", l.b.MR.Bytes()[at*stride+l.header:][:len(payloads[i])], payloads[i])
 			}
 		}
 	})
@@ -56,14 +62,14 @@ func TestRingWrap(t *testing.T) {
 // An adapter counts requests in 16 bits.
 func TestCounterWrap(t *testing.T) {
 	const batch, count = 500, 1<<16 + 1000
-	dev := rdmatest.Open(t, uverbs.FeatureSRQ)
+	dev := rdmatest.Open(t, uverbs.FeatureSRQ, uverbs.FeatureImmediate)
 	if isRXE(dev) {
 		need.ConnectX.Skip(t, "rxe has only ring indexes, and no counters")
 	}
 	for _, queue := range []string{"own receives", "shared receives"} {
 		t.Run(queue, func(t *testing.T) {
 			config := uverbs.QPConfig{SendDepth: batch, RecvDepth: batch}
-			a, b := rdmatest.NewSide(t, dev, config), rdmatest.NewSide(t, dev, config)
+			a, b := newSide(t, dev, config), newSide(t, dev, config)
 			postRecv := b.QP.PostRecv
 			if queue == "shared receives" {
 				srq := rdmatest.Must(b.PD.NewSRQ(uverbs.SRQConfig{Depth: batch}))(t)

@@ -3,11 +3,14 @@
 package rdmatest
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	_ "github.com/goverbs/goverbs/provider/all" // whichever the device needs
@@ -82,11 +85,31 @@ type Side struct {
 	QP *uverbs.QP
 	// MR grants whatever the device can.
 	MR *uverbs.MR
+	// Peer is where Send sends what has no destination. Join sets it on SRD.
+	Peer uverbs.Destination
 }
 
-// NewSide creates a QP, and unless config has one, a CQ that cannot overrun.
+// NeedsType skips the test unless the device has a type of QP, where zero is RC.
+func NeedsType(t testing.TB, dev *uverbs.Device, kind uverbs.QPType) {
+	t.Helper()
+	if transport := driver.Transports[driver.QPType(cmp.Or(kind, uverbs.RC))]; transport != nil {
+		Needs(t, dev, uverbs.Features(transport.Feature))
+	}
+}
+
+// Reliable returns the device's type of QP that can send, write and read.
+func Reliable(dev *uverbs.Device) uverbs.QPType {
+	if dev.Supports(uverbs.FeatureRC) {
+		return uverbs.RC
+	}
+	return uverbs.SRD
+}
+
+// NewSide creates a QP, and unless config has one, a CQ that cannot overrun. It skips the
+// test if the device lacks the type.
 func NewSide(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) *Side {
 	t.Helper()
+	NeedsType(t, dev, config.Type)
 	s := &Side{PD: Must(dev.NewPD())(t), CQ: config.SendCQ}
 	if s.CQ == nil {
 		const defaultDepths = 256
@@ -107,25 +130,43 @@ func NewSide(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) *Side {
 	return s
 }
 
-// Connect connects two QPs to each other, or activates them if they are UD or SRD.
+// Connect connects two QPs to each other, or activates them if they are UD or SRD. They may
+// be one. On iWARP it skips the test if they are, or if there are options other than ReadDepth.
 func Connect(t testing.TB, a, b *uverbs.QP, options uverbs.ConnectOptions) {
 	t.Helper()
 	if kind := a.Config().Type; kind == uverbs.UD || kind == uverbs.SRD {
 		Check(t, a.Activate())
-		Check(t, b.Activate())
+		if b != a {
+			Check(t, b.Activate())
+		}
+		return
+	}
+	if IsIWARP(a.PD().Device()) {
+		connectIWARP(t, a, b, options)
 		return
 	}
 	toA, toB := Must(a.Endpoint())(t), Must(b.Endpoint())(t)
 	Check(t, a.ConnectWithOptions(toB, options))
-	Check(t, b.ConnectWithOptions(toA, options))
+	if b != a {
+		Check(t, b.ConnectWithOptions(toA, options))
+	}
 }
 
 // NewPair returns two sides that are ready to talk to each other.
 func NewPair(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) (a, b *Side) {
 	t.Helper()
 	a, b = NewSide(t, dev, config), NewSide(t, dev, config)
-	Connect(t, a.QP, b.QP, uverbs.ConnectOptions{})
+	Join(t, a, b, uverbs.ConnectOptions{})
 	return a, b
+}
+
+// Join is [Connect], after which two SRD sides can be used as if they were connected.
+func Join(t testing.TB, a, b *Side, options uverbs.ConnectOptions) {
+	t.Helper()
+	Connect(t, a.QP, b.QP, options)
+	if a.QP.Config().Type == uverbs.SRD {
+		a.Peer, b.Peer = a.To(t, b), b.To(t, a)
+	}
 }
 
 // To returns the destination of datagrams from s to peer.
@@ -138,12 +179,26 @@ func (s *Side) To(t testing.TB, peer *Side) uverbs.Destination {
 // Send posts all of wrs.
 func (s *Side) Send(t testing.TB, wrs ...uverbs.SendWR) {
 	t.Helper()
+	if s.Peer.AH != nil {
+		wrs = slices.Clone(wrs)
+		for i := range wrs {
+			wrs[i].To = cmp.Or(wrs[i].To, s.Peer)
+		}
+	}
 	Must(s.QP.PostSend(wrs...))(t)
 }
 
-// Recv posts all of wrs.
+// Recv posts all of wrs. SRD takes no empty receive, so there those get the region's last byte.
 func (s *Side) Recv(t testing.TB, wrs ...uverbs.RecvWR) {
 	t.Helper()
+	if s.Peer.AH != nil {
+		wrs = slices.Clone(wrs)
+		for i := range wrs {
+			if !slices.ContainsFunc(append([]uverbs.Slice{wrs[i].Local}, wrs[i].SGL...), func(s uverbs.Slice) bool { return s.Len() != 0 }) {
+				wrs[i].Local = s.MR.Slice(s.MR.Len()-1, s.MR.Len())
+			}
+		}
+	}
 	Must(s.QP.PostRecv(wrs...))(t)
 }
 

@@ -36,7 +36,7 @@ func (r row) lacks() lacks {
 		need.SoftRoCE:   r.device != "rxe",
 		need.SoftIWARP:  r.device != "siw",
 		need.ConnectX:   model.Name == "",
-		need.RoCE:       model.InfiniBand,
+		need.RoCE:       model.InfiniBand || devices[0] == "efa" || devices[0] == "siw",
 		need.InfiniBand: !model.InfiniBand,
 		need.TwoPorts:   !model.SecondPort,
 		need.TwoVectors: !model.SecondPort && r.cpus < 2,
