@@ -159,8 +159,12 @@ func (c *Conn) lockShare(memory []byte, access uverbs.Access) (region *uverbs.MR
 	others := lockedBuffers.Add(size) - size
 	// The connection works without the region, so the reason for a failure does not matter.
 	_ = throttle.Do(c.lifetime, func() (err error) {
-		if size == 0 || uint64(others) < sys.Pinnable()/2 {
-			region, err = c.qp.PD().RegisterAt(memory, 0, access)
+		switch pd := c.qp.PD(); {
+		case size != 0 && uint64(others) >= sys.Pinnable()/2:
+		case pd.Device().Supports(uverbs.FeatureIOVA):
+			region, err = pd.RegisterAt(memory, 0, access)
+		default:
+			region, err = pd.Register(memory, access)
 		}
 		return err
 	})

@@ -42,8 +42,9 @@ type Conn struct {
 	peerSlot uint32
 	// recalled says that we await messageReturn, and owesReturn that the peer does.
 	recalled, owesReturn bool
-	// span holds an encoded offer. A local array would escape to the heap.
+	// span and message hold encodings. Local arrays would escape to the heap.
 	span                        [spanSize]byte
+	message                     [messageSize]byte
 	readDeadline, writeDeadline deadline
 
 	readBuffer, writeBuffer buffer
@@ -76,6 +77,8 @@ type Conn struct {
 	keepAlive *time.Timer
 	silence   silence
 	owesProbe bool
+	// probesRead says that probes are reads, and that no other request shows what the peer has.
+	probesRead bool
 
 	// lifetime ends when err is set, and released is closed when releaseErr is.
 	lifetime    context.Context
@@ -264,7 +267,7 @@ func (c *Conn) deliver(linger time.Duration) error {
 	giveUp := time.Now().Add(linger)
 	timer := time.AfterFunc(linger, c.locked(func() { c.end(errLinger) }))
 	defer timer.Stop()
-	for c.err == nil && (c.told != closedBoth || c.out.outstanding() > 0) {
+	for c.err == nil && (c.told != closedBoth || c.out.outstanding() > 0 || c.awaitsHangUp()) {
 		if c.peerHasFinished() && time.Until(giveUp) > farewell {
 			giveUp = time.Now().Add(farewell)
 			timer.Reset(farewell)
@@ -281,11 +284,11 @@ func (c *Conn) deliver(linger time.Duration) error {
 // peerHasFinished reports whether the peer has closed, or may have: once both streams
 // have ended, librdmacm closes without saying so.
 func (c *Conn) peerHasFinished() bool {
-	return c.theirs == closedBoth || c.theirs == closedWrite && c.told != notClosed && !c.out.end.awaited
+	return c.theirs == closedBoth || (c.theirs == closedWrite || c.awaitsHangUp()) && c.told != notClosed && !c.out.end.awaited
 }
 
 // LocalAddr returns a [*net.TCPAddr], which is what users of a net.Conn expect.
-// The port is the connection manager's, and has nothing to do with TCP's.
+// The port is the connection manager's, and except on iWARP has nothing to do with TCP's.
 func (c *Conn) LocalAddr() net.Addr { return c.local }
 
 // RemoteAddr is like [Conn.LocalAddr], for the peer.

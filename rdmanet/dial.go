@@ -78,6 +78,6 @@ func (c *Conn) connect(ctx context.Context, route *cm.Route) error {
 	if err != nil {
 		return errors.Join(err, link.Close())
 	}
-	c.start(link, peer)
+	c.start(link, peer, false)
 	return nil
 }

@@ -181,7 +181,7 @@ func TestFullOutboxAwaitsACompletion(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
 	for range 100 {
 		start := mark{math.MaxUint32 - 100, math.MaxUint32 - 10_000}
-		o := outbox{depth: minDepth - 1 + random.Uint32N(9), size: minBuffer + random.Uint32N(9), posted: start, signaled: start, acked: start}
+		o := outbox{depth: (minDepth-1)/2 + random.Uint32N(17), size: minBuffer + random.Uint32N(9), posted: start, signaled: start, acked: start}
 		var coming []mark
 		for longest := uint32(1) << random.IntN(14); o.posted.requests != 1000; {
 			n := min(1+random.Uint32N(longest), o.room(false))
@@ -195,7 +195,7 @@ func TestFullOutboxAwaitsACompletion(t *testing.T) {
 			case len(coming) == 0:
 				t.Fatalf("%+v is full, and no completion is coming", o)
 			default:
-				o.ack(markOf(coming[0].id()))
+				o.ack(markOf(coming[0].id()), true)
 				coming = coming[1:]
 			}
 		}

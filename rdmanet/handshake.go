@@ -39,13 +39,16 @@ func (c *Conn) greet() []byte {
 }
 
 // start takes over an established link.
-func (c *Conn) start(link *cm.Conn, peer greeting) {
+func (c *Conn) start(link *cm.Conn, peer greeting, listener bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.link, c.peer, c.allowance = link, peer, newAllowance(peer)
 	c.local, c.remote = net.TCPAddrFromAddrPort(link.LocalAddr()), net.TCPAddrFromAddrPort(link.RemoteAddr())
 	// The greeting stands for the first slot. This makes an offer in the second.
 	c.peerSlot = 1
+	if c.mailbox != nil {
+		c.adaptToIWARP(listener)
+	}
 	c.sendControl()
 	if c.config.KeepAlive > 0 {
 		c.keepAlive = time.AfterFunc(c.config.KeepAlive, c.tick)

@@ -14,7 +14,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// A probe is an empty write, which the peer's adapter acknowledges without its
+// A probe is a request that the peer's adapter acknowledges without its
 // program. A peer that stays silent after one is dead, with one exception. A C program
 // posts receives only inside its calls to rsockets, and may have run out. Its adapter
 // then answers our messages with "not ready", ours retries for ever, and the probe

@@ -181,7 +181,7 @@ func (l *listener) answer(conn *Conn, request *cm.Request) error {
 		return err
 	}
 	end(true)
-	conn.start(link, peer)
+	conn.start(link, peer, true)
 	return nil
 }
 

@@ -46,10 +46,16 @@ func (c *Conn) receive(m message, length int) error {
 // sendControl posts what the peer is owed. What finds the queue full goes after the
 // next completion.
 func (c *Conn) sendControl() {
-	for c.err == nil && c.told != closedBoth && c.out.hasControlRoom() {
+	for c.err == nil && c.out.hasControlRoom() {
+		// A peer may exit on seeing the closure, before it has answered a probe.
+		unconfirmed := c.probesRead && c.out.data.awaited
 		switch {
-		case c.told != c.ours:
+		case c.told != c.ours && !unconfirmed:
 			c.sendClosure()
+		case (c.owesProbe || c.told != c.ours) && !c.out.probe.awaited:
+			c.sendProbe()
+		case c.told == closedBoth:
+			return
 		case c.owesReturn:
 			c.owesReturn = false
 			c.sendMessage(messageReturn, false)
@@ -60,9 +66,6 @@ func (c *Conn) sendControl() {
 			c.sendOffer()
 		case c.theirs == notClosed && c.in.owesCredits():
 			c.sendMessage(c.in.grant(), false)
-		case c.owesProbe:
-			c.owesProbe = false
-			c.post(&uverbs.SendWR{Op: uverbs.OpWrite}, true)
 		default:
 			return
 		}
@@ -78,7 +81,13 @@ func (c *Conn) sendClosure() {
 	if c.told == notClosed {
 		c.out.end = c.out.last()
 	}
-	c.told = c.ours
+	c.told, c.owesProbe = c.ours, c.probesRead
+}
+
+func (c *Conn) sendProbe() {
+	wr := c.probe()
+	c.post(&wr, true)
+	c.out.probe, c.owesProbe = c.out.last(), false
 }
 
 func (c *Conn) offersDirectly() bool { return c.readBuffer.busy && c.readBuffer.region != nil }
@@ -106,15 +115,24 @@ func (c *Conn) sendMessage(m message, awaited bool) {
 
 // post sends a request that has room. One that is awaited is sure to have a completion.
 func (c *Conn) post(wr *uverbs.SendWR, awaited bool) {
-	signal := c.out.add(uint32(wr.Local.Len()), awaited)
-	if !signal {
+	isMessage, held := wr.Op == uverbs.OpWriteImm, 0
+	if isMessage {
+		held = wr.Local.Len()
+	}
+	if signal := c.out.add(uint32(held), awaited); !signal {
 		wr.Flags = uverbs.Unsignaled
 	}
 	wr.ID = c.out.posted.id()
-	if wr.Op == uverbs.OpWriteImm {
-		c.out.message = c.out.last()
+	var err error
+	if isMessage && c.mailbox != nil {
+		err = c.postApart(wr)
+	} else {
+		_, err = c.qp.PostSend(*wr)
+		if isMessage {
+			c.out.message = c.out.last()
+		}
 	}
-	if _, err := c.qp.PostSend(*wr); err != nil {
+	if err != nil {
 		c.end(err)
 	}
 }

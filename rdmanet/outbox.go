@@ -77,8 +77,8 @@ type outbox struct {
 	// signaled is the last request that asked for a completion, and acked the last that had one.
 	posted, signaled, acked mark
 	// data is for the last request that carried part of the stream, end for the one
-	// that ended it, and message for the last that needs one of the peer's receives.
-	data, end, message receipt
+	// that ended it, and message for the last that can wait for one of the peer's receives.
+	data, end, message, probe receipt
 }
 
 // A receipt follows one request until the peer's adapter has acknowledged it.
@@ -136,9 +136,12 @@ func (o *outbox) add(n uint32, awaited bool) (signal bool) {
 // last returns a receipt for the request that was added last.
 func (o *outbox) last() receipt { return receipt{o.posted.requests, true} }
 
-func (o *outbox) ack(m mark) {
+// ack takes a completion, which may or may not show that the peer has the requests.
+func (o *outbox) ack(m mark, arrived bool) {
 	o.acked = m
-	o.data.ack(m.requests)
-	o.end.ack(m.requests)
-	o.message.ack(m.requests)
+	if arrived {
+		for _, r := range [...]*receipt{&o.data, &o.end, &o.message, &o.probe} {
+			r.ack(m.requests)
+		}
+	}
 }

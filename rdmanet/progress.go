@@ -134,17 +134,21 @@ func (c *Conn) attend() {
 func (c *Conn) handle(completions []uverbs.Completion) (received int, err error) {
 	c.silence.ticks = 0
 	for i := range completions {
-		switch wc := &completions[i]; wc.Op {
-		case uverbs.OpRecvWrite:
-			if err := c.receive(message(wc.Imm), wc.Len); err != nil {
-				return 0, err
-			}
-			received++
-		case uverbs.OpRecv:
-			return 0, violationf("used a send, not an RDMA write")
+		switch wc := &completions[i]; {
+		case wc.Op == uverbs.OpRecvWrite:
+			err = c.receive(message(wc.Imm), wc.Len)
+		case wc.Op != uverbs.OpRecv:
+			c.out.ack(markOf(wc.ID), wc.Op == uverbs.OpRead || !c.probesRead)
+			continue
+		case c.mailbox != nil:
+			err = c.receiveApart(wc)
 		default:
-			c.out.ack(markOf(wc.ID))
+			err = violationf("used a send, not an RDMA write")
 		}
+		if err != nil {
+			return 0, err
+		}
+		received++
 	}
 	return received, nil
 }

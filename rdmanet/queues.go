@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/goverbs/goverbs/internal/throttle"
 	"github.com/goverbs/goverbs/uverbs"
@@ -21,6 +22,8 @@ type queues struct {
 	// The landing ends with the slots.
 	landing, stage          *uverbs.MR
 	landingBytes, slotBytes []byte
+	// mailbox is nil except on iWARP.
+	mailbox *mailbox
 }
 
 // An origin is a connection to be: a cm.Route or a cm.Request.
@@ -53,10 +56,17 @@ func (q *queues) createQP(ctx context.Context, from origin, config *Config) (err
 }
 
 func (q *queues) allocate(config *Config) (err error) {
-	// These regions start at a page, and tell the peer nothing of our address space.
-	pd, zeroBased := q.qp.PD(), uverbs.AllocOptions{ZeroBased: true}
-	if q.landing == nil {
-		q.landing, err = pd.AllocWithOptions(min(config.ReadBuffer, maxLanding)+slotCount*spanSize, uverbs.RemoteWrite, zeroBased)
+	// These regions start at a page, and so need tell the peer nothing of our address space.
+	pd, access := q.qp.PD(), uverbs.RemoteWrite
+	zeroBased := uverbs.AllocOptions{ZeroBased: pd.Device().Supports(uverbs.FeatureIOVA)}
+	if !pd.Device().Supports(uverbs.FeatureImmediate) {
+		access |= uverbs.RemoteRead // For probes. The landing has only what the peer wrote.
+		if q.mailbox == nil {
+			q.mailbox, err = newMailbox(pd, config.QueueDepth)
+		}
+	}
+	if err == nil && q.landing == nil {
+		q.landing, err = pd.AllocWithOptions(min(config.ReadBuffer, maxLanding)+slotCount*spanSize, access, zeroBased)
 	}
 	if err == nil {
 		q.stage, err = pd.AllocWithOptions(min(config.WriteBuffer, maxStage), uverbs.NoAccess, zeroBased)
@@ -75,6 +85,9 @@ const batchSize = 32
 var emptyReceives [batchSize]uverbs.RecvWR
 
 func (q *queues) postReceives(n int) error {
+	if q.mailbox != nil {
+		return q.mailbox.postReceives(q.qp, n)
+	}
 	for ; n > 0; n -= batchSize {
 		if _, err := q.qp.PostRecv(emptyReceives[:min(n, batchSize)]...); err != nil {
 			return err
@@ -85,13 +98,17 @@ func (q *queues) postReceives(n int) error {
 
 // close releases the regions that exist. No request may be using them.
 func (q *queues) close() error {
-	if q.landing == nil {
+	regions := []*uverbs.MR{q.landing, q.stage}
+	if q.mailbox != nil {
+		regions = append(regions, q.mailbox.MR)
+	}
+	if regions = slices.DeleteFunc(regions, func(r *uverbs.MR) bool { return r == nil }); len(regions) == 0 {
 		return nil
 	}
-	return throttle.Undo(func() error {
-		if q.stage == nil {
-			return q.landing.Close()
+	return throttle.Undo(func() (err error) {
+		for _, region := range regions {
+			err = errors.Join(err, region.Close())
 		}
-		return errors.Join(q.landing.Close(), q.stage.Close())
+		return err
 	})
 }

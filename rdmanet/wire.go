@@ -12,7 +12,7 @@ import (
 // The authority for everything in this file is rdma-core's librdmacm/rsocket.c,
 // apart from flagNative and its messages, which librdmacm ignores.
 
-// A message is the immediate value of an RDMA write: a kind and a number.
+// A message is the immediate value of an RDMA write: a kind and a number. For iWARP, see iwarp.go.
 type message uint32
 
 const (
@@ -48,7 +48,7 @@ type span struct {
 }
 
 const (
-	spanSize = 16
+	spanSize, spanLenOffset = 16, 12
 	// slotCount is how many spans an end can be offered at once.
 	slotCount = 2
 )
@@ -74,11 +74,11 @@ func (s span) check(unit uint64) error {
 func (s span) encode(b *[spanSize]byte, order binary.ByteOrder) {
 	order.PutUint64(b[0:], s.Addr)
 	order.PutUint32(b[8:], uint32(s.Key))
-	order.PutUint32(b[12:], s.Len)
+	order.PutUint32(b[spanLenOffset:], s.Len)
 }
 
 func decodeSpan(b *[spanSize]byte, order binary.ByteOrder) (span, error) {
-	s := span{order.Uint64(b[0:]), uverbs.RKey(order.Uint32(b[8:])), order.Uint32(b[12:])}
+	s := span{order.Uint64(b[0:]), uverbs.RKey(order.Uint32(b[8:])), order.Uint32(b[spanLenOffset:])}
 	return s, s.check(1)
 }
 
