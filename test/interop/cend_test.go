@@ -2,11 +2,13 @@ package interop
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -22,19 +24,32 @@ type peer struct {
 	// source is the address that the process uses.
 	source   uverbs.GIDEntry
 	ethernet bool
-	process  *os.Process
-	in       *bufio.Writer
-	out      *bufio.Reader
+	// efa says that paths have only a GID, and oldEFA that libefa cannot write.
+	efa, oldEFA bool
+	process     *os.Process
+	in          *bufio.Writer
+	out         *bufio.Reader
 }
 
 func startPeer(t *testing.T, dev *uverbs.Device, source uverbs.GIDEntry) *peer {
 	t.Helper()
-	cmd := exec.CommandContext(t.Context(), testenv.Built(t, "peer"), dev.Name(), strconv.Itoa(source.Index), "serve")
+	p := &peer{source: source, efa: dev.Supports(uverbs.FeatureSRD)}
+	p.ethernet = rdmatest.Must(dev.Port(1))(t).LinkLayer == uverbs.Ethernet
+	name, environ := dev.Name(), os.Environ()
+	if prefix := os.Getenv(testenv.RDMACoreVar); p.efa {
+		// On one adapter, a request would arrive even if it named the wrong end.
+		name = cmp.Or(os.Getenv(testenv.DeviceVar+"2"), name)
+		if p.oldEFA = prefix == ""; !p.oldEFA {
+			environ = append(environ, "LD_LIBRARY_PATH="+filepath.Join(prefix, "lib"))
+		}
+	}
+	cmd := exec.CommandContext(t.Context(), testenv.Built(t, "peer"), name, strconv.Itoa(source.Index), "serve")
 	in, out := rdmatest.Must(cmd.StdinPipe())(t), rdmatest.Must(cmd.StdoutPipe())(t)
-	cmd.Stderr = cmd.Stdout
+	cmd.Env, cmd.Stderr = environ, cmd.Stdout
 	rdmatest.Check(t, cmd.Start())
 	t.Cleanup(func() { _ = cmd.Wait() }) // The context has killed it.
-	return &peer{source: source, ethernet: source.Type != uverbs.GIDTypeIB, process: cmd.Process, in: bufio.NewWriter(in), out: bufio.NewReader(out)}
+	p.process, p.in, p.out = cmd.Process, bufio.NewWriter(in), bufio.NewReader(out)
+	return p
 }
 
 // cEnd is an end in libibverbs.
@@ -146,12 +161,16 @@ func (e *cEnd) putSpans(spans []span) {
 	}
 }
 
-// answer sends what is queued, and returns the words of the next answer.
-func (e *cEnd) answer() []string {
+func (e *cEnd) flush() {
 	if e.in.Buffered() > 0 {
 		e.put("")
-		_ = e.in.Flush() // A peer that has died explains itself below.
+		_ = e.in.Flush() // A peer that has died explains itself in its answer.
 	}
+}
+
+// answer sends what is queued, and returns the words of the next answer.
+func (e *cEnd) answer() []string {
+	e.flush()
 	line, err := e.out.ReadString('\n')
 	rest, ok := strings.CutPrefix(line, "=")
 	if err != nil || !ok {
@@ -199,7 +218,7 @@ func (e *cEnd) connect(peer address) {
 }
 
 func (e *cEnd) connectQP(which uint64, psn uverbs.PSN, peer uverbs.Endpoint) uverbs.QPN {
-	global := e.via.global || e.ethernet || peer.GRHRequired
+	global := e.via.global || e.ethernet || e.efa || peer.GRHRequired
 	e.put("connect_qp", which, uint64(peer.QP), uint64(peer.PSN), uint64(psn), uint64(peer.LID), uint64(e.via.serviceLevel), bit(global))
 	if global {
 		e.put("", uint64(e.via.trafficClass), uint64(e.via.flowLabel), uint64(e.via.hops()))
@@ -288,6 +307,9 @@ func (e *cEnd) await(n int) (all []completion) {
 		}
 		if e.transport == uverbs.RawPacket && c.Op == "recv" {
 			c.QP = e.self.QP // libmlx5 gives the flow's tag.
+		}
+		if e.efa {
+			c.SourceLID = 0 // libefa gives the number of a handle.
 		}
 		all = append(all, c.defined(e.transport))
 	}

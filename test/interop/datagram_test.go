@@ -12,7 +12,11 @@ import (
 var marked = route{global: true, trafficClass: 0x68, flowLabel: 0x12345, hopLimit: 33, serviceLevel: 5}
 
 func (b bench) testDatagrams(t *testing.T) {
+	b.need(t, uverbs.FeatureUD)
 	t.Run("default", b.datagrams)
+	if b.efa {
+		return // Its paths have no marks.
+	}
 	b.via = marked
 	t.Run("marked", b.datagrams)
 	if !b.ethernet {
@@ -33,7 +37,7 @@ func (b bench) testDatagrams(t *testing.T) {
 
 func (b bench) datagrams(t *testing.T) {
 	port := rdmatest.Must(b.dev.Port(1))(t)
-	global := b.ethernet || b.via.global || port.GRHRequired
+	global := !b.efa && (b.ethernet || b.via.global || port.GRHRequired)
 	header := uverbs.GRH{
 		Source: b.source.GID, Destination: b.source.GID, UDP: b.source.Type == uverbs.GIDTypeRoCEv2,
 		TrafficClass: b.via.trafficClass, FlowLabel: b.via.flowLabel, HopLimit: b.via.hops(),
@@ -48,8 +52,9 @@ func (b bench) datagrams(t *testing.T) {
 	}
 	headerRoom := span{40000, uverbs.GRHLen}
 	b.eachWay(t, plain(uverbs.UD), func(t *testing.T, from, to *side) {
-		for _, r := range slices.Concat(sources(uverbs.OpSend, int(port.MTU)), sources(uverbs.OpSendImm, int(port.MTU))) {
-			to.recv(request{id: recvID, spans: append([]span{headerRoom}, room[0], room[2])})
+		into := []span{room[0], room[2]}[len(room)-len(to.room):]
+		for _, r := range b.requests(from, uverbs.OpSend, uverbs.OpSendImm) {
+			to.recv(request{id: recvID, spans: append([]span{headerRoom}, into...)})
 			from.do(r)
 			want := arrival(r)
 			want.Len += uverbs.GRHLen
@@ -63,7 +68,7 @@ func (b bench) datagrams(t *testing.T) {
 			to.expect(want)
 
 			copy(headerRoom.of(to.want), headerRoom.of(to.load()))
-			to.scatter([]span{room[0], room[2]}, append(from.gather(r.spans), r.inline...))
+			to.scatter(into, append(from.gather(r.spans), r.inline...))
 			to.check(r.String())
 			if !global {
 				continue

@@ -286,7 +286,7 @@ func TestDifferential(t *testing.T) {
 	all, played, seen := scenarios(), 0, map[string]bool{}
 	for _, s := range all {
 		t.Run(s.name, func(t *testing.T) {
-			b.need(t, features[s.config.qp.Type])
+			rdmatest.NeedsType(t, b.dev, s.config.qp.Type)
 			s.config.iova, s.config.qp.Source, s.config.cq.Spin = 0x010203040000, b.source, -1
 			ours := s.perform(t, b, model, func(c config) end { return newGoEnd(t, b.dev, c) })
 			s.config.psns = ours.psns

@@ -3,6 +3,7 @@ package interop
 import (
 	"cmp"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/goverbs/goverbs/uverbs"
@@ -74,6 +75,8 @@ type config struct {
 	relaxed bool
 	// flush and atomicWrite prepare for operations that few devices have.
 	flush, atomicWrite bool
+	// cDials says that libibverbs makes the connection on iWARP, and so is the first to send.
+	cDials bool
 	// psns are libibverbs' first sequence numbers, two for each connection: the
 	// sender's and the receiver's. This library picks its own.
 	psns []uverbs.PSN
@@ -166,7 +169,7 @@ func (c completion) defined(transport uverbs.QPType) completion {
 	default:
 		c.Len, c.Flags, c.Imm = 0, 0, 0
 	}
-	if transport != uverbs.UD || c.Op != "recv" {
+	if transport != uverbs.UD && transport != uverbs.SRD || !strings.HasPrefix(c.Op, "recv") {
 		c.Flags &^= uverbs.HasGRH
 		c.SourceQP, c.SourceLID, c.ServiceLevel = 0, 0, 0
 	}

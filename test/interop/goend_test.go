@@ -14,6 +14,7 @@ import (
 // goEnd is an end in this library.
 type goEnd struct {
 	rdmatest.Side
+	config uverbs.QPConfig
 	// receiver is QP again, unless the transport needs another.
 	receiver *uverbs.QP
 	t        *testing.T
@@ -21,10 +22,12 @@ type goEnd struct {
 	srq      *uverbs.SRQ
 	to       uverbs.Destination
 	toSRQ    uverbs.SRQN
-	windows  map[uverbs.WindowType]*uverbs.MW
+	// sender is the GID that receives must name, on EFA.
+	sender  uverbs.GID
+	windows map[uverbs.WindowType]*uverbs.MW
 }
 
-// newGoEnd returns an end that lasts until dev is closed.
+// newGoEnd returns an end that lasts until dev is closed. On iWARP it has no QP yet.
 func newGoEnd(t *testing.T, dev *uverbs.Device, c config) *goEnd {
 	t.Helper()
 	e := &goEnd{t: t, via: c.via, windows: map[uverbs.WindowType]*uverbs.MW{}}
@@ -51,6 +54,9 @@ func newGoEnd(t *testing.T, dev *uverbs.Device, c config) *goEnd {
 		second.SRQ, second.RecvCQ, second.DCKey = e.srq, e.CQ, dcKey
 	default:
 	}
+	if e.config = c.qp; rdmatest.IsIWARP(dev) {
+		return e
+	}
 	e.QP = rdmatest.Must(e.PD.NewQP(c.qp))(t)
 	if e.receiver = e.QP; second.Type != 0 {
 		e.receiver = rdmatest.Must(e.PD.NewQP(second))(t)
@@ -62,7 +68,10 @@ func newGoEnd(t *testing.T, dev *uverbs.Device, c config) *goEnd {
 }
 
 func (e *goEnd) register(c config) {
-	access := uverbs.LocalWrite | uverbs.RemoteWrite | uverbs.RemoteRead | uverbs.WindowBind
+	access := uverbs.LocalWrite | uverbs.RemoteWrite | uverbs.RemoteRead
+	if e.PD.Device().Supports(uverbs.FeatureWindowType2) {
+		access |= uverbs.WindowBind
+	}
 	if e.PD.Device().Supports(uverbs.FeatureAtomics) {
 		access |= uverbs.RemoteAtomic
 	}
@@ -87,6 +96,10 @@ func (e *goEnd) register(c config) {
 }
 
 func (e *goEnd) endpoint() address {
+	if rdmatest.IsIWARP(e.PD.Device()) {
+		self := uverbs.Endpoint{QP: e.QP.Number()}
+		return address{self, self}
+	}
 	self := address{rdmatest.Must(e.receiver.Endpoint())(e.t), rdmatest.Must(e.QP.Endpoint())(e.t)}
 	if e.srq != nil {
 		self.SRQ = e.srq.Number()
@@ -108,6 +121,9 @@ func (e *goEnd) moderateCQ(count int, period time.Duration) {
 
 func (e *goEnd) options() uverbs.ConnectOptions {
 	via := e.via
+	if e.PD.Device().Supports(uverbs.FeatureSRD) {
+		return uverbs.ConnectOptions{}
+	}
 	return uverbs.ConnectOptions{
 		Global: via.global, TrafficClass: via.trafficClass, FlowLabel: via.flowLabel, HopLimit: via.hopLimit, ServiceLevel: via.serviceLevel,
 		// As in the C peer.
@@ -119,7 +135,10 @@ func (e *goEnd) connect(peer address) {
 	switch via := e.via; e.QP.Config().Type {
 	case uverbs.RawPacket:
 		rdmatest.Check(e.t, e.QP.Activate())
-	case uverbs.UD, uverbs.DCInitiator:
+	case uverbs.UD, uverbs.DCInitiator, uverbs.SRD:
+		if e.PD.Device().Supports(uverbs.FeatureSRD) {
+			e.sender = peer.GID
+		}
 		rdmatest.Check(e.t, e.QP.ActivateWithOptions(e.options()))
 		path := peer.Path()
 		path.Source, path.Global = e.QP.Config().Source, path.Global || via.global
@@ -152,11 +171,12 @@ func (e *goEnd) restart() {
 func (e *goEnd) slice(s span) uverbs.Slice { return e.MR.Slice(s.at, s.at+s.length) }
 
 // gather puts the first span in Local for odd ids, so that both ways to give a list are used.
+// An SRD read or write has only that way.
 func (e *goEnd) gather(r request) (local uverbs.Slice, list []uverbs.Slice) {
 	for _, s := range r.spans {
 		list = append(list, e.slice(s))
 	}
-	if r.id%2 == 1 && len(list) > 0 {
+	if (r.id%2 == 1 || e.config.Type == uverbs.SRD && r.remote != uverbs.Remote{}) && len(list) > 0 {
 		return list[0], list[1:]
 	}
 	return local, list
@@ -201,6 +221,9 @@ func (e *goEnd) await(n int) []completion { return e.convert(rdmatest.Await(e.t,
 
 func (e *goEnd) convert(wcs []uverbs.Completion) (all []completion) {
 	for _, wc := range wcs {
+		if (wc.Op == uverbs.OpRecv || wc.Op == uverbs.OpRecvWrite) && wc.SourceGID != e.sender {
+			e.t.Fatalf("%+v is not from %v", wc, e.sender)
+		}
 		all = append(all, completion{
 			ID: wc.ID, Status: wc.Status, Op: opcodes[wc.Op].completion, QP: wc.QP, Len: wc.Len, Flags: wc.Flags, Imm: wc.Imm,
 			Invalidated: wc.Invalidated, SourceQP: wc.SourceQP, SourceLID: wc.SourceLID, ServiceLevel: wc.ServiceLevel,

@@ -9,6 +9,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -34,6 +35,10 @@ type side struct {
 	want         []byte
 	seed         uint8
 	ethernet     bool
+	// config is the QP's, as far as the device can go.
+	config uverbs.QPConfig
+	// room is where messages arrive.
+	room []span
 }
 
 // refill gives the region bytes that it has not held before.
@@ -80,6 +85,9 @@ func (s *side) do(r request) {
 
 func (s *side) succeed(r request) {
 	s.t.Helper()
+	if c, ok := s.end.(*cEnd); ok && c.efa && r.op == uverbs.OpRead {
+		r.op = uverbs.OpSend // as libefa reports it
+	}
 	s.expect(completion{ID: sendID, Op: opcodes[r.op].completion, Len: r.length()}.defined(uverbs.RC))
 }
 
@@ -112,7 +120,11 @@ type bench struct {
 func newBench(t *testing.T, features ...uverbs.Features) bench {
 	t.Helper()
 	dev := rdmatest.Open(t, features...)
-	return bench{peer: startPeer(t, dev, rdmatest.Must(dev.SourceGID(1, uverbs.GID{}))(t)), dev: dev}
+	var source uverbs.GIDEntry
+	if !rdmatest.IsIWARP(dev) {
+		source = rdmatest.Must(dev.SourceGID(1, uverbs.GID{}))(t)
+	}
+	return bench{peer: startPeer(t, dev, source), dev: dev}
 }
 
 func plain(transport uverbs.QPType) config {
@@ -134,34 +146,44 @@ func (b bench) eachWay(t *testing.T, c config, test func(t *testing.T, from, to 
 		test(t, ours, theirs)
 	})
 	t.Run(c.qp.Type.String()+"/C to Go", func(t *testing.T) {
+		c.cDials = true
 		ours, theirs := b.pair(t, c)
 		test(t, theirs, ours)
 	})
-}
-
-// features has what a device needs for a transport.
-var features = map[uverbs.QPType]uverbs.Features{
-	uverbs.XRCSend: uverbs.FeatureXRC, uverbs.DCInitiator: uverbs.FeatureDC, uverbs.RawPacket: uverbs.FeatureRawPacket,
 }
 
 // pair returns two ends that are connected to each other.
 func (b bench) pair(t *testing.T, c config) (ours, theirs *side) {
 	t.Helper()
 	ours, theirs = b.sides(t, c)
-	ours.connect(theirs.endpoint())
-	theirs.connect(ours.endpoint())
+	if !rdmatest.IsIWARP(b.dev) {
+		ours.connect(theirs.endpoint())
+		theirs.connect(ours.endpoint())
+	}
 	return ours, theirs
 }
 
+// sides returns two ends, which on iWARP are connected already.
 func (b bench) sides(t *testing.T, c config) (ours, theirs *side) {
 	t.Helper()
-	b.need(t, features[c.qp.Type])
+	rdmatest.NeedsType(t, b.dev, c.qp.Type)
 	c.qp.Source, c.via, c.region = b.source, b.via, b.region
-	ours, theirs = &side{end: newGoEnd(t, b.dev, c)}, &side{end: b.newEnd(t, c), seed: 1}
+	attr := b.dev.Attr()
+	c.qp.SendSGEs, c.qp.RecvSGEs = min(c.qp.SendSGEs, attr.MaxSGEs), min(c.qp.RecvSGEs, attr.MaxSGEs)
+	c.qp.MaxInline, c.qp.Windows = min(c.qp.MaxInline, attr.MaxInline), c.qp.Windows && b.dev.Supports(uverbs.FeatureWindowType2)
+	inGo, inC := newGoEnd(t, b.dev, c), b.newEnd(t, c)
+	switch {
+	case !rdmatest.IsIWARP(b.dev):
+	case c.cDials:
+		inGo.accept(inC)
+	default:
+		inGo.dial(inC)
+	}
+	ours, theirs = &side{end: inGo}, &side{end: inC, seed: 1}
 	for _, s := range []*side{ours, theirs} {
 		self := s.endpoint()
 		s.t, s.qp, s.receiver, s.want = t, self.sender.QP, self.QP, make([]byte, regionSize)
-		s.ethernet = b.ethernet
+		s.ethernet, s.config, s.room = b.ethernet, c.qp, room[len(room)-c.qp.RecvSGEs:]
 		s.refill()
 	}
 	return ours, theirs
@@ -180,20 +202,43 @@ func (b bench) eachReliable(t *testing.T, test func(t *testing.T, from, to *side
 // fits a CQE, a packet of 1 or 4 KiB, an inline segment.
 var payloads = [][]span{
 	nil, {{1, 1}}, {{2, 32}}, {{3, 33}}, {{5, 1024}}, {{6, 1025}}, {{7, 4097}}, {{4000, 20001}},
-	{{900, 3}, {100, 5}}, {{9000, 1500}, {11, 1}, {20000, 7000}},
+	{{900, 3}, {100, 5}}, {{9000, 1500}, {11, 2596}}, {{9000, 1500}, {11, 1}, {20000, 7000}},
 }
 
-// sources returns a request for each payload up to limit bytes, and some inline ones.
-func sources(op uverbs.Opcode, limit int) (all []request) {
-	for _, spans := range payloads {
-		all = append(all, request{op: op, imm: immediate, spans: spans})
+// requests returns, of those that s can post, one of each opcode for each payload, some
+// inline ones, and the longest message.
+func (b bench) requests(s *side, ops ...uverbs.Opcode) (all []request) {
+	port := rdmatest.Must(b.dev.Port(1))(s.t)
+	longest := min(int(port.MaxMessage), room[len(room)-1].length)
+	if s.config.Type == uverbs.UD {
+		longest = int(port.MTU)
 	}
-	for _, length := range []int{1, 12, 13, maxInline} {
-		r := request{op: op, imm: immediate, inline: make([]byte, length)}
-		rdmatest.Fill(r.inline, uint8(length))
-		all = append(all, r)
+	if !b.dev.Supports(uverbs.FeatureImmediate) {
+		ops = slices.DeleteFunc(ops, func(op uverbs.Opcode) bool { return op == uverbs.OpSendImm || op == uverbs.OpWriteImm })
 	}
-	return slices.DeleteFunc(all, func(r request) bool { return r.length() > limit })
+	for _, op := range ops {
+		for _, spans := range append(slices.Clone(payloads), []span{{8, longest}}) {
+			all = append(all, request{op: op, imm: immediate, spans: spans})
+		}
+		for _, length := range []int{1, 12, 13, s.config.MaxInline} {
+			r := request{op: op, imm: immediate, inline: make([]byte, length)}
+			rdmatest.Fill(r.inline, uint8(length))
+			all = append(all, r)
+		}
+		if !b.efa && op == uverbs.OpSend { // libefa refuses the flag.
+			all = append(all, request{op: op, flags: uverbs.Solicited, spans: []span{{4, 100}}})
+		}
+	}
+	return slices.DeleteFunc(all, func(r request) bool {
+		isSend := r.op == uverbs.OpSend || r.op == uverbs.OpSendImm
+		switch {
+		case len(r.spans) > s.config.SendSGEs, isSend && r.length() > longest:
+			return true
+		case r.op == uverbs.OpRead && (r.inline != nil || len(r.spans) > b.dev.Attr().MaxReadSGEs):
+			return true
+		}
+		return s.config.Type == uverbs.SRD && !isSend && len(r.spans) != 1
+	})
 }
 
 func (r request) String() string {
@@ -217,22 +262,24 @@ func arrival(r request) completion {
 
 var room = []span{{60000, 7}, {50000, 2000}, {1000, 30000}}
 
-// deliver sends r into room, and waits for it at both ends.
+// deliver sends r into the receiver's room, and waits for it at both ends.
 func deliver(from, to *side, r request) {
 	from.t.Helper()
-	to.recv(request{id: recvID, spans: room})
+	to.recv(request{id: recvID, spans: to.room})
 	r.id = sendID
 	from.send(r)
-	to.expect(arrival(r)) // First, since an SRQ gets past a page fault only when polled.
+	want := arrival(r)
+	want.SourceQP = from.qp
+	to.expect(want.defined(to.config.Type)) // First, since an SRQ gets past a page fault only when polled.
 	from.succeed(r)
 	if r.op != uverbs.OpWriteImm {
-		to.scatter(room, append(from.gather(r.spans), r.inline...))
+		to.scatter(to.room, append(from.gather(r.spans), r.inline...))
 	}
 }
 
 func TestPeer(t *testing.T) {
 	b := newBench(t)
-	b.transports = []uverbs.QPType{uverbs.RC, uverbs.UC, uverbs.XRCSend, uverbs.DCInitiator}
+	b.transports = []uverbs.QPType{uverbs.RC, uverbs.UC, uverbs.XRCSend, uverbs.DCInitiator, uverbs.SRD}
 	t.Run("send", b.testSend)
 	t.Run("write", b.testWrite)
 	t.Run("read", b.testRead)
@@ -257,7 +304,7 @@ func (b bench) need(t *testing.T, features uverbs.Features) {
 
 func (b bench) testSend(t *testing.T) {
 	test := func(_ *testing.T, from, to *side) {
-		for _, r := range slices.Concat(sources(uverbs.OpSend, regionSize), sources(uverbs.OpSendImm, regionSize)) {
+		for _, r := range b.requests(from, uverbs.OpSend, uverbs.OpSendImm) {
 			deliver(from, to, r)
 			to.check(r.String())
 		}
@@ -276,8 +323,14 @@ func (b bench) testSend(t *testing.T) {
 
 func (b bench) testWrite(t *testing.T) {
 	for _, transport := range b.transports {
-		b.eachWay(t, plain(transport), func(_ *testing.T, from, to *side) {
-			for i, r := range slices.Concat(sources(uverbs.OpWrite, regionSize), sources(uverbs.OpWriteImm, regionSize)) {
+		b.eachWay(t, plain(transport), func(t *testing.T, from, to *side) {
+			if transport == uverbs.SRD {
+				b.need(t, uverbs.FeatureSRDWrite)
+			}
+			if b.oldEFA {
+				need.NewRDMACore.Skip(t, "install micromamba")
+			}
+			for i, r := range b.requests(from, uverbs.OpWrite, uverbs.OpWriteImm) {
 				offset := 1 + 1001*i
 				r.remote = to.at(offset)
 				if r.op == uverbs.OpWrite {
@@ -295,12 +348,15 @@ func (b bench) testWrite(t *testing.T) {
 }
 
 func (b bench) testRead(t *testing.T) {
-	b.eachReliable(t, func(_ *testing.T, from, to *side) {
-		for i, spans := range payloads {
+	b.eachReliable(t, func(t *testing.T, from, to *side) {
+		if from.config.Type == uverbs.SRD {
+			b.need(t, uverbs.FeatureSRDRead)
+		}
+		for i, r := range b.requests(from, uverbs.OpRead) {
 			offset := 1 + 1001*i
-			r := request{op: uverbs.OpRead, spans: spans, remote: to.at(offset)}
+			r.remote = to.at(offset)
 			from.do(r)
-			from.scatter(spans, to.want[offset:])
+			from.scatter(r.spans, to.want[offset:])
 			from.check(r.String())
 		}
 		to.check("the source")

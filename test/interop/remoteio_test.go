@@ -18,11 +18,11 @@ func (b bench) testRemoteIO(t *testing.T) {
 
 	rdmatest.Must(r.WriteAt(ours.want[:length], at))(t)
 	copy(theirs.want[at:], ours.want[:length])
-	theirs.check("the write")
 
 	got := make([]byte, regionSize)
 	rdmatest.Must(r.ReadAt(got, 0))(t)
 	if !bytes.Equal(got, theirs.want) {
 		t.Error("the read differs from the C peer's region")
 	}
+	theirs.check("the write") // On iWARP, only the read has shown that it arrived.
 }

@@ -9,7 +9,10 @@
  */
 #include "model_common.h"
 
+#include <arpa/inet.h>
 #include <fcntl.h>
+#include <infiniband/efadv.h>
+#include <rdma/rdma_cma.h>
 #include <sys/mman.h>
 
 enum {
@@ -17,8 +20,10 @@ enum {
 	MAX_SGES = 32,
 	VENDOR_RXE = 0xffffff,
 	ACCESS_FLUSH_GLOBAL = 1 << 8, /* the kernel's; libibverbs 44 only passes it on */
-	DC_INITIATOR = 128, /* the client's numbers for the two kinds of IBV_QPT_DRIVER */
+	DC_INITIATOR = 128, /* the client's numbers for the kinds of IBV_QPT_DRIVER */
 	DC_TARGET,
+	SRD,
+	RESOLVE_MS = 60000,
 	WINDOW_LIST = 3,
 };
 
@@ -33,6 +38,8 @@ static struct ibv_flow *flow;
 static struct mlx5dv_mkey *list_key;
 static uint32_t peer_qpn, peer_qkey, peer_srq;
 static uint64_t peer_dc_key;
+static struct rdma_event_channel *events;
+static struct rdma_cm_id *listener, *connection;
 static struct ibv_mw *windows[IBV_MW_TYPE_2 + 1];
 
 static uint64_t number(void)
@@ -166,7 +173,7 @@ static void create_srq(void)
 static void create_mr(void)
 {
 	size = number();
-	int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND | knobs.qp_access_flags;
+	int access = IBV_ACCESS_LOCAL_WRITE | (device.max_mw ? IBV_ACCESS_MW_BIND : 0) | knobs.qp_access_flags;
 	/* An IOVA would not do: libmlx5 copies small results to a request's address. */
 	void *place = (void *)number();
 
@@ -206,7 +213,23 @@ static const struct { int init, rtr, rts; } moves[] = {
 	[IBV_QPT_XRC_RECV] = {SERVING, RESPONDER, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT},
 	[DC_INITIATOR] = {LOCAL, ROUTE, REQUESTER},
 	[DC_TARGET] = {SERVING, ROUTE | IBV_QP_MIN_RNR_TIMER},
+	[SRD] = {LOCAL | IBV_QP_QKEY, 0, IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY},
 };
+
+/* create_srd asks for writes too, unless this libefa is too old for them. */
+static struct ibv_qp *create_srd(struct ibv_qp_init_attr_ex init)
+{
+	struct efadv_qp_init_attr srd = {.driver_qp_type = EFADV_QP_DRIVER_TYPE_SRD};
+	const uint64_t writes = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
+
+	init.qp_type = IBV_QPT_DRIVER;
+	init.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+	init.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ | writes;
+	struct ibv_qp *qp = efadv_create_qp_ex(ctx, &init, &srd, sizeof(srd));
+
+	init.send_ops_flags &= ~writes;
+	return qp ?: efadv_create_qp_ex(ctx, &init, &srd, sizeof(srd));
+}
 
 static struct end *either(void) { return number() ? &b : &a; }
 
@@ -231,7 +254,7 @@ static void create_qp(void)
 
 	if (type == IBV_QPT_XRC_RECV)
 		init = (struct ibv_qp_init_attr_ex){.qp_type = type, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = domain};
-	if (type >= DC_INITIATOR) {
+	if (type == DC_INITIATOR || type == DC_TARGET) {
 		init.qp_type = IBV_QPT_DRIVER;
 		extra.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC;
 		extra.dc_init_attr.dc_type = type == DC_TARGET ? MLX5DV_DCTYPE_DCT : MLX5DV_DCTYPE_DCI;
@@ -246,7 +269,10 @@ static void create_qp(void)
 		init.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE | (device.atomic_cap ? IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD : 0);
 	if (init.send_ops_flags)
 		init.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-	CHECK(e->qp = extra.comp_mask ? mlx5dv_create_qp(ctx, &init, &extra) : ibv_create_qp_ex(ctx, &init));
+	if (type == SRD)
+		CHECK(e->qp = create_srd(init));
+	else
+		CHECK(e->qp = extra.comp_mask ? mlx5dv_create_qp(ctx, &init, &extra) : ibv_create_qp_ex(ctx, &init));
 	if (type == IBV_QPT_UC)
 		knobs.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
 	e->port = 1;
@@ -299,9 +325,62 @@ static void connect_qp(void)
 	move(e, IBV_QPS_RTR, moves[e->type].rtr);
 	if ((int)e->type != DC_TARGET)
 		move(e, IBV_QPS_RTS, moves[e->type].rts);
-	if (!ah && (e->type == IBV_QPT_UD || (int)e->type == DC_INITIATOR))
+	if (!ah && (e->type == IBV_QPT_UD || (int)e->type == DC_INITIATOR || (int)e->type == SRD))
 		CHECK(ah = ibv_create_ah(pd, &to));
 	printf("= %x\n", e->qp->qp_num);
+}
+
+static struct sockaddr_in new_id(struct rdma_cm_id **id)
+{
+	struct sockaddr_in at = {.sin_family = AF_INET, .sin_port = htobe16(number())};
+
+	bytes(&at.sin_addr, sizeof(at.sin_addr));
+	CHECK(events = events ?: rdma_create_event_channel());
+	EQUAL(rdma_create_id(events, id, NULL, RDMA_PS_TCP), 0);
+	return at;
+}
+
+static struct rdma_cm_id *hear(enum rdma_cm_event_type type)
+{
+	struct rdma_cm_event *event;
+
+	EQUAL(rdma_get_cm_event(events, &event), 0);
+	EQUAL(event->event, type);
+	struct rdma_cm_id *id = event->id;
+
+	EQUAL(rdma_ack_cm_event(event), 0);
+	return id;
+}
+
+static void shake(int (*step)(struct rdma_cm_id *, struct rdma_conn_param *))
+{
+	EQUAL(step(connection, &(struct rdma_conn_param){.qp_num = a.qp->qp_num, .initiator_depth = 16, .responder_resources = 16}), 0);
+	hear(RDMA_CM_EVENT_ESTABLISHED);
+	puts("=");
+}
+
+/* dial and pick_up connect a QP on iWARP, where only librdmacm can. */
+static void dial(void)
+{
+	struct sockaddr_in to = new_id(&connection);
+
+	EQUAL(rdma_resolve_addr(connection, NULL, (void *)&to, RESOLVE_MS), 0);
+	hear(RDMA_CM_EVENT_ADDR_RESOLVED);
+	EQUAL(rdma_resolve_route(connection, RESOLVE_MS), 0);
+	hear(RDMA_CM_EVENT_ROUTE_RESOLVED);
+	shake(rdma_connect);
+}
+
+/* pick_up answers with its port, and again once it has accepted a connection. */
+static void pick_up(void)
+{
+	struct sockaddr_in at = new_id(&listener);
+
+	EQUAL(rdma_bind_addr(listener, (void *)&at), 0);
+	EQUAL(rdma_listen(listener, 1), 0);
+	printf("= %x\n", be16toh(rdma_get_src_port(listener)));
+	connection = hear(RDMA_CM_EVENT_CONNECT_REQUEST);
+	shake(rdma_accept);
 }
 
 /* aim sets what requests name, on the transports where they do. */
@@ -381,8 +460,8 @@ static void read_send(struct ibv_send_wr *wr, unsigned char *inline_data, size_t
 	}
 }
 
-/* post_dynamic posts a list through the builders, which alone can address a DC target. */
-static int post_dynamic(struct ibv_send_wr *wr)
+/* post_built posts a list through the builders, which alone can address DC and SRD. */
+static int post_built(struct ibv_send_wr *wr)
 {
 	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(a.qp);
 
@@ -391,7 +470,7 @@ static int post_dynamic(struct ibv_send_wr *wr)
 		typeof(wr->wr.atomic) word = wr->wr.atomic;
 
 		qp->wr_id = wr->wr_id;
-		qp->wr_flags = wr->send_flags;
+		qp->wr_flags = wr->send_flags & ~IBV_SEND_INLINE;
 		switch (wr->opcode) {
 		case IBV_WR_SEND: ibv_wr_send(qp); break;
 		case IBV_WR_SEND_WITH_IMM: ibv_wr_send_imm(qp, wr->imm_data); break;
@@ -402,7 +481,10 @@ static int post_dynamic(struct ibv_send_wr *wr)
 		case IBV_WR_ATOMIC_FETCH_AND_ADD: ibv_wr_atomic_fetch_add(qp, word.rkey, word.remote_addr, word.compare_add); break;
 		default: return EINVAL;
 		}
-		mlx5dv_wr_set_dc_addr(mlx5dv_qp_ex_from_ibv_qp_ex(qp), ah, peer_qpn, peer_dc_key);
+		if ((int)a.type == SRD)
+			ibv_wr_set_ud_addr(qp, ah, peer_qpn, peer_qkey);
+		else
+			mlx5dv_wr_set_dc_addr(mlx5dv_qp_ex_from_ibv_qp_ex(qp), ah, peer_qpn, peer_dc_key);
 		if (wr->send_flags & IBV_SEND_INLINE)
 			ibv_wr_set_inline_data(qp, (void *)wr->sg_list->addr, wr->sg_list->length);
 		else
@@ -423,7 +505,7 @@ static void post_send(void)
 		wrs[i] = (struct ibv_send_wr){.sg_list = lists[i], .next = i + 1 < count ? &wrs[i + 1] : NULL};
 		read_send(&wrs[i], inline_data[i], sizeof(inline_data[i]));
 	}
-	EQUAL((int)a.type == DC_INITIATOR ? post_dynamic(wrs) : ibv_post_send(a.qp, wrs, &bad), 0);
+	EQUAL((int)a.type >= DC_INITIATOR ? post_built(wrs) : ibv_post_send(a.qp, wrs, &bad), 0);
 	puts("=");
 }
 
@@ -572,6 +654,8 @@ static void destroy(void)
 		windows[type] = NULL;
 	}
 	CHECK(!list_key || !mlx5dv_destroy_mkey(list_key));
+	CHECK(!connection || !rdma_destroy_id(connection));
+	CHECK(!listener || !rdma_destroy_id(listener));
 	CHECK(!flow || !ibv_destroy_flow(flow));
 	EQUAL(ibv_destroy_qp(a.qp), 0);
 	CHECK(!b.qp || !ibv_destroy_qp(b.qp));
@@ -586,6 +670,7 @@ static void destroy(void)
 	ah = NULL;
 	domain = NULL;
 	flow = NULL;
+	connection = listener = NULL;
 	list_key = NULL;
 	knobs.qp_access_flags = device.atomic_cap ? REMOTE : REMOTE & ~IBV_ACCESS_REMOTE_ATOMIC;
 	puts("=");
@@ -593,9 +678,9 @@ static void destroy(void)
 
 static const struct test_case commands[] = {
 	CASE(create_cq), CASE(open_domain), CASE(create_srq), CASE(create_mr), CASE(allow_flush), CASE(create_qp), CASE(hold_qp),
-	CASE(connect_qp), CASE(aim), CASE(create_flow), CASE(store), CASE(load), CASE(post_send), CASE(post_recv),
-	CASE(atomic_write), CASE(bind_window), CASE(await), CASE(arm), CASE(wake), CASE(resize_cq), CASE(limit_srq),
-	CASE(moderate_cq), CASE(restart_qp), CASE(destroy),
+	CASE(connect_qp), CASE(dial), CASE(pick_up), CASE(aim), CASE(create_flow), CASE(store), CASE(load), CASE(post_send),
+	CASE(post_recv), CASE(atomic_write), CASE(bind_window), CASE(await), CASE(arm), CASE(wake), CASE(resize_cq),
+	CASE(limit_srq), CASE(moderate_cq), CASE(restart_qp), CASE(destroy),
 };
 
 static void serve(void)
