@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -18,7 +19,7 @@ import (
 // everyCall has the methods that need a working object, by the names of both.
 func everyCall(t *testing.T, s *rdmatest.Side, srq *uverbs.SRQ) map[string]func() error {
 	dev, ctx := s.PD.Device(), rdmatest.Context(t)
-	return map[string]func() error{
+	calls := map[string]func() error{
 		"Device.NewPD":        func() error { return errorOf(dev.NewPD()) },
 		"Device.NewCQ":        func() error { return errorOf(dev.NewCQ(uverbs.CQConfig{})) },
 		"Device.NextEvent":    func() error { return errorOf(dev.NextEvent(ctx)) },
@@ -52,9 +53,12 @@ func everyCall(t *testing.T, s *rdmatest.Side, srq *uverbs.SRQ) map[string]func(
 		"MR.Prefetch":         func() error { return s.MR.All().Prefetch(uverbs.PrefetchRead) },
 		"Device.NewXRCDomain": func() error { return errorOf(dev.NewXRCDomain(nil)) },
 		"QP.Reset":            s.QP.Reset,
-		"SRQ.PostRecv":        func() error { return errorOf(srq.PostRecv(uverbs.RecvWR{})) },
-		"SRQ.SetLimit":        func() error { return srq.SetLimit(1) },
 	}
+	if srq != nil {
+		calls["SRQ.PostRecv"] = func() error { return errorOf(srq.PostRecv(uverbs.RecvWR{})) }
+		calls["SRQ.SetLimit"] = func() error { return srq.SetLimit(1) }
+	}
+	return calls
 }
 
 func TestUseAfterClose(t *testing.T) {
@@ -63,8 +67,15 @@ func TestUseAfterClose(t *testing.T) {
 			t.Run(owner+", "+how, func(t *testing.T) {
 				dev, single := rdmatest.Open(t), owner == "SingleOwner"
 				s, _ := newPair(t, dev, uverbs.QPConfig{SingleOwner: single})
-				srq := must(s.PD.NewSRQ(uverbs.SRQConfig{SingleOwner: single}))(t)
-				closers := []io.Closer{s.QP, srq, s.MR, s.CQ, s.PD}
+				closers := []io.Closer{s.QP, s.MR, s.CQ, s.PD}
+				if isSRD(s) {
+					closers = slices.Insert(closers, 1, io.Closer(s.Peer.AH))
+				}
+				var srq *uverbs.SRQ
+				if dev.Supports(uverbs.FeatureSRQ) {
+					srq = must(s.PD.NewSRQ(uverbs.SRQConfig{SingleOwner: single}))(t)
+					closers = slices.Insert(closers, 1, io.Closer(srq))
+				}
 				if how == "with the device" {
 					check(t, dev.Close())
 				}
@@ -90,27 +101,33 @@ func TestUseAfterClose(t *testing.T) {
 }
 
 func TestRequestsRefuseWhatIsClosed(t *testing.T) {
-	dev := rdmatest.Open(t, uverbs.FeatureWindowType2)
-	a, b := newPair(t, dev, uverbs.QPConfig{Windows: true})
-	l, open, closed := newLoan(t, a.PD), must(a.PD.NewMW(uverbs.WindowType2))(t), must(a.PD.NewMW(uverbs.WindowType2))(t)
-	check(t, errors.Join(l.Close(), closed.Close()))
-	wantError(t, errorOf(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend, Local: l.all()})), os.ErrClosed)
+	dev := rdmatest.Open(t)
+	windows := dev.Supports(uverbs.FeatureWindowType2)
+	a, b := newPair(t, dev, uverbs.QPConfig{Windows: windows})
+	l := newLoan(t, a.PD)
+	check(t, l.Close())
+	wantError(t, errorOf(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend, Local: l.all(), To: a.Peer})), os.ErrClosed)
 	wantError(t, errorOf(a.QP.PostRecv(uverbs.RecvWR{SGL: []uverbs.Slice{a.MR.Slice(0, 8), l.all()}})), os.ErrClosed)
-	wantError(t, errorOf(a.QP.Bind(uverbs.BindWR{Window: open, Slice: l.all(), Access: readWrite})), os.ErrClosed)
-	wantError(t, errorOf(a.QP.Bind(uverbs.BindWR{Window: closed, Slice: a.MR.Slice(0, 8), Access: readWrite})), os.ErrClosed)
+	if windows {
+		open, closed := must(a.PD.NewMW(uverbs.WindowType2))(t), must(a.PD.NewMW(uverbs.WindowType2))(t)
+		check(t, closed.Close())
+		wantError(t, errorOf(a.QP.Bind(uverbs.BindWR{Window: open, Slice: l.all(), Access: readWrite})), os.ErrClosed)
+		wantError(t, errorOf(a.QP.Bind(uverbs.BindWR{Window: closed, Slice: a.MR.Slice(0, 8), Access: readWrite})), os.ErrClosed)
+	}
 	exchange(t, a, b, 1)
 
-	a, b = newPair(t, dev, uverbs.QPConfig{Type: uverbs.UD})
-	to := a.To(t, b)
-	check(t, to.AH.Close())
-	wantError(t, errorOf(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend, To: to})), os.ErrClosed)
+	t.Run("address handle", func(t *testing.T) {
+		a, b := newPair(t, dev, uverbs.QPConfig{Type: uverbs.UD})
+		to := a.To(t, b)
+		check(t, to.AH.Close())
+		wantError(t, errorOf(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend, To: to})), os.ErrClosed)
+	})
 }
 
 func TestCloseWakesSleepers(t *testing.T) {
 	dev := rdmatest.Open(t)
 	a, _ := newPair(t, dev, uverbs.QPConfig{})
-	a.Send(t, uverbs.SendWR{Op: uverbs.OpSend})
-	for _, tt := range []struct {
+	sleepers := []struct {
 		method string
 		call   func() error
 		object io.Closer
@@ -118,7 +135,14 @@ func TestCloseWakesSleepers(t *testing.T) {
 		{"(*QP).Drain", func() error { return a.QP.Drain(t.Context()) }, a.QP},
 		{"(*CQ).Wait", func() error { return waitOne(t.Context(), a.CQ) }, a.CQ},
 		{"(*Device).NextEvent", func() error { return errorOf(dev.NextEvent(t.Context())) }, dev},
-	} {
+	}
+	if isIWARP(a) { // No send waits there.
+		check(t, a.QP.Close())
+		sleepers = sleepers[1:]
+	} else {
+		a.Send(t, uverbs.SendWR{Op: uverbs.OpSend})
+	}
+	for _, tt := range sleepers {
 		result := inBackground(t, tt.call)
 		awaitSleepers(t, 1, tt.method)
 		check(t, tt.object.Close())
@@ -131,8 +155,10 @@ func TestCloseRacesTheDataPath(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
 	for round := range 6 {
 		dev := rdmatest.Open(t)
-		a, b := newPair(t, dev, uverbs.QPConfig{SendDepth: 8, RecvDepth: 8})
-		srq, l := must(a.PD.NewSRQ(uverbs.SRQConfig{}))(t), newLoan(t, a.PD)
+		// The peer outlasts the device, or on SRD and iWARP its end could fail a request first.
+		a, b := newSide(t, dev, uverbs.QPConfig{SendDepth: 8, RecvDepth: 8}), newSide(t, rdmatest.Open(t), smallQP)
+		join(t, a, b)
+		l := newLoan(t, a.PD)
 		succeeded := func(wcs []uverbs.Completion, n int, err error) error {
 			if n == 1 {
 				return wcs[0].Err()
@@ -142,19 +168,29 @@ func TestCloseRacesTheDataPath(t *testing.T) {
 		polled, awaited := make([]uverbs.Completion, 1), make([]uverbs.Completion, 1)
 		var started sync.WaitGroup
 		var results []func() error
-		for _, call := range []func() error{
+		calls := []func() error{
 			func() error {
-				return errorOf(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpWrite, Local: l.Slice(0, 64), Remote: b.MR.Remote()}))
+				return errorOf(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpWrite, Local: l.Slice(0, 64), Remote: b.MR.Remote(), To: a.Peer}))
 			},
 			func() error { return errorOf(a.QP.PostRecv(uverbs.RecvWR{Local: l.all()})) },
-			func() error { return a.QP.Write(0, l.Slice(0, 64), b.MR.Remote()) },
 			func() error { return a.QP.Recv(0, l.all()) },
-			func() error { return errorOf(srq.PostRecv(uverbs.RecvWR{Local: l.all()})) },
 			func() error { return a.QP.Drain(t.Context()) },
 			func() error { return errorOf(a.QP.Query()) },
 			func() error { n, err := a.CQ.Poll(polled); return succeeded(polled, n, err) },
 			func() error { n, err := a.CQ.Wait(t.Context(), awaited); return succeeded(awaited, n, err) },
-		} {
+		}
+		closers := []io.Closer{l, a.CQ, a.PD, a.QP, a.QP}
+		if isSRD(a) {
+			closers = append(closers, a.Peer.AH)
+		} else {
+			calls = append(calls, func() error { return a.QP.Write(0, l.Slice(0, 64), b.MR.Remote()) })
+		}
+		if dev.Supports(uverbs.FeatureSRQ) {
+			srq := must(a.PD.NewSRQ(uverbs.SRQConfig{}))(t)
+			calls = append(calls, func() error { return errorOf(srq.PostRecv(uverbs.RecvWR{Local: l.all()})) })
+			closers = append(closers, srq)
+		}
+		for _, call := range calls {
 			started.Add(1)
 			results = append(results, inBackground(t, func() error {
 				for started.Done(); ; runtime.Gosched() {
@@ -166,9 +202,8 @@ func TestCloseRacesTheDataPath(t *testing.T) {
 		}
 		started.Wait()
 
-		closers := []io.Closer{dev, dev}
-		if round%2 == 0 {
-			closers = []io.Closer{l, a.CQ, a.PD, a.QP, a.QP, srq}
+		if round%2 == 1 {
+			closers = []io.Closer{dev, dev}
 		}
 		var closing sync.WaitGroup
 		for _, c := range closers {

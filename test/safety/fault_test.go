@@ -3,8 +3,10 @@
 package safety_test
 
 import (
+	"cmp"
 	"encoding/json"
 	"io"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -12,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sim/connectx/remote"
@@ -19,10 +22,10 @@ import (
 )
 
 func TestOverrunIsAStickyError(t *testing.T) {
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureOverrun)
 	cq := must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))(t)
-	a, b := rdmatest.NewSide(t, dev, uverbs.QPConfig{SendCQ: cq}), rdmatest.NewSide(t, dev, uverbs.QPConfig{})
-	rdmatest.Connect(t, a.QP, b.QP, patient)
+	a, b := newSide(t, dev, uverbs.QPConfig{SendCQ: cq}), newSide(t, dev, uverbs.QPConfig{})
+	join(t, a, b)
 	l := newLoan(t, a.PD)
 	a.Send(t, slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpWrite, Local: l.Slice(0, 8), Remote: b.MR.Remote()}}, cq.Depth()+8)...)
 	if event := awaitEvent(t, dev, uverbs.EventCQError); event.CQ != cq {
@@ -46,24 +49,19 @@ func TestCompletionsDoNotOutliveTheirQP(t *testing.T) {
 	dev := rdmatest.Open(t)
 	cq := must(dev.NewCQ(uverbs.CQConfig{}))(t)
 	config := uverbs.QPConfig{SendCQ: cq}
-	kept, _ := newPair(t, dev, config)
-	closed, peer := rdmatest.NewSide(t, dev, config), rdmatest.NewSide(t, dev, smallQP)
-	rdmatest.Connect(t, closed.QP, peer.QP, patient)
+	kept, keptPeer := newPair(t, dev, config)
+	closed, peer := newSide(t, dev, config), newSide(t, dev, smallQP)
+	join(t, closed, peer)
 	const count = 4
 	for id := range uint64(count) {
 		peer.Recv(t, uverbs.RecvWR{})
 		closed.Send(t, uverbs.SendWR{ID: 999, Op: uverbs.OpSend})
-		kept.Send(t, uverbs.SendWR{ID: id, Op: uverbs.OpWrite})
+		kept.Send(t, leastWrite(kept, keptPeer, id, 0))
 		peer.Succeed(t)
 	}
 	check(t, closed.QP.Close())
-	rdmatest.NewSide(t, dev, config) // It takes over the closed QP's place.
-	for i, wc := range rdmatest.Await(t, cq, count) {
-		if wc.ID != uint64(i) || wc.QP != kept.QP.Number() {
-			t.Errorf("completion %d is %+v", i, wc)
-		}
-	}
-	wantNoCompletion(t, cq)
+	newSide(t, dev, config) // It takes over the closed QP's place.
+	wantSuccesses(t, kept, count)
 }
 
 // breakConnection checks what must follow once cut has made the peer unreachable:
@@ -80,6 +78,17 @@ func breakConnection(t *testing.T, a *rdmatest.Side, target uverbs.Remote, cut f
 	silent := write
 	write.ID, silent.ID, silent.Flags = 2, 3, uverbs.Unsignaled
 	a.Send(t, write, silent)
+	if isSRD(a) { // Each request fails alone, and the receive is left to the program.
+		for _, wc := range rdmatest.Await(t, a.CQ, 2) {
+			cause = cmp.Or(cause, wc.Status)
+			wantError(t, wc.Err(), cause)
+		}
+		l.wantHeldBy(t, nameOf(a.QP))
+		check(t, a.QP.Fail(cause))
+		wantError(t, rdmatest.Await(t, a.CQ, 1)[0].Err(), uverbs.StatusFlushed, "receive with ID 1")
+		l.awaitRelease(t)
+		return cause
+	}
 	results := map[uint64]uverbs.Status{}
 	for _, wc := range rdmatest.Await(t, a.CQ, 3) {
 		results[wc.ID] = wc.Status
@@ -90,7 +99,9 @@ func breakConnection(t *testing.T, a *rdmatest.Side, target uverbs.Remote, cut f
 	wantError(t, rdmatest.Await(t, a.CQ, 1)[0].Err(), uverbs.StatusFlushed, "receive with ID 4")
 	wantNoCompletion(t, a.CQ)
 	check(t, l.Close())
-	wantError(t, a.QP.Err(), results[2])
+	if !isIWARP(a) {
+		wantError(t, a.QP.Err(), results[2])
+	}
 	return results[2]
 }
 
@@ -110,16 +121,54 @@ func meet(t *testing.T, s *rdmatest.Side, r io.Reader, w io.Writer, options uver
 	in, out := json.NewDecoder(r), json.NewEncoder(w)
 	check(t, out.Encode(introduction{must(s.QP.Endpoint())(t), s.MR.Remote()}))
 	check(t, in.Decode(&peer))
-	check(t, s.QP.ConnectWithOptions(peer.Endpoint, options))
+	if to := peer.Endpoint; isSRD(s) {
+		check(t, s.QP.Activate())
+		s.Peer = uverbs.Destination{AH: must(s.PD.NewAH(to.Path()))(t), QP: to.QP, QKey: to.QKey}
+	} else {
+		check(t, s.QP.ConnectWithOptions(to, options))
+	}
 	check(t, out.Encode("ready"))
 	check(t, in.Decode(new(string)))
 	return peer.Region
 }
 
+// invitation is an introduction on iWARP.
+type invitation struct {
+	Address string
+	Region  uverbs.Remote
+}
+
+// invite and visit are the two ends of meet on iWARP, where s gets another QP.
+func invite(t *testing.T, s *rdmatest.Side, w io.Writer) {
+	t.Helper()
+	listener := must(cm.Listen(net.JoinHostPort(testenv.Addr(t).String(), "0"), cm.Options{}))(t)
+	defer listener.Close()
+	check(t, json.NewEncoder(w).Encode(invitation{listener.Addr().String(), s.MR.Remote()}))
+	request := must(listener.Next(rdmatest.Context(t)))(t)
+	s.QP = must(request.NewQP(s.PD, uverbs.QPConfig{SendCQ: s.CQ}))(t)
+	conn := must(request.Accept(rdmatest.Context(t), nil))(t)
+	t.Cleanup(func() { check(t, conn.Close()) })
+}
+
+func visit(t *testing.T, s *rdmatest.Side, r io.Reader) uverbs.Remote {
+	t.Helper()
+	var peer invitation
+	check(t, json.NewDecoder(r).Decode(&peer))
+	route := must(cm.Resolve(rdmatest.Context(t), peer.Address, cm.Options{}))(t)
+	s.QP = must(route.NewQP(s.PD, uverbs.QPConfig{SendCQ: s.CQ}))(t)
+	conn := must(route.Connect(rdmatest.Context(t), nil))(t)
+	t.Cleanup(func() { check(t, conn.Close()) })
+	return peer.Region
+}
+
 func TestKilledPeer(t *testing.T) {
-	a := rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{})
+	a := newSide(t, rdmatest.Open(t), uverbs.QPConfig{})
 	if *role != "" {
-		meet(t, a, os.Stdin, os.Stderr, impatient)
+		if isIWARP(a) {
+			invite(t, a, os.Stderr)
+		} else {
+			meet(t, a, os.Stdin, os.Stderr, impatient)
+		}
 		must(io.Copy(io.Discard, os.Stdin))(t)
 		return
 	}
@@ -127,17 +176,30 @@ func TestKilledPeer(t *testing.T) {
 	peer := exec.CommandContext(rdmatest.Context(t), args[0], args[1:]...)
 	r, w := must(peer.StderrPipe())(t), must(peer.StdinPipe())(t)
 	check(t, peer.Start())
-	cause := breakConnection(t, a, meet(t, a, r, w, impatient), func() {
+	kill := func() {
 		check(t, peer.Process.Kill())
 		if err := peer.Wait(); peer.ProcessState.Exited() {
 			t.Fatalf("the peer ended by itself: %v", err)
 		}
-	})
-	wantError(t, cause, uverbs.StatusRetryExceeded, "peer is gone")
+	}
+	if isIWARP(a) {
+		cause := breakConnection(t, a, visit(t, a, r), func() {
+			kill()
+			eventually(t, "TCP to tell", func() bool { return a.QP.Err() != nil })
+		})
+		wantError(t, cause, uverbs.StatusFlushed)
+		wantError(t, a.QP.Err(), cm.ErrDisconnected)
+		return
+	}
+	if cause := breakConnection(t, a, meet(t, a, r, w, impatient), kill); isSRD(a) {
+		wantError(t, cause, uverbs.StatusRemoteInvalidRequest)
+	} else {
+		wantError(t, cause, uverbs.StatusRetryExceeded, "peer is gone")
+	}
 
 	check(t, a.QP.Reset())
-	b := rdmatest.NewSide(t, a.PD.Device(), uverbs.QPConfig{})
-	rdmatest.Connect(t, a.QP, b.QP, patient)
+	b := newSide(t, a.PD.Device(), uverbs.QPConfig{})
+	join(t, a, b)
 	exchange(t, a, b, 1)
 }
 
@@ -164,7 +226,7 @@ func exists(path string) bool { return errorOf(os.Stat(path)) == nil }
 // that goes down loses addresses, so for rxe it is a new one.
 func switchedDevice(t *testing.T) (dev *uverbs.Device, setLink func(up bool)) {
 	testenv.Guest(t)
-	dev = rdmatest.Open(t)
+	dev = rdmatest.Open(t, uverbs.FeatureConnect)
 	if isRxe(dev) {
 		return openSpare(t), func(up bool) {
 			run(t, "ip", "link", "set", spare, map[bool]string{true: "up", false: "down"}[up])
@@ -190,7 +252,7 @@ func awaitActive(t *testing.T, name string) {
 
 func TestLinkDown(t *testing.T) {
 	dev, setLink := switchedDevice(t)
-	a, b := rdmatest.NewSide(t, dev, uverbs.QPConfig{}), rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{})
 	rdmatest.Connect(t, a.QP, b.QP, impatient)
 	source := must(a.QP.Endpoint())(t).GID
 	cause := breakConnection(t, a, b.MR.Remote(), func() {
@@ -213,6 +275,6 @@ func TestLinkDown(t *testing.T) {
 		return err == nil && endpoint.GID == source
 	})
 	check(t, b.QP.Reset())
-	rdmatest.Connect(t, a.QP, b.QP, patient)
+	join(t, a, b)
 	exchange(t, a, b, 1)
 }

@@ -50,19 +50,19 @@ var basic = []constructor{
 	}},
 	{"Register", false, func(f *fixture) (io.Closer, error) { return f.pd.Register(make([]byte, 64), readWrite) }},
 	{"CQ", false, func(f *fixture) (io.Closer, error) { return f.dev.NewCQ(uverbs.CQConfig{Depth: 8}) }},
-	{"Resize", true, func(f *fixture) (io.Closer, error) { return io.NopCloser(nil), f.cq.Resize(2 * f.cq.Depth()) }},
 	{"QP", true, func(f *fixture) (io.Closer, error) {
 		config := smallQP
-		config.SendCQ = f.cq
+		config.Type, config.SendCQ = rdmatest.Reliable(f.dev), f.cq
 		return f.pd.NewQP(config)
 	}},
-	{"SRQ", false, func(f *fixture) (io.Closer, error) { return f.pd.NewSRQ(uverbs.SRQConfig{Depth: 4}) }},
-	{"AH", false, func(f *fixture) (io.Closer, error) { return f.pd.NewAH(f.self) }},
-	{"MW", false, func(f *fixture) (io.Closer, error) { return f.pd.NewMW(uverbs.WindowType2) }},
 }
 
 // optional has those that need a feature.
 var optional = map[uverbs.Features][]constructor{
+	uverbs.FeatureResize:      {{"Resize", true, func(f *fixture) (io.Closer, error) { return io.NopCloser(nil), f.cq.Resize(2 * f.cq.Depth()) }}},
+	uverbs.FeatureSRQ:         {{"SRQ", false, func(f *fixture) (io.Closer, error) { return f.pd.NewSRQ(uverbs.SRQConfig{Depth: 4}) }}},
+	uverbs.FeatureUD:          {{"AH", false, func(f *fixture) (io.Closer, error) { return f.pd.NewAH(f.self) }}},
+	uverbs.FeatureWindowType2: {{"MW", false, func(f *fixture) (io.Closer, error) { return f.pd.NewMW(uverbs.WindowType2) }}},
 	uverbs.FeatureXRC: {{"XRC", true, func(f *fixture) (io.Closer, error) {
 		var made closers
 		domain, err := f.dev.NewXRCDomain(nil)
@@ -134,7 +134,9 @@ func warmUp(t *testing.T) (uverbs.Path, []constructor) {
 	testenv.Guest(t) // Nothing else may be using the device.
 	f := newFixture(t, uverbs.Path{})
 	f.addCQ(t)
-	f.self = must(rdmatest.NewSide(t, f.dev, smallQP).QP.Endpoint())(t).Path()
+	if s := newSide(t, f.dev, smallQP); !isIWARP(s) {
+		f.self = must(s.QP.Endpoint())(t).Path()
+	}
 	constructors := slices.Clone(basic)
 	for _, feature := range slices.Sorted(maps.Keys(optional)) {
 		if f.dev.Supports(feature) {
@@ -172,6 +174,11 @@ func TestCreateCloseCycles(t *testing.T) {
 		}
 	}
 	cycle(len(constructors))
+	if f.dev.Supports(uverbs.FeatureSRD) { // The provider has a table by QP number, which grows to the highest.
+		for range f.dev.Attr().MaxQPs {
+			check(t, must(f.pd.NewQP(uverbs.QPConfig{Type: uverbs.SRD, SendCQ: f.cq, SendDepth: 1, RecvDepth: 1}))(t).Close())
+		}
+	}
 	open, openKernel, heap := takeCensus(t), kernelObjects(t), liveHeap()
 	cycle(cycles)
 	wantCensus(t, open)
@@ -196,10 +203,14 @@ func TestDeviceCloseReleasesEverything(t *testing.T) {
 			must(c.make(f))(t)
 		}
 	}
-	a, b := newPair(t, f.dev, uverbs.QPConfig{Windows: true})
-	window := must(a.PD.NewMW(uverbs.WindowType2))(t)
-	must(a.QP.Bind(uverbs.BindWR{Window: window, Slice: a.MR.Slice(0, 64), Access: readWrite}))(t)
+	windows := f.dev.Supports(uverbs.FeatureWindowType2)
+	a, b := newPair(t, f.dev, uverbs.QPConfig{Windows: windows})
+	if windows {
+		window := must(a.PD.NewMW(uverbs.WindowType2))(t)
+		must(a.QP.Bind(uverbs.BindWR{Window: window, Slice: a.MR.Slice(0, 64), Access: readWrite}))(t)
+	}
 	l := newLoan(t, a.PD)
+	receiveLater(t, b)
 	a.Recv(t, uverbs.RecvWR{Local: l.all()})
 	a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Local: l.all()})
 	l.wantHeldBy(t, nameOf(a.QP))
@@ -284,7 +295,7 @@ func TestFaultAtEverySystemCallOfEveryConstructor(t *testing.T) {
 
 func TestFailedResizeLosesNoCompletionSilently(t *testing.T) {
 	const fault, waiting = syscall.ENOBUFS, 3
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureResize)
 	for n := 1; ; n++ {
 		a, _ := newPair(t, dev, smallQP)
 		for id := range uint64(waiting) {
@@ -299,10 +310,6 @@ func TestFailedResizeLosesNoCompletionSilently(t *testing.T) {
 		if _, err := a.CQ.Poll(nil); isRxe(dev) && errors.Is(err, uverbs.ErrOverrun) {
 			continue
 		}
-		for i, wc := range rdmatest.Await(t, a.CQ, waiting) {
-			if wc.ID != uint64(i) || wc.Status != uverbs.StatusSuccess {
-				t.Errorf("completion %d is %+v", i, wc)
-			}
-		}
+		wantSuccesses(t, a, waiting)
 	}
 }

@@ -24,7 +24,11 @@ type loan struct {
 
 func newLoan(t *testing.T, pd *uverbs.PD) loan {
 	t.Helper()
-	mr := must(pd.AllocWithOptions(messageSize, uverbs.LocalWrite|uverbs.WindowBind, uverbs.AllocOptions{Memory: uverbs.OffHeap}))(t)
+	access := uverbs.LocalWrite
+	if pd.Device().Supports(uverbs.FeatureWindowType2) {
+		access |= uverbs.WindowBind
+	}
+	mr := must(pd.AllocWithOptions(messageSize, access, uverbs.AllocOptions{Memory: uverbs.OffHeap}))(t)
 	rdmatest.Fill(mr.Bytes(), 1)
 	return loan{mr, pinnedKiB(t)}
 }
@@ -47,23 +51,33 @@ func (l loan) awaitRelease(t *testing.T) {
 
 func nameOf(qp *uverbs.QP) string { return fmt.Sprint("QP ", qp.Number()) }
 
-func receive(t *testing.T, b *rdmatest.Side) []byte {
-	t.Helper()
-	b.Recv(t, uverbs.RecvWR{Local: b.MR.Slice(0, rdmatest.RegionSize)})
-	return b.MR.Bytes()[:b.Succeed(t).Len]
+// receiveLater returns a function that posts a receive, and waits for its message. On
+// iWARP, where a send would not wait, the receive is posted now.
+func receiveLater(t *testing.T, b *rdmatest.Side) (receive func() []byte) {
+	post := func() { b.Recv(t, uverbs.RecvWR{Local: b.MR.All()}) }
+	if isIWARP(b) {
+		post()
+		post = func() {}
+	}
+	return func() []byte {
+		t.Helper()
+		post()
+		return b.MR.Bytes()[:b.Succeed(t).Len]
+	}
 }
 
 func TestRegionOutlivesCloseUntilItsSendCompletes(t *testing.T) {
 	for _, place := range []string{"Local", "SGL", "Send"} {
 		t.Run(place, func(t *testing.T) {
 			a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{})
-			l := newLoan(t, a.PD)
-			wr, skip := uverbs.SendWR{Op: uverbs.OpSend, Local: l.all()}, 0
+			l, receive := newLoan(t, a.PD), receiveLater(t, b)
+			wr, skip := uverbs.SendWR{Op: uverbs.OpSend, Local: l.all(), To: a.Peer}, 0
 			if place == "SGL" {
 				skip = 8
 				wr.Local, wr.SGL = a.MR.Slice(0, skip), []uverbs.Slice{l.all()}
 			}
 			if place == "Send" {
+				rdmatest.Needs(t, a.PD.Device(), uverbs.FeatureRC)
 				check(t, a.QP.Send(0, wr.Local))
 			} else {
 				a.Send(t, wr)
@@ -71,7 +85,7 @@ func TestRegionOutlivesCloseUntilItsSendCompletes(t *testing.T) {
 			l.wantHeldBy(t, nameOf(a.QP))
 			wantError(t, errorOf(a.QP.PostSend(wr)), os.ErrClosed)
 
-			wantBytes(t, "message", receive(t, b)[skip:], pattern(messageSize, 1))
+			wantBytes(t, "message", receive()[skip:], pattern(messageSize, 1))
 			// The peer has it all, yet an acknowledgement could have been lost.
 			l.wantHeldBy(t, nameOf(a.QP))
 			a.Succeed(t)
@@ -85,13 +99,14 @@ func TestRegionOutlivesCloseUntilItsLastReceiveCompletes(t *testing.T) {
 	for _, queue := range []string{"QP", "SRQ"} {
 		t.Run(queue, func(t *testing.T) {
 			dev := rdmatest.Open(t)
-			a, pd, cq := rdmatest.NewSide(t, dev, uverbs.QPConfig{}), must(dev.NewPD())(t), must(dev.NewCQ(uverbs.CQConfig{}))(t)
-			config := uverbs.QPConfig{RecvCQ: cq}
+			a, pd, cq := newSide(t, dev, uverbs.QPConfig{}), must(dev.NewPD())(t), must(dev.NewCQ(uverbs.CQConfig{}))(t)
+			config := uverbs.QPConfig{Type: a.QP.Config().Type, RecvCQ: cq}
 			if queue == "SRQ" {
+				rdmatest.Needs(t, dev, uverbs.FeatureSRQ)
 				config.SRQ = must(pd.NewSRQ(uverbs.SRQConfig{}))(t)
 			}
 			qp := must(pd.NewQP(config))(t)
-			rdmatest.Connect(t, a.QP, qp, patient)
+			join(t, a, &rdmatest.Side{PD: pd, QP: qp})
 			post := qp.PostRecv
 			if queue == "SRQ" {
 				post = config.SRQ.PostRecv
@@ -110,30 +125,35 @@ func TestRegionOutlivesCloseUntilItsLastReceiveCompletes(t *testing.T) {
 }
 
 func TestWhatLetsGoOfASilentSend(t *testing.T) {
-	for name, letGo := range map[string]func(t *testing.T, a, b *rdmatest.Side){
-		"a later completion": func(t *testing.T, a, b *rdmatest.Side) {
-			receive(t, b)
-			a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite})
+	for name, letGo := range map[string]func(t *testing.T, a, b *rdmatest.Side, receive func() []byte){
+		"a later completion": func(t *testing.T, a, b *rdmatest.Side, receive func() []byte) {
+			rdmatest.Needs(t, a.PD.Device(), uverbs.FeatureRC) // On SRD it says nothing of others.
+			receive()
+			a.Send(t, leastWrite(a, b, 0, 0))
 			a.Succeed(t)
 		},
-		"Drain": func(t *testing.T, a, b *rdmatest.Side) {
-			receive(t, b)
+		"Drain": func(t *testing.T, a, _ *rdmatest.Side, receive func() []byte) {
+			receive()
 			check(t, a.QP.Drain(rdmatest.Context(t)))
 			wantNoCompletion(t, a.CQ)
 		},
-		"a flush": func(t *testing.T, a, _ *rdmatest.Side) {
+		"a flush": func(t *testing.T, a, _ *rdmatest.Side, _ func() []byte) {
+			notOnIWARP(t, a)
 			check(t, a.QP.Modify(uverbs.QPChange{State: uverbs.StateError}))
 			wantError(t, rdmatest.Await(t, a.CQ, 1)[0].Err(), uverbs.StatusFlushed)
 		},
-		"Reset": func(t *testing.T, a, _ *rdmatest.Side) { check(t, a.QP.Reset()) },
-		"Close": func(t *testing.T, a, _ *rdmatest.Side) { check(t, a.QP.Close()) },
+		"Reset": func(t *testing.T, a, _ *rdmatest.Side, _ func() []byte) {
+			notOnIWARP(t, a)
+			check(t, a.QP.Reset())
+		},
+		"Close": func(t *testing.T, a, _ *rdmatest.Side, _ func() []byte) { check(t, a.QP.Close()) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{})
-			l := newLoan(t, a.PD)
+			l, receive := newLoan(t, a.PD), receiveLater(t, b)
 			a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Flags: uverbs.Unsignaled, Local: l.all()})
 			l.wantHeldBy(t, nameOf(a.QP))
-			letGo(t, a, b)
+			letGo(t, a, b, receive)
 			l.awaitRelease(t)
 		})
 	}
@@ -154,9 +174,10 @@ func TestBoundWindowHoldsItsRegion(t *testing.T) {
 
 func TestDrainWaitsAndKeepsCompletionsInOrder(t *testing.T) {
 	a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{})
+	notOnIWARP(t, a)
 	const visible = 40
 	for id := range uint64(visible) {
-		a.Send(t, uverbs.SendWR{ID: id, Op: uverbs.OpWrite}, uverbs.SendWR{ID: 999, Op: uverbs.OpWrite, Flags: uverbs.Unsignaled})
+		a.Send(t, leastWrite(a, b, id, 0), leastWrite(a, b, 999, uverbs.Unsignaled))
 	}
 	last := must(a.PD.Register(pattern(messageSize, 2), 0))(t)
 	a.Send(t, uverbs.SendWR{ID: 999, Op: uverbs.OpSend, Flags: uverbs.Unsignaled, Local: last.Slice(0, messageSize)})
@@ -172,13 +193,8 @@ func TestDrainWaitsAndKeepsCompletionsInOrder(t *testing.T) {
 	check(t, last.Close())
 	wantBytes(t, "message", b.MR.Bytes()[:b.Succeed(t).Len], pattern(messageSize, 2))
 
-	a.Send(t, uverbs.SendWR{ID: visible, Op: uverbs.OpWrite})
-	for i, wc := range rdmatest.Await(t, a.CQ, visible+1) {
-		if wc.ID != uint64(i) || wc.Status != uverbs.StatusSuccess {
-			t.Fatalf("completion %d is %+v", i, wc)
-		}
-	}
-	wantNoCompletion(t, a.CQ)
+	a.Send(t, leastWrite(a, b, visible, 0))
+	wantSuccesses(t, a, visible+1)
 }
 
 func TestAddressHandleClosedStraightAfterPosting(t *testing.T) {
@@ -219,7 +235,8 @@ func TestAddressHandleClosedBeforeTheDeviceReadsIt(t *testing.T) {
 
 func TestCancelledWaitReleasesNothing(t *testing.T) {
 	a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{})
-	l := newLoan(t, a.PD)
+	notOnIWARP(t, a)
+	l, receive := newLoan(t, a.PD), receiveLater(t, b)
 	a.Send(t, uverbs.SendWR{ID: 7, Op: uverbs.OpSend, Local: l.all()})
 	ctx, cancel := context.WithCancel(t.Context())
 	waited := inBackground(t, func() error { return waitOne(ctx, a.CQ) })
@@ -228,7 +245,7 @@ func TestCancelledWaitReleasesNothing(t *testing.T) {
 	wantError(t, waited(), context.Canceled)
 
 	l.wantHeldBy(t, nameOf(a.QP))
-	wantBytes(t, "message", receive(t, b), pattern(messageSize, 1))
+	wantBytes(t, "message", receive(), pattern(messageSize, 1))
 	if wc := a.Succeed(t); wc.ID != 7 {
 		t.Errorf("got %+v, want ID 7", wc)
 	}
@@ -249,14 +266,17 @@ func collect(size int) {
 var litter []byte
 
 func TestDroppingEveryReferenceReleasesNothing(t *testing.T) {
-	b := rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{})
+	b := newSide(t, rdmatest.Open(t), uverbs.QPConfig{})
+	var receive func() []byte
+	length := min(rdmatest.RegionSize, int(must(b.PD.Device().Port(1))(t).MaxMessage))
 	forgotten, memory := func() (weak.Pointer[uverbs.Device], weak.Pointer[byte]) {
 		dev := must(uverbs.Open(b.PD.Device().Name()))(t)
-		a := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
-		rdmatest.Connect(t, a.QP, b.QP, patient)
+		a := newSide(t, dev, uverbs.QPConfig{})
+		join(t, a, b)
+		receive = receiveLater(t, b)
 		message := pattern(rdmatest.RegionSize, 3)
 		mr := must(a.PD.Register(message, 0))(t)
-		a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Local: mr.Slice(0, mr.Len())})
+		a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Local: mr.Slice(0, length)})
 		return weak.Make(dev), weak.Make(&message[0])
 	}()
 	collect(rdmatest.RegionSize)
@@ -268,7 +288,7 @@ func TestDroppingEveryReferenceReleasesNothing(t *testing.T) {
 	if memory.Value() == nil {
 		t.Error("the memory of an outstanding send was collected")
 	}
-	wantBytes(t, "message", receive(t, b), pattern(rdmatest.RegionSize, 3))
+	wantBytes(t, "message", receive(), pattern(length, 3))
 }
 
 func TestClosedObjectsAreCollected(t *testing.T) {

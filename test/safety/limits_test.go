@@ -33,11 +33,11 @@ func refusedAtOnce(t *testing.T, call func() error) (err error) {
 
 func TestAbsurdDepthsAreRefusedAtOnce(t *testing.T) {
 	dev := rdmatest.Open(t)
-	s, attr := rdmatest.NewSide(t, dev, smallQP), dev.Attr()
+	s, attr := newSide(t, dev, smallQP), dev.Attr()
 	cq := func(c uverbs.CQConfig) error { return errorOf(dev.NewCQ(c)) }
 	srq := func(c uverbs.SRQConfig) error { return errorOf(s.PD.NewSRQ(c)) }
 	qp := func(c uverbs.QPConfig) error {
-		c.SendCQ = s.CQ
+		c.Type, c.SendCQ = s.QP.Config().Type, s.CQ
 		return errorOf(s.PD.NewQP(c))
 	}
 	for _, tt := range []struct {
@@ -57,6 +57,11 @@ func TestAbsurdDepthsAreRefusedAtOnce(t *testing.T) {
 		{"SRQ", "SGEs", attr.MaxSRQSGEs, func(n int) error { return srq(uverbs.SRQConfig{SGEs: n}) }},
 	} {
 		t.Run(tt.object+" "+tt.field, func(t *testing.T) {
+			if tt.object == "SRQ" {
+				rdmatest.Needs(t, dev, uverbs.FeatureSRQ)
+			} else if tt.field == "depth" {
+				rdmatest.Needs(t, dev, uverbs.FeatureResize)
+			}
 			// The third would pass for 1 if it were cut to the kernel's 32 bits.
 			for _, n := range []int{tt.limit + 1, math.MaxInt32, math.MaxInt/2 + 2, math.MaxInt} {
 				err := refusedAtOnce(t, func() error { return tt.call(n) })

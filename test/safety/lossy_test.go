@@ -82,7 +82,7 @@ func playOnLossyLink(t *testing.T) {
 	name := testenv.Device(t)
 	link := strings.TrimSpace(string(must(os.ReadFile("/sys/class/infiniband/" + name + "/parent"))(t)))
 	run(t, "ip", "link", "set", link, "mtu", "9000")
-	s := rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{})
+	s := newSide(t, rdmatest.Open(t), uverbs.QPConfig{})
 	conn := connectGuests(t)
 	defer conn.Close()
 	meet(t, s, conn, conn, uverbs.ConnectOptions{AckTimeout: 250 * time.Millisecond})

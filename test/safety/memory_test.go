@@ -38,6 +38,10 @@ func deviceView(t *testing.T, a, b *rdmatest.Side, mr *uverbs.MR) []byte {
 	t.Helper()
 	a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: mr.Slice(0, messageSize), Remote: b.MR.Remote()})
 	a.Succeed(t)
+	if isIWARP(a) { // The write has only left. A read follows it.
+		a.Send(t, uverbs.SendWR{Op: uverbs.OpRead, Local: a.MR.Slice(0, 1), Remote: b.MR.Remote()})
+		a.Succeed(t)
+	}
 	return b.MR.Bytes()[:messageSize]
 }
 
@@ -180,16 +184,16 @@ func TestReadOnlyMappings(t *testing.T) {
 				return
 			}
 			check(t, err)
-			all := mr.Slice(0, messageSize)
+			all, receive := mr.Slice(0, messageSize), receiveLater(t, b)
 			a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Local: all})
-			wantBytes(t, "message", receive(t, b), content)
+			wantBytes(t, "message", receive(), content)
 			a.Succeed(t)
 			clear(b.MR.Bytes())
 			b.Send(t, uverbs.SendWR{Op: uverbs.OpRead, Local: b.MR.Slice(0, messageSize), Remote: mr.Remote()})
 			wantBytes(t, "the peer's read", b.MR.Bytes()[:b.Succeed(t).Len], content)
 
 			wantError(t, errorOf(a.QP.PostRecv(uverbs.RecvWR{Local: all})), uverbs.ErrAccess, "LocalWrite")
-			wantError(t, errorOf(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpRead, Local: all, Remote: b.MR.Remote()})), uverbs.ErrAccess, "LocalWrite")
+			wantError(t, errorOf(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpRead, Local: all, Remote: b.MR.Remote(), To: a.Peer})), uverbs.ErrAccess, "LocalWrite")
 		})
 	}
 }
@@ -218,7 +222,7 @@ func TestCompletionOrdersMemoryAcrossGoroutines(t *testing.T) {
 				turn++
 				binary.NativeEndian.PutUint64(s.MR.Bytes()[8:], turn)
 				last := turn >= turns
-				if _, err = s.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend, Flags: uverbs.Unsignaled, Local: s.MR.Slice(8, 16)}); last {
+				if _, err = s.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend, Flags: uverbs.Unsignaled, Local: s.MR.Slice(8, 16), To: s.Peer}); last {
 					return err
 				}
 			}
@@ -251,9 +255,8 @@ func TestPollingAWordThatThePeerWrites(t *testing.T) {
 		return nil
 	})
 	for value := range uint64(last) {
-		a.Send(t, uverbs.SendWR{
-			Op: uverbs.OpWrite, Inline: binary.NativeEndian.AppendUint64(nil, value+1), Remote: b.MR.Slice(offset, offset+8).Remote(),
-		})
+		binary.NativeEndian.PutUint64(a.MR.Bytes(), value+1)
+		a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, 8), Remote: b.MR.Slice(offset, offset+8).Remote()})
 		a.Succeed(t)
 	}
 	check(t, seen())
@@ -301,6 +304,9 @@ func TestMappingOutlivesEveryRegionOnIt(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			home := rdmatest.Open(t)
+			if name == "RegisterAt" {
+				rdmatest.Needs(t, home, uverbs.FeatureIOVA)
+			}
 			owner := must(must(home.NewPD())(t).AllocWithOptions(size, 0, uverbs.AllocOptions{Memory: uverbs.OffHeap}))(t)
 			a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{})
 			borrower, start := must(register(b.PD, owner))(t), owner.Remote().Addr
@@ -364,7 +370,7 @@ func TestOpenWithoutTheClockPage(t *testing.T) {
 func TestIOVALessAlignedThanItsMemory(t *testing.T) {
 	const size = 2 * messageSize
 	reserveHugePages(t)
-	dev := rdmatest.Open(t)
+	dev := rdmatest.Open(t, uverbs.FeatureIOVA)
 	a, b := newPair(t, dev, uverbs.QPConfig{})
 	memory := must(a.PD.AllocWithOptions(size, 0, uverbs.AllocOptions{Memory: uverbs.HugePages}))(t).Bytes()
 	page := uint64(os.Getpagesize())

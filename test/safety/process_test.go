@@ -37,7 +37,7 @@ func TestLockedMemoryLimit(t *testing.T) {
 	dev := rdmatest.Open(t)
 	isolated(t, func() {
 		const limit, size = 256 << 10, 1 << 20
-		s := rdmatest.NewSide(t, dev, smallQP)
+		s := newSide(t, dev, smallQP)
 		limitLockedMemory(t, limit)
 		dropPrivileges(t)
 		before := takeCensus(t)
@@ -46,8 +46,8 @@ func TestLockedMemoryLimit(t *testing.T) {
 			err := errorOf(s.PD.AllocWithOptions(size, readWrite, uverbs.AllocOptions{Memory: kind}))
 			wantError(t, err, syscall.ENOMEM, append(advice, fmt.Sprint(size, " bytes"))...)
 		}
-		// The kernel allocates rxe's rings, and does not count them.
-		if !isRxe(dev) {
+		// For the others, the kernel allocates the rings, and does not count them.
+		if isMlx5(dev) {
 			const depth = 8192
 			wantError(t, errorOf(dev.NewCQ(uverbs.CQConfig{Depth: depth})), syscall.ENOMEM, advice...)
 			wantError(t, s.CQ.Resize(depth), syscall.ENOMEM, advice...)
@@ -70,6 +70,9 @@ func TestPrivilegeDrop(t *testing.T) {
 	isolated(t, func() {
 		a, b := newPair(t, dev, uverbs.QPConfig{})
 		check(t, os.Chmod(dev.Info().Node, 0o666)) // as rdma-core's udev rules do
+		if isIWARP(a) {
+			check(t, os.Chmod("/dev/infiniband/rdma_cm", 0o666))
+		}
 		dropPrivileges(t)
 		later := rdmatest.Open(t)
 		for thread := range uint8(4) {
@@ -91,8 +94,8 @@ func TestPrivilegeDropLosesNoRequest(t *testing.T) {
 	testenv.Guest(t)
 	ringing, arming, busy := rdmatest.Open(t), rdmatest.Open(t), rdmatest.Open(t)
 	isolated(t, func() {
-		sender, receiver := rdmatest.NewSide(t, ringing, uverbs.QPConfig{}), rdmatest.NewSide(t, arming, uverbs.QPConfig{})
-		rdmatest.Connect(t, sender.QP, receiver.QP, patient)
+		sender, receiver := newSide(t, ringing, uverbs.QPConfig{}), newSide(t, arming, uverbs.QPConfig{})
+		join(t, sender, receiver)
 		a, b := newPair(t, busy, uverbs.QPConfig{})
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
@@ -105,14 +108,14 @@ func TestPrivilegeDropLosesNoRequest(t *testing.T) {
 		wantError(t, waitOne(ended, receiver.CQ), context.Canceled)
 		received := inBackground(t, func() error { return errorOf(receiver.CQ.Next(t.Context())) })
 		// A message that came twice would complete the second receive.
-		receiver.Recv(t, uverbs.RecvWR{})
-		receiver.Recv(t, uverbs.RecvWR{})
+		receiver.Recv(t, uverbs.RecvWR{Local: receiver.MR.All()})
+		receiver.Recv(t, uverbs.RecvWR{Local: receiver.MR.All()})
 		sender.Send(t, uverbs.SendWR{Op: uverbs.OpSend})
 		sender.Succeed(t)
 		check(t, received())
-		sender.Send(t, uverbs.SendWR{Op: uverbs.OpSendImm, Imm: 2})
+		sender.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Local: sender.MR.Slice(0, 2)})
 		sender.Succeed(t)
-		if wc := receiver.Succeed(t); wc.Imm != 2 {
+		if wc := receiver.Succeed(t); wc.Len != 2 {
 			t.Errorf("the second receive has %+v, not the second message", wc)
 		}
 		for _, side := range []*rdmatest.Side{sender, receiver, a, b} {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -15,8 +16,9 @@ type reference struct {
 	mu     sync.Mutex
 	lastID uint64
 	// open has the requests that have been posted, or are about to be, and may yet complete.
-	open  map[uint64]*request
-	tally map[string]int
+	open     map[uint64]*request
+	tally    map[string]int
+	harmless []uverbs.Status
 }
 
 // session is a connection's life up to its reset or close.
@@ -25,8 +27,14 @@ type session struct {
 	harmed bool
 	// owed counts the open requests that must complete.
 	owed int
-	// undelivered has the length of each message that no receive has taken, by its immediate value.
-	undelivered map[uint32]int
+	// undelivered counts the messages that no receive has taken.
+	undelivered map[message]int
+}
+
+// message is all that a receiver can tell of one.
+type message struct {
+	imm    uint32
+	length int
 }
 
 type request struct {
@@ -38,6 +46,16 @@ type request struct {
 	silent bool
 }
 
+func (req *request) tallyMessage(id uint64, change int) {
+	switch req.op {
+	case uverbs.OpSendImm:
+		req.session.undelivered[message{uint32(id), req.length}] += change
+	case uverbs.OpSend:
+		req.session.undelivered[message{0, req.length}] += change
+	default:
+	}
+}
+
 // expect comes before a post, since any goroutine may poll the completion at once.
 func (r *reference) expect(req request) (id uint64) {
 	r.mu.Lock()
@@ -47,9 +65,7 @@ func (r *reference) expect(req request) (id uint64) {
 	if !req.silent {
 		req.session.owed++
 	}
-	if req.op == uverbs.OpSendImm {
-		req.session.undelivered[uint32(r.lastID)] = req.length
-	}
+	req.tallyMessage(r.lastID, 1)
 	return r.lastID
 }
 
@@ -61,7 +77,7 @@ func (r *reference) withdraw(id uint64) error {
 	if req == nil {
 		return fmt.Errorf("request %d was refused, but has completed", id)
 	}
-	delete(req.session.undelivered, uint32(id))
+	req.tallyMessage(id, -1)
 	return nil
 }
 
@@ -74,9 +90,18 @@ func (r *reference) take(id uint64) *request {
 	return req
 }
 
-// harmless are the failures that harm to a connection can cause. A local
+// harmlessOn returns the failures that harm to a connection can cause. A local
 // protection error, above all, would mean that a region was released early.
-var harmless = []uverbs.Status{uverbs.StatusFlushed, uverbs.StatusRemoteAccess, uverbs.StatusRetryExceeded}
+func harmlessOn(dev *uverbs.Device) []uverbs.Status {
+	peerIsGone := uverbs.StatusRetryExceeded
+	switch {
+	case rdmatest.IsIWARP(dev):
+		peerIsGone = uverbs.StatusLocalOperation // TCP has refused it (siw_qp_sq_process).
+	case rdmatest.Reliable(dev) == uverbs.SRD:
+		peerIsGone = uverbs.StatusRemoteInvalidRequest
+	}
+	return []uverbs.Status{uverbs.StatusFlushed, uverbs.StatusRemoteAccess, peerIsGone}
+}
 
 func (r *reference) complete(wc uverbs.Completion) error {
 	r.mu.Lock()
@@ -89,16 +114,16 @@ func (r *reference) complete(wc uverbs.Completion) error {
 		wrong = fmt.Sprintf("was a %v on QP %d", req.op, req.qp)
 	case wc.Status != uverbs.StatusSuccess:
 		r.tally["failure"]++
-		if !req.session.harmed || !slices.Contains(harmless, wc.Status) {
+		if !req.session.harmed || !slices.Contains(r.harmless, wc.Status) {
 			wrong = "had no reason to fail so"
 		}
 	case req.silent:
 		wrong = "was to succeed in silence"
 	case wc.Op == uverbs.OpRecv:
-		length, sent := req.session.undelivered[wc.Imm]
-		delete(req.session.undelivered, wc.Imm)
+		got := message{wc.Imm, wc.Len - req.length}
+		req.session.undelivered[got]--
 		r.tally["message"]++
-		if !sent || wc.Len != req.length+length {
+		if req.session.undelivered[got] < 0 {
 			wrong = "took a message that nobody sent, or took it again"
 		}
 	default:

@@ -53,7 +53,7 @@ func TestDeviceRemoval(t *testing.T) {
 	dev := rdmatest.Open(t)
 	stalled, _ := newPair(t, dev, uverbs.QPConfig{})
 	owned, peer := newPair(t, dev, uverbs.QPConfig{SingleOwner: true})
-	idle := rdmatest.NewSide(t, dev, uverbs.QPConfig{})
+	idle := newSide(t, dev, uverbs.QPConfig{})
 	srq, l := must(idle.PD.NewSRQ(uverbs.SRQConfig{}))(t), newLoan(t, stalled.PD)
 	stalled.Recv(t, uverbs.RecvWR{Local: l.all()})
 	// With a region, which the kernel may destroy first, the send could end by failing.

@@ -14,10 +14,10 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// postSilently posts count silent, empty writes, and polls only when the queue is full.
-func postSilently(t *testing.T, s *rdmatest.Side, count, batch int) {
+// postSilently posts count of the least writes, and polls only when the queue is full.
+func postSilently(t *testing.T, s, peer *rdmatest.Side, count, batch int) {
 	t.Helper()
-	wrs := slices.Repeat([]uverbs.SendWR{{Op: uverbs.OpWrite, Flags: uverbs.Unsignaled}}, batch)
+	wrs := slices.Repeat([]uverbs.SendWR{leastWrite(s, peer, 0, uverbs.Unsignaled)}, batch)
 	ctx := rdmatest.Context(t)
 	for posted := 0; posted < count; {
 		n, err := s.QP.PostSend(wrs[:min(batch, count-posted)]...)
@@ -38,8 +38,8 @@ func TestSilentSendsNeverFillTheQueueForGood(t *testing.T) {
 	dev := rdmatest.Open(t)
 	for _, depth := range []int{1, 2, 3, 16} {
 		for _, batch := range []int{1, depth + 1} {
-			a, _ := newPair(t, dev, uverbs.QPConfig{SendDepth: depth})
-			postSilently(t, a, 5*depth+1, batch)
+			a, b := newPair(t, dev, uverbs.QPConfig{SendDepth: depth})
+			postSilently(t, a, b, 5*depth+1, batch)
 			check(t, a.QP.Drain(rdmatest.Context(t)))
 			wantNoCompletion(t, a.CQ)
 		}
@@ -48,11 +48,16 @@ func TestSilentSendsNeverFillTheQueueForGood(t *testing.T) {
 
 func TestMillionSilentSendsInBoundedMemory(t *testing.T) {
 	long(t)
-	const rounds, each, depth = 10, 100_000, 1024
-	a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{Type: uverbs.UC, SendDepth: depth})
+	const rounds, depth = 10, 1024
+	dev, transport, each := rdmatest.Open(t), uverbs.UC, 100_000
+	if !dev.Supports(uverbs.FeatureUC) {
+		// On SRD and iWARP every request has a hidden completion, so fewer make more of those.
+		transport, each = rdmatest.Reliable(dev), 2000
+	}
+	a, b := newPair(t, dev, uverbs.QPConfig{Type: transport, SendDepth: depth})
 	before := liveHeap()
 	for range rounds {
-		postSilently(t, a, each, depth/4)
+		postSilently(t, a, b, each, depth/4)
 	}
 	check(t, a.QP.Drain(rdmatest.Context(t)))
 	wantNoCompletion(t, a.CQ)
@@ -69,31 +74,56 @@ func TestSilentFailureIsDelivered(t *testing.T) {
 	bad, after := good, good
 	bad.ID, after.ID = 2, 3
 	bad.Remote.Addr += rdmatest.RegionSize
+	refusal := uverbs.StatusRemoteAccess
+	if isIWARP(a) { // Only a read waits for the peer, which just hangs up.
+		bad.Op, refusal = uverbs.OpRead, uverbs.StatusFlushed
+	}
 	a.Send(t, good, bad, after)
-	wcs := rdmatest.Await(t, a.CQ, 2)
-	wantError(t, wcs[0].Err(), uverbs.StatusRemoteAccess, "write with ID 2")
-	wantError(t, wcs[1].Err(), uverbs.StatusFlushed, "write with ID 3")
+	wantError(t, rdmatest.Await(t, a.CQ, 1)[0].Err(), refusal, bad.Op.String()+" with ID 2")
+	if isSRD(a) { // It fails alone.
+		check(t, a.QP.Drain(rdmatest.Context(t)))
+	} else {
+		wantError(t, rdmatest.Await(t, a.CQ, 1)[0].Err(), uverbs.StatusFlushed, "write with ID 3")
+	}
 	wantNoCompletion(t, a.CQ)
 }
 
 func TestInlineDataIsCopiedByThePost(t *testing.T) {
-	const maxInline = 200
-	a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{MaxInline: maxInline})
+	var buffer [200]byte
+	dev := rdmatest.Open(t)
+	maxInline := min(len(buffer), dev.Attr().MaxInline)
+	a, b := newPair(t, dev, uverbs.QPConfig{MaxInline: maxInline})
 	const text = "a constant, in read-only memory"
-	want := [][]byte{[]byte(text)}
+	sizes := slices.DeleteFunc([]int{1, 12, 13, 44, 45, 64, maxInline}, func(size int) bool { return size > maxInline })
+	room := b.MR.Split(len(buffer))[:len(sizes)+1]
+	post := func() {
+		for id, slice := range room {
+			b.Recv(t, uverbs.RecvWR{ID: uint64(id), Local: slice})
+		}
+	}
+	if isIWARP(a) {
+		post()
+	}
+	want := map[int][]byte{len(text): []byte(text)}
 	a.Send(t, uverbs.SendWR{Op: uverbs.OpSend, Inline: []byte(text)})
-	var buffer [maxInline]byte
-	for _, size := range []int{1, 12, 13, 44, 45, 64, maxInline} {
-		want = append(want, pattern(size, uint8(size)))
-		must(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend, Inline: buffer[:copy(buffer[:], want[len(want)-1])]}))(t)
+	for _, size := range sizes {
+		want[size] = pattern(size, uint8(size))
+		must(a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend, Inline: buffer[:copy(buffer[:], want[size])], To: a.Peer}))(t)
 		clear(buffer[:])
 	}
-	// Nothing can have been delivered so far.
-	for _, message := range want {
-		wantBytes(t, "message", receive(t, b), message)
+	if !isIWARP(a) { // Nothing can have been delivered so far.
+		post()
+	}
+	for range room {
+		wc := b.Succeed(t)
+		wantBytes(t, "message", room[wc.ID].Bytes()[:wc.Len], want[wc.Len])
+		delete(want, wc.Len)
 		a.Succeed(t)
 	}
-	tooLong := uverbs.SendWR{Op: uverbs.OpSend, Inline: make([]byte, maxInline+1)}
+	if len(want) != 0 {
+		t.Errorf("these never arrived: %x", want)
+	}
+	tooLong := uverbs.SendWR{Op: uverbs.OpSend, Inline: make([]byte, maxInline+1), To: a.Peer}
 	wantError(t, errorOf(a.QP.PostSend(tooLong)), uverbs.ErrInlineTooLarge, fmt.Sprint(maxInline))
 }
 
@@ -101,6 +131,12 @@ func TestZeroByteRequests(t *testing.T) {
 	dev := rdmatest.Open(t)
 	for _, op := range []uverbs.Opcode{uverbs.OpSend, uverbs.OpSendImm, uverbs.OpWrite, uverbs.OpWriteImm, uverbs.OpRead} {
 		t.Run(op.String(), func(t *testing.T) {
+			if op == uverbs.OpSendImm || op == uverbs.OpWriteImm {
+				rdmatest.Needs(t, dev, uverbs.FeatureImmediate)
+			}
+			if op != uverbs.OpSend && op != uverbs.OpSendImm {
+				rdmatest.Needs(t, dev, uverbs.FeatureRC) // SRD refuses them.
+			}
 			a, b := newPair(t, dev, uverbs.QPConfig{})
 			for _, wr := range []uverbs.SendWR{
 				{},
@@ -156,6 +192,9 @@ func TestEmptyEntriesAnywhereInAList(t *testing.T) {
 			a.Succeed(t)
 			wantBytes(t, fmt.Sprintf("send with entries %05b", mask), b.MR.Bytes()[:b.Succeed(t).Len], want)
 
+			if isSRD(a) || first != second && a.PD.Device().Attr().MaxReadSGEs < 2 {
+				continue
+			}
 			clear(a.MR.Bytes()[:length])
 			a.Send(t, uverbs.SendWR{Op: uverbs.OpRead, Local: from[0], SGL: from[1:], Remote: b.MR.Remote()})
 			wantBytes(t, fmt.Sprintf("read with entries %05b", mask), a.MR.Bytes()[:a.Succeed(t).Len], want)
@@ -164,27 +203,29 @@ func TestEmptyEntriesAnywhereInAList(t *testing.T) {
 }
 
 func TestAddressZeroIsAnAddress(t *testing.T) {
-	a, b := newPair(t, rdmatest.Open(t), uverbs.QPConfig{})
+	a, b := newPair(t, rdmatest.Open(t, uverbs.FeatureIOVA), uverbs.QPConfig{})
 	target := must(b.PD.AllocWithOptions(messageSize, readWrite, uverbs.AllocOptions{ZeroBased: true}))(t)
 	var remote uverbs.Remote
 	check(t, remote.UnmarshalBinary(must(target.Remote().MarshalBinary())(t)))
 	if remote.Addr != 0 || remote != target.Remote() {
 		t.Fatalf("got %v, want %v at address 0", remote, target.Remote())
 	}
-	a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Inline: []byte("at zero"), Remote: remote})
+	a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, copy(a.MR.Bytes(), "at zero")), Remote: remote})
 	a.Succeed(t)
 	wantBytes(t, "region", target.Bytes()[:7], []byte("at zero"))
 }
 
 func TestMangledDescriptorsAreRefusedAsTheyAreRead(t *testing.T) {
-	s := rdmatest.NewSide(t, rdmatest.Open(t), uverbs.QPConfig{})
-	for name, tt := range map[string]struct {
+	s := newSide(t, rdmatest.Open(t), uverbs.QPConfig{})
+	type descriptor struct {
 		data   []byte
 		decode func([]byte) error
-	}{
-		"Remote":   {must(s.MR.Remote().MarshalBinary())(t), new(uverbs.Remote).UnmarshalBinary},
-		"Endpoint": {must(must(s.QP.Endpoint())(t).MarshalBinary())(t), new(uverbs.Endpoint).UnmarshalBinary},
-	} {
+	}
+	descriptors := map[string]descriptor{"Remote": {must(s.MR.Remote().MarshalBinary())(t), new(uverbs.Remote).UnmarshalBinary}}
+	if !isIWARP(s) {
+		descriptors["Endpoint"] = descriptor{must(must(s.QP.Endpoint())(t).MarshalBinary())(t), new(uverbs.Endpoint).UnmarshalBinary}
+	}
+	for name, tt := range descriptors {
 		check(t, tt.decode(tt.data))
 		for bit := range 8 * len(tt.data) {
 			mangled := bytes.Clone(tt.data)
@@ -210,9 +251,10 @@ func TestBoundsAndAccessAreCheckedBeforePosting(t *testing.T) {
 		"no right to write":     {uverbs.SendWR{Op: uverbs.OpWrite, Local: local, Remote: readable}, uverbs.ErrAccess},
 		"no remote right":       {uverbs.SendWR{Op: uverbs.OpRead, Local: local, Remote: private}, uverbs.ErrAccess},
 		"another PD's region":   {uverbs.SendWR{Op: uverbs.OpWrite, Local: b.MR.Slice(0, 64), Remote: remote}, syscall.EINVAL},
-		"more slices than room": {uverbs.SendWR{Op: uverbs.OpWrite, SGL: []uverbs.Slice{local, local, local}, Remote: remote}, uverbs.ErrTooManySGEs},
+		"more slices than room": {uverbs.SendWR{Op: uverbs.OpSend, SGL: []uverbs.Slice{local, local, local}}, uverbs.ErrTooManySGEs},
 	} {
-		if n, err := a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpWrite, Local: local, Remote: remote}, tt.wr); n != 1 || !errors.Is(err, tt.want) {
+		tt.wr.To = a.Peer
+		if n, err := a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpWrite, Local: local, Remote: remote, To: a.Peer}, tt.wr); n != 1 || !errors.Is(err, tt.want) {
 			t.Fatalf("%s: posted %d with %v, want 1 with %v", name, n, err, tt.want)
 		}
 		a.Succeed(t)

@@ -4,6 +4,7 @@ package safety_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -137,17 +138,71 @@ func wantBytes(t testing.TB, what string, got, want []byte) {
 	}
 }
 
-// newPair returns a connection that neither gives up on a busy machine nor
-// hammers a peer that has no receive. A send on it stays outstanding, and is
-// read from memory again and again, until the peer posts one.
+// newSide is of the device's reliable transport, unless config names another.
+func newSide(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) *rdmatest.Side {
+	t.Helper()
+	config.Type = cmp.Or(config.Type, rdmatest.Reliable(dev))
+	return rdmatest.NewSide(t, dev, config)
+}
+
+// join makes a connection that neither gives up on a busy machine nor hammers a
+// peer that has no receive. Except on iWARP, a send on it stays outstanding, and
+// is read from memory again and again, until the peer posts one.
+func join(t testing.TB, a, b *rdmatest.Side) {
+	t.Helper()
+	rdmatest.Join(t, a, b, patienceOf(a.PD.Device()))
+}
+
 func newPair(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) (a, b *rdmatest.Side) {
 	t.Helper()
-	a, b = rdmatest.NewSide(t, dev, config), rdmatest.NewSide(t, dev, config)
-	rdmatest.Connect(t, a.QP, b.QP, patient)
+	a, b = newSide(t, dev, config), newSide(t, dev, config)
+	join(t, a, b)
 	return a, b
 }
 
-var patient = uverbs.ConnectOptions{AckTimeout: 4 * time.Second, RNRTimer: 5 * time.Millisecond}
+func patienceOf(dev *uverbs.Device) uverbs.ConnectOptions {
+	if !dev.Supports(uverbs.FeatureConnect) {
+		return uverbs.ConnectOptions{}
+	}
+	return uverbs.ConnectOptions{AckTimeout: 4 * time.Second, RNRTimer: 5 * time.Millisecond}
+}
+
+func isIWARP(s *rdmatest.Side) bool { return rdmatest.IsIWARP(s.PD.Device()) }
+
+func isSRD(s *rdmatest.Side) bool { return s.QP.Config().Type == uverbs.SRD }
+
+// notOnIWARP skips a test there that resets a QP, or has a send wait for its receive.
+func notOnIWARP(t testing.TB, s *rdmatest.Side) {
+	t.Helper()
+	if isIWARP(s) {
+		rdmatest.Needs(t, s.PD.Device(), uverbs.FeatureConnect)
+	}
+}
+
+// leastWrite returns a write from a to b that is empty, or on SRD has the last byte of their regions.
+func leastWrite(a, b *rdmatest.Side, id uint64, flags uverbs.SendFlags) uverbs.SendWR {
+	wr := uverbs.SendWR{ID: id, Op: uverbs.OpWrite, Flags: flags}
+	if isSRD(a) {
+		const last = rdmatest.RegionSize - 1
+		wr.Local, wr.Remote, wr.To = a.MR.Slice(last, last+1), b.MR.Slice(last, last+1).Remote(), a.Peer
+	}
+	return wr
+}
+
+// wantSuccesses waits for the requests of s whose IDs count up from zero, which are in order except on SRD.
+func wantSuccesses(t testing.TB, s *rdmatest.Side, count int) {
+	t.Helper()
+	wcs := rdmatest.Await(t, s.CQ, count)
+	if isSRD(s) {
+		slices.SortFunc(wcs, func(a, b uverbs.Completion) int { return cmp.Compare(a.ID, b.ID) })
+	}
+	for i, wc := range wcs {
+		if wc.ID != uint64(i) || wc.QP != s.QP.Number() || wc.Status != uverbs.StatusSuccess {
+			t.Fatalf("completion %d is %+v", i, wc)
+		}
+	}
+	wantNoCompletion(t, s.CQ)
+}
 
 // exchange sends a message that depends on seed, and checks what arrives.
 func exchange(t testing.TB, a, b *rdmatest.Side, seed uint8) {
@@ -161,6 +216,8 @@ func exchange(t testing.TB, a, b *rdmatest.Side, seed uint8) {
 }
 
 func isRxe(dev *uverbs.Device) bool { return dev.Info().Driver.String() == "rxe" }
+
+func isMlx5(dev *uverbs.Device) bool { return dev.Info().Driver.String() == "mlx5" }
 
 // run runs an installed program, and returns what it prints.
 func run(t testing.TB, name string, args ...string) string {

@@ -44,6 +44,8 @@ func TestRandomWalk(t *testing.T) {
 // while another closes that.
 type world struct {
 	reference
+	t       *testing.T
+	iWARP   bool
 	dev     *uverbs.Device
 	pd      *uverbs.PD
 	cqs     [2]*uverbs.CQ
@@ -68,11 +70,23 @@ type link struct {
 type connection struct {
 	*session
 	qps [2]*uverbs.QP
+	// credits counts each end's receives that no send has claimed, since on iWARP none may lack one.
+	credits [2]atomic.Int32
+}
+
+// claim reports whether a send to an end will find a receive.
+func (c *connection) claim(end int) bool {
+	if c.credits[end].Add(-1) >= 0 {
+		return true
+	}
+	c.credits[end].Add(1)
+	return false
 }
 
 func walk(t *testing.T, seed uint64) {
 	pinned, dev := pinnedKiB(t), rdmatest.Open(t)
 	w := &world{reference: reference{open: map[uint64]*request{}, tally: map[string]int{}}, dev: dev, pd: must(dev.NewPD())(t)}
+	w.t, w.iWARP, w.harmless = t, rdmatest.IsIWARP(dev), harmlessOn(dev)
 	ctx, stop := context.WithCancelCause(rdmatest.Context(t))
 	defer stop(nil)
 	newWalker := func(n uint64) *walker { return &walker{w, rand.New(rand.NewPCG(seed, n)), ctx} }
@@ -97,7 +111,7 @@ func walk(t *testing.T, seed uint64) {
 		t.Errorf("%d KiB are pinned at the end, want %d", got, pinned)
 	}
 	for _, what := range []string{"success", "failure", "message", "full queue", "region in use", "flush", "reset", "close"} {
-		if w.tally[what] == 0 {
+		if w.tally[what] == 0 && (what != "reset" || !w.iWARP) {
 			t.Errorf("the walk saw no %s", what)
 		}
 	}
@@ -121,10 +135,15 @@ func (k *walker) populate(t *testing.T) {
 		k.regions[i].Store(must(k.newRegion())(t))
 	}
 	for i, transport := range []uverbs.QPType{uverbs.RC, uverbs.RC, uverbs.UC, uverbs.UD} {
+		if transport != uverbs.UD && !k.dev.Supports(uverbs.FeatureUC) || k.iWARP {
+			transport = rdmatest.Reliable(k.dev)
+		}
 		k.links[i].transport = transport
 		check(t, k.connectAnew(&k.links[i]))
 	}
-	k.handle.Store(must(k.newHandle())(t))
+	if !k.iWARP {
+		k.handle.Store(must(k.newHandle())(t))
+	}
 }
 
 // dismantle closes each object by itself, which fails if anything that was
@@ -142,7 +161,10 @@ func (k *walker) dismantle(t *testing.T) {
 		wantNoCompletion(t, cq)
 		check(t, cq.Close())
 	}
-	check(t, errors.Join(k.handle.Load().Close(), k.target.Close()))
+	if !k.iWARP {
+		check(t, k.handle.Load().Close())
+	}
+	check(t, k.target.Close())
 	eventually(t, "the PD's last user to be released", func() bool { return k.pd.Close() == nil })
 }
 
@@ -182,24 +204,32 @@ func (k *walker) send() error {
 	defer l.posting.RUnlock()
 	c, end := l.current.Load(), k.IntN(2)
 	ops := map[uverbs.QPType][]uverbs.Opcode{
-		uverbs.RC: {uverbs.OpSendImm, uverbs.OpWrite, uverbs.OpRead},
-		uverbs.UC: {uverbs.OpSendImm, uverbs.OpWrite},
-		uverbs.UD: {uverbs.OpSendImm},
+		uverbs.RC:  {uverbs.OpSendImm, uverbs.OpWrite, uverbs.OpRead},
+		uverbs.UC:  {uverbs.OpSendImm, uverbs.OpWrite},
+		uverbs.UD:  {uverbs.OpSendImm},
+		uverbs.SRD: {uverbs.OpSendImm, uverbs.OpWrite, uverbs.OpRead},
 	}[l.transport]
 	wrs := make([]uverbs.SendWR, 1+k.IntN(3))
 	for i := range wrs {
 		wr := &wrs[i]
 		wr.Op, wr.Remote = *pick(k, ops), k.target.Remote()
-		wr.To = uverbs.Destination{AH: k.handle.Load(), QP: c.qps[1-end].Number()}
+		if wr.Op == uverbs.OpSendImm && k.iWARP {
+			if wr.Op = uverbs.OpSend; !c.claim(1 - end) {
+				wr.Op = uverbs.OpWrite
+			}
+		}
+		wr.To = k.destination(c.qps[1-end])
 		wr.Flags = *pick(k, []uverbs.SendFlags{0, uverbs.Unsignaled})
 		length := 0
+		// Soft-iWARP may answer an empty read with the last request's slice (siw_activate_tx), and hang up.
+		oneSlice := l.transport == uverbs.SRD && wr.Op != uverbs.OpSendImm || k.iWARP && wr.Op == uverbs.OpRead
 		switch shape := k.IntN(4); {
-		case shape == 0 && wr.Op != uverbs.OpRead:
-			wr.Inline = make([]byte, k.IntN(64))
-			length = len(wr.Inline)
-		case shape == 1:
+		case shape == 1, oneSlice:
 			wr.Local = k.slice(1 + k.IntN(maxSlice))
 			length = wr.Local.Len()
+		case shape == 0 && wr.Op != uverbs.OpRead:
+			wr.Inline = make([]byte, k.IntN(min(64, k.dev.Attr().MaxInline)))
+			length = len(wr.Inline)
 		case shape == 2:
 			wr.Local, wr.SGL = k.slice(k.IntN(maxSlice)), []uverbs.Slice{{}, k.slice(k.IntN(2) * maxSlice)}
 			length = wr.Local.Len() + wr.SGL[1].Len()
@@ -208,7 +238,16 @@ func (k *walker) send() error {
 		wr.Imm = uint32(wr.ID)
 	}
 	n, err := c.qps[end].PostSend(wrs...)
+	for _, refused := range wrs[n:] {
+		if refused.Op == uverbs.OpSend {
+			c.credits[1-end].Add(1)
+		}
+	}
 	return k.posted(n, len(wrs), err, func(i int) uint64 { return wrs[i].ID })
+}
+
+func (k *walker) destination(qp *uverbs.QP) uverbs.Destination {
+	return uverbs.Destination{AH: k.handle.Load(), QP: qp.Number(), QKey: qp.Config().QKey}
 }
 
 func (k *walker) receive() error {
@@ -219,7 +258,8 @@ func (k *walker) receive() error {
 	if l.transport == uverbs.UD {
 		header = uverbs.GRHLen
 	}
-	qp, wrs := *pick(k, c.qps[:]), make([]uverbs.RecvWR, 1+k.IntN(3))
+	end := k.IntN(2)
+	qp, wrs := c.qps[end], make([]uverbs.RecvWR, 1+k.IntN(3))
 	for i := range wrs {
 		wrs[i] = uverbs.RecvWR{ID: k.expect(request{c.session, qp.Number(), uverbs.OpRecv, header, false}), Local: k.slice(header + 2*maxSlice)}
 		if k.IntN(3) == 0 {
@@ -227,6 +267,7 @@ func (k *walker) receive() error {
 		}
 	}
 	n, err := qp.PostRecv(wrs...)
+	c.credits[end].Add(int32(n))
 	return k.posted(n, len(wrs), err, func(i int) uint64 { return wrs[i].ID })
 }
 
@@ -253,8 +294,12 @@ func (k *walker) trespass() error {
 	c, beyond := l.current.Load(), k.target.Remote()
 	beyond.Addr += beyond.Len
 	k.harm(c.session)
-	id := k.expect(request{c.session, c.qps[0].Number(), uverbs.OpWrite, -1, false})
-	n, err := c.qps[0].PostSend(uverbs.SendWR{ID: id, Op: uverbs.OpWrite, Inline: []byte{1}, Remote: beyond})
+	op := uverbs.OpWrite
+	if k.iWARP {
+		op = uverbs.OpRead // A write would succeed as it left.
+	}
+	id := k.expect(request{c.session, c.qps[0].Number(), op, -1, false})
+	n, err := c.qps[0].PostSend(uverbs.SendWR{ID: id, Op: op, Local: k.slice(1), Remote: beyond, To: k.destination(c.qps[1])})
 	return k.posted(n, 1, err, func(int) uint64 { return id })
 }
 
@@ -297,7 +342,12 @@ func (k *walker) drain() error {
 
 func (k *walker) query() error { return unless(errorOf(k.anyQP().Query()), os.ErrClosed) }
 
-func (k *walker) resize() error { return (*pick(k, k.cqs[:])).Resize(walkCQDepth << k.IntN(3)) }
+func (k *walker) resize() error {
+	if !k.dev.Supports(uverbs.FeatureResize) {
+		return nil
+	}
+	return (*pick(k, k.cqs[:])).Resize(walkCQDepth << k.IntN(3))
+}
 
 func (k *walker) newRegion() (*uverbs.MR, error) {
 	kind := *pick(k, []uverbs.Memory{uverbs.GoMemory, uverbs.OffHeap})
@@ -325,6 +375,9 @@ func (k *walker) newHandle() (*uverbs.AH, error) {
 }
 
 func (k *walker) replaceHandle() error {
+	if k.iWARP {
+		return nil
+	}
 	handle, err := k.newHandle()
 	if err != nil {
 		return unless(err, os.ErrClosed)
@@ -338,6 +391,9 @@ func (k *walker) renew() (err error) {
 	l.renewing.Lock()
 	defer l.renewing.Unlock()
 	c, how := l.current.Load(), *pick(k, []string{"flush", "flush", "reset", "close"})
+	if how == "reset" && k.iWARP {
+		how = "close"
+	}
 	k.count(how)
 	k.harm(c.session)
 	if how == "close" {
@@ -348,7 +404,10 @@ func (k *walker) renew() (err error) {
 	if how == "flush" {
 		err = k.flush(c)
 	}
-	if how != "close" {
+	switch {
+	case k.iWARP: // A QP has only one connection.
+		how, err = "close", errors.Join(err, c.qps[0].Close(), c.qps[1].Close())
+	case how != "close":
 		err = errors.Join(err, c.qps[0].Reset(), c.qps[1].Reset())
 	}
 	k.polling.Lock()
@@ -360,7 +419,8 @@ func (k *walker) renew() (err error) {
 	case how == "close":
 		return k.connectAnew(l)
 	}
-	return k.connect(l, c.qps)
+	k.connect(l, c.qps)
+	return nil
 }
 
 // flush fails both QPs, and polls until every request that is owed a completion has had it.
@@ -379,31 +439,21 @@ func (k *walker) flush(c *connection) error {
 
 func (k *walker) connectAnew(l *link) (err error) {
 	var qps [2]*uverbs.QP
+	// It keeps out datagrams for a closed QP, whose number EFA may give to the next.
+	qkey := uverbs.QKey(k.Int32())
 	for i := range qps {
 		if qps[i], err = k.pd.NewQP(uverbs.QPConfig{
-			Type: l.transport, SendCQ: *pick(k, k.cqs[:]), RecvCQ: *pick(k, k.cqs[:]),
+			Type: l.transport, QKey: qkey, SendCQ: *pick(k, k.cqs[:]), RecvCQ: *pick(k, k.cqs[:]),
 			SendDepth: 1 + k.IntN(walkDepth), RecvDepth: 1 + k.IntN(walkDepth),
 		}); err != nil {
 			return err
 		}
 	}
-	return k.connect(l, qps)
+	k.connect(l, qps)
+	return nil
 }
 
-func (k *walker) connect(l *link, qps [2]*uverbs.QP) error {
-	for i, qp := range qps {
-		peer, err := qps[1-i].Endpoint()
-		switch {
-		case err != nil:
-		case l.transport == uverbs.UD:
-			err = qp.Activate()
-		default:
-			err = qp.ConnectWithOptions(peer, patient)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	l.current.Store(&connection{&session{undelivered: map[uint32]int{}}, qps})
-	return nil
+func (k *walker) connect(l *link, qps [2]*uverbs.QP) {
+	rdmatest.Connect(k.t, qps[0], qps[1], patienceOf(k.dev))
+	l.current.Store(&connection{session: &session{undelivered: map[message]int{}}, qps: qps})
 }
