@@ -101,8 +101,14 @@ func (a *adapter) complete() error {
 	return a.qp.CompleteSend(s, plainmlx5.Success)
 }
 
-// settled checks that nothing more was posted, and that everything was polled.
-func (a *adapter) settled() error {
+func (a *adapter) CompleteRound() (err error) {
+	for n := 0; n < depth && err == nil; n++ {
+		err = a.complete()
+	}
+	return err
+}
+
+func (a *adapter) Settled() error {
 	_, sends := a.qp.TakeSend()
 	_, recvs := a.qp.TakeRecv()
 	if unpolled := a.qp.SendCQ.Unpolled(); sends || recvs || unpolled != 0 {

@@ -5,11 +5,13 @@ package main
 import (
 	"bytes"
 	"fmt"
+
+	"github.com/goverbs/goverbs/bench/internal/sidebyside"
 )
 
 // chart draws a pair of bars for each result, as SVG. It has its own background,
 // so that it reads on dark pages too.
-func chart(results []result) []byte {
+func chart(results []sidebyside.Result) []byte {
 	const (
 		width, margin                   = 730, 16
 		barsLeft, barsWidth             = 300, 325
@@ -20,7 +22,7 @@ func chart(results []result) []byte {
 	)
 	longest := 0.0
 	for _, r := range results {
-		longest = max(longest, r.Go.total(), r.C.total())
+		longest = max(longest, r.Go.Total(), r.C.Total())
 	}
 	var svg bytes.Buffer
 	text := func(x float64, y int, text string) {
@@ -37,7 +39,7 @@ func chart(results []result) []byte {
 	bar(barsLeft, legendTop, barHeight, ourColour, "goverbs")
 	bar(barsLeft+legendStep, legendTop, barHeight, theirColour, "libmlx5, from C")
 	for i, r := range results {
-		y, ours, theirs := top+i*rowHeight, r.Go.total(), r.C.total()
+		y, ours, theirs := top+i*rowHeight, r.Go.Total(), r.C.Total()
 		text(margin, y+barHeight/2, r.Name)
 		bar(barsLeft, y, ours/longest*barsWidth, ourColour, fmt.Sprintf("%.1f (%.2f×)", ours, ours/theirs))
 		bar(barsLeft, y+barHeight, theirs/longest*barsWidth, theirColour, fmt.Sprintf("%.1f", theirs))

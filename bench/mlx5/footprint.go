@@ -8,6 +8,7 @@ import (
 	"os"
 	"runtime"
 
+	"github.com/goverbs/goverbs/bench/internal/sidebyside"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -21,7 +22,7 @@ func measureFootprint(config uverbs.QPConfig) (f footprint, err error) {
 	if err != nil {
 		return f, err
 	}
-	defer h.close()
+	defer h.Close()
 	before := liveHeap()
 	for range qps {
 		qp, err := h.connect(config)
@@ -47,7 +48,7 @@ func liveHeap() int {
 	return int(stats.HeapAlloc)
 }
 
-func printFootprints(w io.Writer, o options) error {
+func printFootprints(w io.Writer, o sidebyside.Options) error {
 	header := "\ncase\tGo heap bytes\tring bytes\tin whole pages\n"
 	for _, c := range []struct {
 		name   string
@@ -56,7 +57,7 @@ func printFootprints(w io.Writer, o options) error {
 		{"memory per QP: default", uverbs.QPConfig{}},
 		{"memory per QP: smallest", uverbs.QPConfig{SendDepth: 1, RecvDepth: 1, SendSGEs: 1, RecvSGEs: 1, MaxInline: 1}},
 	} {
-		if !o.rows.MatchString(c.name) {
+		if !o.Rows.MatchString(c.name) {
 			continue
 		}
 		f, err := measureFootprint(c.config)

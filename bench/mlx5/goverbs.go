@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goverbs/goverbs/bench/internal/sidebyside"
 	"github.com/goverbs/goverbs/internal/sim/plainmlx5"
 	_ "github.com/goverbs/goverbs/provider/mlx5"
 	"github.com/goverbs/goverbs/uverbs"
@@ -42,9 +43,9 @@ func openHost(config uverbs.CQConfig) (h *host, err error) {
 	return h, nil
 }
 
-func (h *host) close() { _ = h.dev.Close() }
+func (h *host) Close() { _ = h.dev.Close() }
 
-func (*host) idle() time.Duration { return timeNothing() }
+func (*host) Idle() time.Duration { return sidebyside.TimeNothing() }
 
 // connect makes a QP on the host's CQ that is ready to send.
 func (h *host) connect(config uverbs.QPConfig) (*uverbs.QP, error) {
@@ -88,7 +89,7 @@ func openGoverbs(c benchCase) (*goverbs, *adapter, error) {
 	}
 	g := &goverbs{host: h, benchCase: c, wcs: make([]uverbs.Completion, c.batch)}
 	if err := g.prepare(); err != nil {
-		h.close()
+		h.Close()
 		return nil, nil, err
 	}
 	return g, h.adapter(g.qp, c.work), nil
@@ -133,7 +134,7 @@ func (g *goverbs) prepare() (err error) {
 	return err
 }
 
-func (g *goverbs) number(firstID uint64) {
+func (g *goverbs) Number(firstID uint64) {
 	g.firstID = firstID
 	for i := range g.sends {
 		g.sends[i].ID = firstID + uint64(i)
@@ -143,11 +144,11 @@ func (g *goverbs) number(firstID uint64) {
 	}
 }
 
-func (g *goverbs) post() (time.Duration, bool) {
+func (g *goverbs) Post() (time.Duration, bool) {
 	fill := [...]func() error{reused: g.postReused, literal: g.postLiterals, typed: g.postTyped}[g.style]
-	start := now()
+	start := sidebyside.Now()
 	err := fill()
-	return now() - start, err == nil
+	return sidebyside.Now() - start, err == nil
 }
 
 func (g *goverbs) postReused() (err error) {
@@ -213,12 +214,12 @@ func (g *goverbs) postTyped() (err error) {
 	return err
 }
 
-func (g *goverbs) poll() (time.Duration, bool) {
+func (g *goverbs) Poll() (time.Duration, bool) {
 	if g.timestamps {
 		return g.pollTimestamps()
 	}
 	cq, wcs, firstID := g.cq, g.wcs, g.firstID
-	start := now()
+	start := sidebyside.Now()
 	for n := 0; n < depth; n += len(wcs) {
 		if found, err := cq.Poll(wcs); err != nil || found != len(wcs) {
 			return 0, false
@@ -229,12 +230,12 @@ func (g *goverbs) poll() (time.Duration, bool) {
 			}
 		}
 	}
-	return now() - start, true
+	return sidebyside.Now() - start, true
 }
 
 func (g *goverbs) pollTimestamps() (time.Duration, bool) {
 	cq, wcs, firstID := g.cq, g.wcs, g.firstID
-	start := now()
+	start := sidebyside.Now()
 	for n := 0; n < depth; n += len(wcs) {
 		if found, err := cq.Poll(wcs); err != nil || found != len(wcs) {
 			return 0, false
@@ -245,5 +246,5 @@ func (g *goverbs) pollTimestamps() (time.Duration, bool) {
 			}
 		}
 	}
-	return now() - start, true
+	return sidebyside.Now() - start, true
 }

@@ -1,7 +1,6 @@
 //go:build linux && cgo
 
 #include <pthread.h>
-#include <time.h>
 
 #include "libmlx5.h"
 
@@ -127,18 +126,8 @@ void rig_number(struct rig *r, uint64_t first_id)
 		r->sends[i].wr_id = r->recvs[i].wr_id = first_id + i;
 }
 
-static int64_t now(void)
-{
-	struct timespec t;
-	clock_gettime(CLOCK_MONOTONIC, &t);
-	return t.tv_sec * INT64_C(1000000000) + t.tv_nsec;
-}
-
-int64_t time_nothing(void)
-{
-	int64_t start = now();
-	return now() - start;
-}
+// now is package sidebyside's.
+int64_t now(void);
 
 int64_t time_post(struct rig *r)
 {

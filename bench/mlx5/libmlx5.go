@@ -22,11 +22,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
-	"testing/fstest"
 	"time"
 	"unsafe"
 
+	"github.com/goverbs/goverbs/bench/internal/sidebyside"
 	"github.com/goverbs/goverbs/internal/sim/plainmlx5"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -50,30 +49,7 @@ const (
 	dcWrite     work = C.WORK_DC
 )
 
-// withSysfs shows libibverbs a ConnectX-5 whose node has the number of /dev/zero.
-// It works once in a process, since libibverbs remembers the path.
-func withSysfs(use func() error) error {
-	dir, err := os.MkdirTemp("", "goverbs-bench-")
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(dir)
-	tree := fstest.MapFS{}
-	for name, text := range map[string]string{
-		"infiniband_verbs/abi_version":         "6",
-		"infiniband_verbs/uverbs0/abi_version": "1",
-		"infiniband_verbs/uverbs0/dev":         "1:5",
-		"infiniband_verbs/uverbs0/ibdev":       "mlx5_0",
-		"infiniband/mlx5_0/node_type":          "1: CA",
-		"infiniband/mlx5_0/device/modalias":    "pci:v000015B3d00001017sv0sd0bc02sc00i00",
-	} {
-		tree[name] = &fstest.MapFile{Data: []byte(text + "\n")}
-	}
-	if err := errors.Join(os.CopyFS(filepath.Join(dir, "class"), tree), os.Setenv("SYSFS_PATH", dir)); err != nil {
-		return err
-	}
-	return use()
-}
+var _ [sidebyside.Depth]struct{} = [depth]struct{}{}
 
 // libmlx5 posts with ibv_post_send or its like, from C.
 type libmlx5 struct {
@@ -97,7 +73,7 @@ func openRig(c benchCase) (libmlx5, error) {
 	r.work, r.batch, r.single_owner, r.timestamps = uint32(c.work), C.int(c.batch), C.bool(c.singleOwner), C.bool(c.timestamps)
 	failed, err := C.rig_open(r)
 	if failed != nil {
-		libmlx5{rig: r}.close()
+		libmlx5{rig: r}.Close()
 		return libmlx5{}, fmt.Errorf("%s: %w", C.GoString(failed), err)
 	}
 	return libmlx5{r, &plainmlx5.CQ{Ring: ring(r.raw_cq.buf, r.raw_cq.cqe_cnt, r.raw_cq.cqe_size), Record: address(unsafe.Pointer(r.raw_cq.dbrec))}}, nil
@@ -141,30 +117,26 @@ func openLibmlx5(c benchCase, config uverbs.QPConfig) (libmlx5, *adapter, error)
 	}
 	a, err := l.addQP(config)
 	if err != nil {
-		l.close()
+		l.Close()
 	}
 	return l, a, err
 }
 
-func (l libmlx5) close() {
+func (l libmlx5) Close() {
 	C.rig_close(l.rig)
 	C.free(unsafe.Pointer(l.rig))
 }
 
-func timed(nanoseconds C.int64_t) (time.Duration, bool) {
-	return time.Duration(nanoseconds), nanoseconds >= 0
-}
+func (l libmlx5) Number(firstID uint64)       { C.rig_number(l.rig, C.uint64_t(firstID)) }
+func (l libmlx5) Post() (time.Duration, bool) { return sidebyside.Timed(C.time_post(l.rig)) }
+func (libmlx5) Idle() time.Duration           { return sidebyside.TimeNothingInC() }
 
-func (l libmlx5) number(firstID uint64)       { C.rig_number(l.rig, C.uint64_t(firstID)) }
-func (l libmlx5) post() (time.Duration, bool) { return timed(C.time_post(l.rig)) }
-func (libmlx5) idle() time.Duration           { return time.Duration(C.time_nothing()) }
-
-func (l libmlx5) poll() (time.Duration, bool) {
+func (l libmlx5) Poll() (time.Duration, bool) {
 	if l.rig.timestamps {
 		// ibv_poll_cq gives none.
-		return timed(C.time_start_poll(l.rig))
+		return sidebyside.Timed(C.time_start_poll(l.rig))
 	}
-	return timed(C.time_poll(l.rig))
+	return sidebyside.Timed(C.time_poll(l.rig))
 }
 
 func timeSpinlock() time.Duration { return time.Duration(C.time_spinlock()) }
@@ -172,23 +144,23 @@ func timeSpinlock() time.Duration { return time.Duration(C.time_spinlock()) }
 // libmlx5WR posts with ibv_wr_*.
 type libmlx5WR struct{ libmlx5 }
 
-func (l libmlx5WR) post() (time.Duration, bool) { return timed(C.time_wr(l.rig)) }
+func (l libmlx5WR) Post() (time.Duration, bool) { return sidebyside.Timed(C.time_wr(l.rig)) }
 
 // libmlx5Lazy polls with ibv_start_poll, which decodes only the ID and the status.
 type libmlx5Lazy struct{ libmlx5 }
 
-func (l libmlx5Lazy) poll() (time.Duration, bool) { return timed(C.time_start_poll(l.rig)) }
+func (l libmlx5Lazy) Poll() (time.Duration, bool) { return sidebyside.Timed(C.time_start_poll(l.rig)) }
 
 // shim calls libmlx5 from Go in the cheapest way: once a batch, with requests and
 // completions in C's memory, so that nothing is converted.
 type shim struct{ libmlx5 }
 
-func (shim) idle() time.Duration { return timeNothing() }
+func (shim) Idle() time.Duration { return sidebyside.TimeNothing() }
 
-func (s shim) post() (time.Duration, bool) {
+func (s shim) Post() (time.Duration, bool) {
 	r := s.rig
 	qp, srq, batch, sends, recvs, badSend, badRecv := r.qp, r.srq, int(r.batch), &r.sends[0], &r.recvs[0], &r.bad_send, &r.bad_recv
-	start := now()
+	start := sidebyside.Now()
 	switch work(r.work) {
 	case recv:
 		for n := 0; n < depth; n += batch {
@@ -209,14 +181,14 @@ func (s shim) post() (time.Duration, bool) {
 			}
 		}
 	}
-	return now() - start, true
+	return sidebyside.Now() - start, true
 }
 
-func (s shim) poll() (time.Duration, bool) {
+func (s shim) Poll() (time.Duration, bool) {
 	cq, batch, firstID := s.rig.cq, s.rig.batch, s.rig.first_id
 	wcs := s.rig.wcs[:batch]
 	first := &wcs[0]
-	start := now()
+	start := sidebyside.Now()
 	for n := 0; n < depth; n += len(wcs) {
 		if C.ibv_poll_cq(cq, batch, first) != batch {
 			return 0, false
@@ -227,7 +199,7 @@ func (s shim) poll() (time.Duration, bool) {
 			}
 		}
 	}
-	return now() - start, true
+	return sidebyside.Now() - start, true
 }
 
 // libmlx5Crowd is many QPs of libmlx5 on one CQ.
@@ -248,7 +220,9 @@ func (l *libmlx5Crowd) write(member int) bool {
 	return C.ibv_post_send(l.qps[member], wr, bad) == 0
 }
 
-func (l *libmlx5Crowd) pollBurst() (time.Duration, bool) { return timed(C.time_burst(l.rig)) }
+func (l *libmlx5Crowd) pollBurst() (time.Duration, bool) {
+	return sidebyside.Timed(C.time_burst(l.rig))
+}
 
 func (l *libmlx5Crowd) polled(i, member int) bool {
 	wc := &l.rig.wcs[i]

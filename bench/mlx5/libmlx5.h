@@ -59,4 +59,3 @@ int64_t time_start_poll(struct rig *r);
 int64_t time_burst(struct rig *r);
 // time_spinlock locks and unlocks DEPTH times.
 int64_t time_spinlock(void);
-int64_t time_nothing(void);

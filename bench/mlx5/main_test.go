@@ -15,6 +15,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/bench/internal/sidebyside"
 	"github.com/goverbs/goverbs/internal/sim/plainmlx5"
 )
 
@@ -24,7 +25,7 @@ func TestMain(m *testing.M) {
 		main()
 		return
 	}
-	if err := withSysfs(func() error { m.Run(); return nil }); err != nil {
+	if err := benchmark.WithSysfs(func() error { m.Run(); return nil }); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -32,8 +33,9 @@ func TestMain(m *testing.M) {
 // With no time to spend, each row runs once, with all its checks.
 func TestEveryRowRuns(t *testing.T) {
 	var output strings.Builder
-	svg := filepath.Join(t.TempDir(), "chart.svg")
-	if err := run(&output, options{rows: regexp.MustCompile(""), svg: svg}); err != nil {
+	defer func() { *svg = "" }()
+	*svg = filepath.Join(t.TempDir(), "chart.svg")
+	if err := benchmark.Run(&output, sidebyside.Options{Rows: regexp.MustCompile("")}); err != nil {
 		t.Fatal(err)
 	}
 	tables := strings.Split(strings.TrimSpace(output.String()), "\n\n")
@@ -46,7 +48,7 @@ func TestEveryRowRuns(t *testing.T) {
 			t.Errorf("want a header and %d rows:\n%s", wantRows[i], table)
 		}
 	}
-	drawn, err := os.ReadFile(svg)
+	drawn, err := os.ReadFile(*svg)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -70,11 +72,12 @@ func prefixWith(t *testing.T, library []byte) string {
 }
 
 func TestAnotherRelease(t *testing.T) {
-	system, err := measureHere(options{rows: regexp.MustCompile("^$")})
+	maps, err := os.ReadFile("/proc/self/maps")
 	if err != nil {
 		t.Fatal(err)
 	}
-	library, err := os.ReadFile(system.Library)
+	system := regexp.MustCompile(`/.*/libmlx5\.so\.1\.\d+\.(.*)`).FindStringSubmatch(string(maps))
+	library, err := os.ReadFile(system[0])
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -82,25 +85,15 @@ func TestAnotherRelease(t *testing.T) {
 	foreign := slices.Clone(library)
 	foreign[elf.EI_CLASS] ^= byte(elf.ELFCLASS32 ^ elf.ELFCLASS64)
 	for prefix, want := range map[string]string{
-		prefixWith(t, library): "ratio to rdma-core " + system.Release + "\tratio to rdma-core 99.1\n",
+		prefixWith(t, library): "ratio to rdma-core " + system[1] + "\tratio to rdma-core 99.1\n",
 		prefixWith(t, foreign): "was loaded in place of",
 		t.TempDir():            "must be a prefix",
 	} {
 		var output strings.Builder
-		err := run(&output, options{rows: regexp.MustCompile("locked.*SRQ"), rdmaCore: prefix})
+		err := benchmark.Run(&output, sidebyside.Options{Rows: regexp.MustCompile("locked.*SRQ"), RDMACore: prefix})
 		if got := fmt.Sprint(&output, err); !strings.Contains(got, want) {
 			t.Errorf("want %q in:\n%s", want, got)
 		}
-	}
-}
-
-func TestEachRowIsAgainstTheFaster(t *testing.T) {
-	costs := func(ours, theirs float64) result { return result{Go: cost{Post: ours}, C: cost{Post: theirs}} }
-	// The machine was twice as slow during the second run.
-	first, second := []result{costs(5, 10), costs(5, 10)}, []result{costs(10, 16), costs(10, 24)}
-	got := againstFastest([]report{{Results: first}, {Results: second}})
-	if want := []result{second[0], first[1]}; !slices.Equal(got, want) {
-		t.Errorf("got %v, want %v", got, want)
 	}
 }
 
@@ -119,42 +112,46 @@ func completeAll(t *testing.T, a *adapter, outcome plainmlx5.Syndrome) {
 	}
 }
 
+func adapterOf(c *sidebyside.Contender) *adapter { return c.Adapter.(*adapter) }
+
 func TestFaultsAreCaught(t *testing.T) {
-	polls := func(c *contender, outcome plainmlx5.Syndrome) bool {
-		completeAll(t, c.adapter, outcome)
-		_, ok := c.poll()
+	polls := func(c *sidebyside.Contender, outcome plainmlx5.Syndrome) bool {
+		completeAll(t, adapterOf(c), outcome)
+		_, ok := c.Poll()
 		return ok
 	}
 	// Each follows the post of a full queue, and reports whether all seemed well.
-	faults := map[string]func(*contender) bool{
-		"none":            func(c *contender) bool { return polls(c, plainmlx5.Success) && c.adapter.settled() == nil },
-		"no completions":  func(c *contender) bool { _, ok := c.poll(); return ok },
-		"wrong status":    func(c *contender) bool { return polls(c, plainmlx5.Flushed) },
-		"wrong ID":        func(c *contender) bool { c.number(depth); return polls(c, plainmlx5.Success) },
-		"wrong timestamp": func(c *contender) bool { c.adapter.qp.SendCQ.Clock++; return polls(c, plainmlx5.Success) },
-		"wrong entry":     func(c *contender) bool { c.adapter.want[0]++; return c.adapter.complete() == nil },
-		"not taken":       func(c *contender) bool { return c.adapter.settled() == nil },
-		"not polled": func(c *contender) bool {
-			completeAll(t, c.adapter, plainmlx5.Success)
-			return c.adapter.settled() == nil
+	faults := map[string]func(*sidebyside.Contender) bool{
+		"none": func(c *sidebyside.Contender) bool {
+			return polls(c, plainmlx5.Success) && adapterOf(c).Settled() == nil
+		},
+		"no completions":  func(c *sidebyside.Contender) bool { _, ok := c.Poll(); return ok },
+		"wrong status":    func(c *sidebyside.Contender) bool { return polls(c, plainmlx5.Flushed) },
+		"wrong ID":        func(c *sidebyside.Contender) bool { c.Number(depth); return polls(c, plainmlx5.Success) },
+		"wrong timestamp": func(c *sidebyside.Contender) bool { adapterOf(c).qp.SendCQ.Clock++; return polls(c, plainmlx5.Success) },
+		"wrong entry":     func(c *sidebyside.Contender) bool { adapterOf(c).want[0]++; return adapterOf(c).complete() == nil },
+		"not taken":       func(c *sidebyside.Contender) bool { return adapterOf(c).Settled() == nil },
+		"not polled": func(c *sidebyside.Contender) bool {
+			completeAll(t, adapterOf(c), plainmlx5.Success)
+			return adapterOf(c).Settled() == nil
 		},
 	}
 	for _, benchCase := range allCases() {
 		for fault, passes := range faults {
-			r := row{benchCase: benchCase}
-			if err := r.open(); err != nil {
+			r, err := openRow(benchCase)
+			if err != nil {
 				t.Fatal(err)
 			}
-			harmless := fault == "none" || fault == "wrong timestamp" && !r.timestamps
-			for _, c := range r.contenders {
-				c.number(0)
-				if _, ok := c.post(); !ok {
-					t.Errorf("%s: %s: a request was refused", r.name, c.name)
+			harmless := fault == "none" || fault == "wrong timestamp" && !benchCase.timestamps
+			for _, c := range r.Contenders {
+				c.Number(0)
+				if _, ok := c.Post(); !ok {
+					t.Errorf("%s: %s: a request was refused", r.Name, c.Name)
 				} else if passes(c) != harmless {
-					t.Errorf("%s: %s: with the fault %q, passed is %t", r.name, c.name, fault, !harmless)
+					t.Errorf("%s: %s: with the fault %q, passed is %t", r.Name, c.Name, fault, !harmless)
 				}
 			}
-			r.close()
+			r.Close()
 		}
 	}
 }
@@ -178,6 +175,6 @@ func TestFaultsAmongManyQPsAreCaught(t *testing.T) {
 				t.Errorf("%s: %s went unnoticed", c.name, fault)
 			}
 		}
-		both.close()
+		both.Close()
 	}
 }

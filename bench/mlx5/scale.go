@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goverbs/goverbs/bench/internal/sidebyside"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -31,8 +32,8 @@ type crowd interface {
 	pollBurst() (time.Duration, bool)
 	// polled reports whether completion i of the burst is the success of the member's write.
 	polled(i, member int) bool
-	idle() time.Duration
-	close()
+	Idle() time.Duration
+	Close()
 }
 
 type goverbsCrowd struct {
@@ -56,13 +57,13 @@ func (g *goverbsCrowd) write(member int) bool {
 
 func (g *goverbsCrowd) pollBurst() (time.Duration, bool) {
 	cq := g.cq
-	start := now()
+	start := sidebyside.Now()
 	for n := 0; n < burst; n += burstBatch {
 		if found, err := cq.Poll(g.wcs[n:][:burstBatch]); err != nil || found != burstBatch {
 			return 0, false
 		}
 	}
-	return now() - start, true
+	return sidebyside.Now() - start, true
 }
 
 func (g *goverbsCrowd) polled(i, member int) bool {
@@ -75,7 +76,7 @@ type crowdContender struct {
 	name string
 	crowd
 	adapters      []*adapter
-	bursts, idles samples
+	bursts, idles sidebyside.Samples
 }
 
 // pass posts writes on the members in one order, and completes and polls them in another.
@@ -98,7 +99,7 @@ func (c *crowdContender) pass(posting, completing []int) error {
 		if !ok {
 			return errors.New("a poll gave the wrong count, ID, QP or status")
 		}
-		c.bursts, c.idles = append(c.bursts, polling), append(c.idles, c.idle())
+		c.bursts, c.idles = append(c.bursts, polling), append(c.idles, c.Idle())
 	}
 	return nil
 }
@@ -113,7 +114,7 @@ func openCrowds(qps int) (crowds, error) {
 	}
 	l, err := openRig(benchCase{work: write, batch: burstBatch})
 	if err != nil {
-		h.close()
+		h.Close()
 		return crowds{}, err
 	}
 	ours := &goverbsCrowd{host: h}
@@ -126,7 +127,7 @@ func openCrowds(qps int) (crowds, error) {
 		err = both[0].adapters[0].sameShape(both[1].adapters[0])
 	}
 	if err != nil {
-		both.close()
+		both.Close()
 	}
 	return both, err
 }
@@ -142,38 +143,38 @@ func (c *crowdContender) grow(qps int, config uverbs.QPConfig) error {
 	return nil
 }
 
-func (both crowds) close() {
+func (both crowds) Close() {
 	for _, c := range both {
-		c.close()
+		c.Close()
 	}
 }
 
 // compareCrowds times Poll alone. Both libraries see the same orders, which are
 // random, so that neither posting nor prefetching warms the cache.
-func compareCrowds(c crowdCase, duration time.Duration) (result, error) {
+func compareCrowds(c crowdCase, duration time.Duration) (sidebyside.Result, error) {
 	both, err := openCrowds(c.qps)
 	if err != nil {
-		return result{}, err
+		return sidebyside.Result{}, err
 	}
-	defer both.close()
+	defer both.Close()
 	// Each QP has a turn, and some have more, so that the bursts are whole.
 	turns := make([]int, (c.qps+burst-1)/burst*burst)
 	for i := range turns {
 		turns[i] = i % c.qps
 	}
 	random := rand.New(rand.NewPCG(1, 1))
-	for end, more := now()+duration, true; more; more = now() < end {
+	for end, more := sidebyside.Now()+duration, true; more; more = sidebyside.Now() < end {
 		posting := slices.Clone(turns)
 		random.Shuffle(len(turns), func(i, j int) { turns[i], turns[j] = turns[j], turns[i] })
 		for _, contender := range both {
 			if err := contender.pass(posting, turns); err != nil {
-				return result{}, fmt.Errorf("%s: %w", contender.name, err)
+				return sidebyside.Result{}, fmt.Errorf("%s: %w", contender.name, err)
 			}
 		}
 	}
 	// The cheapest bursts are those that happened to find their QPs in the cache.
-	costOf := func(c *crowdContender) cost {
-		return cost{Poll: (c.bursts.median() - c.idles.median()) / burst}
+	costOf := func(c *crowdContender) sidebyside.Cost {
+		return sidebyside.Cost{Poll: (c.bursts.Median() - c.idles.Median()) / burst}
 	}
-	return result{Name: c.name(), Target: c.target, Go: costOf(both[0]), C: costOf(both[1])}, nil
+	return sidebyside.Result{Name: c.name(), Target: c.target, Go: costOf(both[0]), C: costOf(both[1])}, nil
 }

@@ -16,16 +16,6 @@ const (
 	uarSize                         = 4096
 )
 
-func (n *node) newNumber() uint32 {
-	n.last++
-	return n.last
-}
-
-func (n *node) newObject(c ioctl.Call, id uint16) uint32 {
-	c.SetObject(id, ioctl.Handle(n.newNumber()))
-	return n.last
-}
-
 func method(object, id uint16) ioctl.Method { return ioctl.Method{Object: object, ID: id} }
 
 func (n *node) Ioctl(message []byte) error {
@@ -38,15 +28,8 @@ func (n *node) Ioctl(message []byte) error {
 		getContext(c)
 	case method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_PORT):
 		queryPort(c)
-	case method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_GID_TABLE):
-		ioctl.Output(c, abi.UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES, abi.GIDEntry{GID: [2]uint64{1, 1}, PortNum: 1})
-		ioctl.Output(c, abi.UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, uint64(1))
-	case method(abi.UVERBS_OBJECT_ASYNC_EVENT, abi.UVERBS_METHOD_ASYNC_EVENT_ALLOC):
-		fd, err := n.newEventFile()
-		c.SetObject(abi.UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE, ioctl.Handle(fd))
-		return err
 	case method(abi.MLX5_IB_OBJECT_UAR, abi.MLX5_IB_METHOD_UAR_OBJ_ALLOC):
-		n.newObject(c, abi.MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE)
+		n.NewObject(c, abi.MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE)
 		ioctl.Output(c, abi.MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_LENGTH, uint32(os.Getpagesize()))
 	case method(abi.MLX5_IB_OBJECT_DEVX, abi.MLX5_IB_METHOD_DEVX_OTHER):
 		return queryCapabilities(c)
@@ -62,11 +45,9 @@ func (n *node) Ioctl(message []byte) error {
 		delete(n.srqs, uint32(c.Object(abi.UVERBS_ATTR_DESTROY_SRQ_HANDLE)))
 	case method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_DESTROY):
 		delete(n.qps, uint32(c.Object(abi.UVERBS_ATTR_DESTROY_QP_HANDLE)))
-	case method(abi.UVERBS_OBJECT_PD, abi.UVERBS_METHOD_PD_DESTROY),
-		method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_MR_DESTROY),
-		method(abi.MLX5_IB_OBJECT_UAR, abi.MLX5_IB_METHOD_UAR_OBJ_DESTROY):
+	case method(abi.MLX5_IB_OBJECT_UAR, abi.MLX5_IB_METHOD_UAR_OBJ_DESTROY):
 	default:
-		return syscall.EOPNOTSUPP
+		return n.Node.Ioctl(message)
 	}
 	return nil
 }
@@ -82,15 +63,6 @@ func (n *node) write(c ioctl.Call) error {
 			MaxQPRdAtom: maxReadDepth, MaxQPInitRdAtom: maxReadDepth, AtomicCap: atomicHCA, PhysPortCnt: 1,
 			MaxSRQ: qpCount, MaxSRQWR: maxQPDepth - 1, MaxSRQSGE: maxSGEs,
 		}})
-	case abi.IB_USER_VERBS_CMD_ALLOC_PD:
-		ioctl.Output(c, out, abi.AllocPDResp{PDHandle: n.newNumber()})
-	case abi.IB_USER_VERBS_CMD_REG_MR:
-		key := n.newNumber()
-		ioctl.Output(c, out, abi.RegMRResp{MRHandle: key, Lkey: key, Rkey: key})
-	case abi.IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL:
-		fd, err := n.newEventFile()
-		ioctl.Output(c, out, abi.CreateCompChannelResp{FD: uint32(fd)})
-		return err
 	case abi.IB_USER_VERBS_CMD_MODIFY_QP:
 		const stateReset = 0
 		request := ioctl.Input[abi.ModifyQP](c, in)
@@ -102,7 +74,7 @@ func (n *node) write(c ioctl.Call) error {
 	case abi.IB_USER_VERBS_CMD_QUERY_QP:
 		ioctl.Output(c, out, abi.QueryQPResp{QPState: n.qps[ioctl.Input[abi.QueryQP](c, in).QPHandle].state})
 	default:
-		return syscall.EOPNOTSUPP
+		return n.Node.Ioctl(c)
 	}
 	return nil
 }
@@ -137,11 +109,11 @@ func queryPort(c ioctl.Call) {
 func (n *node) createCQ(c ioctl.Call) {
 	request := ioctl.Input[abi.Mlx5CreateCQ](c, abi.UVERBS_ATTR_UHW_IN)
 	entries := driver.CeilPow2(int(ioctl.Input[uint32](c, abi.UVERBS_ATTR_CREATE_CQ_CQE)) + 1)
-	number := n.newObject(c, abi.UVERBS_ATTR_CREATE_CQ_HANDLE)
+	number := n.NewObject(c, abi.UVERBS_ATTR_CREATE_CQ_HANDLE)
 	n.cqs[number] = &CQ{
 		Ring:    Ring{request.BufAddr, entries, int(request.CQESize)},
 		Record:  request.DBAddr,
-		channel: n.events[uint64(c.Object(abi.UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL))],
+		channel: n.Writers[uint64(c.Object(abi.UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL))],
 		token:   ioctl.Input[uint64](c, abi.UVERBS_ATTR_CREATE_CQ_USER_HANDLE),
 	}
 	ioctl.Output(c, abi.UVERBS_ATTR_CREATE_CQ_RESP_CQE, uint32(entries-1))
@@ -153,7 +125,7 @@ func (n *node) createSRQ(c ioctl.Call) {
 	request := ioctl.Input[abi.Mlx5CreateSRQ](c, abi.UVERBS_ATTR_UHW_IN)
 	entries := driver.CeilPow2(int(ioctl.Input[uint32](c, abi.UVERBS_ATTR_CREATE_SRQ_MAX_WR)) + 1)
 	segments := driver.CeilPow2(int(ioctl.Input[uint32](c, abi.UVERBS_ATTR_CREATE_SRQ_MAX_SGE)) + 1)
-	number := n.newObject(c, abi.UVERBS_ATTR_CREATE_SRQ_HANDLE)
+	number := n.NewObject(c, abi.UVERBS_ATTR_CREATE_SRQ_HANDLE)
 	n.srqs[number] = &SRQ{Ring: Ring{request.BufAddr, entries, segments * segmentSize}, Record: request.DBAddr}
 	ioctl.Output(c, abi.UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR, uint32(entries-1))
 	ioctl.Output(c, abi.UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE, uint32(segments-1))
@@ -162,7 +134,7 @@ func (n *node) createSRQ(c ioctl.Call) {
 func (n *node) createQP(c ioctl.Call) {
 	request := ioctl.Input[abi.Mlx5CreateQP](c, abi.UVERBS_ATTR_UHW_IN)
 	recv := Ring{request.BufAddr, int(request.RQWQECount), 1 << request.RQWQEShift}
-	number := n.newObject(c, abi.UVERBS_ATTR_CREATE_QP_HANDLE)
+	number := n.NewObject(c, abi.UVERBS_ATTR_CREATE_QP_HANDLE)
 	n.qps[number] = &QP{
 		Number: number, Index: request.Uidx, Record: request.DBAddr,
 		RecvRing: recv, SendRing: Ring{recv.Addr + uint64(recv.Size()), int(request.SQWQECount), blockSize},

@@ -9,15 +9,14 @@
 package plainmlx5
 
 import (
-	"errors"
 	"fmt"
-	"os"
 	"sync"
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/kernel"
+	"github.com/goverbs/goverbs/internal/sim/plainkernel"
 )
 
 // Device has one active InfiniBand port. It is safe for concurrent use.
@@ -25,13 +24,11 @@ type Device struct {
 	name   string
 	remove func()
 
-	mu sync.Mutex
-	// last is the latest number given to an object. It serves as the object's
-	// handle, and as its QP number or key.
-	last uint32
-	cqs  map[uint32]*CQ
-	srqs map[uint32]*SRQ
-	qps  map[uint32]*QP
+	mu      sync.Mutex
+	numbers plainkernel.Numbers
+	cqs     map[uint32]*CQ
+	srqs    map[uint32]*SRQ
+	qps     map[uint32]*QP
 }
 
 var devices atomic.Uint32
@@ -69,34 +66,13 @@ func (d *Device) Forget() {
 
 // node is one opening of the device.
 type node struct {
+	*plainkernel.Node
 	*Device
-	// File is zero's descriptor, which gives each mapping of a UAR a page of ordinary memory.
-	kernel.File
-	zero *os.File
-	// events has the writing end of each event file, by the reader's descriptor.
-	events map[uint64]*os.File
 }
 
 func (d *Device) open() (kernel.Node, error) {
-	zero, err := os.OpenFile("/dev/zero", os.O_RDWR, 0)
-	if err != nil {
-		return nil, err
-	}
-	return &node{d, kernel.File(zero.Fd()), zero, map[uint64]*os.File{}}, nil
+	common, err := plainkernel.Open(&d.numbers)
+	return &node{common, d}, err
 }
 
-func (n *node) Close() error {
-	err := n.zero.Close()
-	for _, file := range n.events {
-		err = errors.Join(err, file.Close())
-	}
-	return err
-}
-
-func (n *node) newEventFile() (fd uint64, err error) {
-	fd, writer, err := pipe()
-	if err == nil {
-		n.events[fd] = writer
-	}
-	return fd, err
-}
+func (n *node) Close() error { return n.Node.Close() }

@@ -1,6 +1,6 @@
 //go:build !linux
 
-package plainmlx5
+package plainkernel
 
 import (
 	"errors"

@@ -1,10 +1,9 @@
 //go:build linux && cgo
 
-package main
+package sidebyside
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -17,41 +16,39 @@ import (
 
 // report is the results against one release of rdma-core.
 type report struct {
-	// Library is the path of the libmlx5 that was loaded, and Release is rdma-core's number.
+	// Library is the path of the provider that was loaded, and Release is rdma-core's number.
 	Library, Release string
-	Results          []result
+	Results          []Result
 }
 
-// The file's name ends with the library's own two numbers, then rdma-core's.
-var libraryPath = regexp.MustCompile(`(?m)/.*/libmlx5\.so\.\d+\.\d+\.(\d+\.\d+)$`)
-
-// measureHere compares with the libmlx5 in this process.
-func measureHere(o options) (report, error) {
+// measureHere compares with the provider in this process.
+func (b *Benchmark) measureHere(o Options) (report, error) {
 	maps, err := os.ReadFile("/proc/self/maps")
 	if err != nil {
 		return report{}, err
 	}
-	found := libraryPath.FindStringSubmatch(string(maps))
+	// The file's name ends with the library's own two numbers, then rdma-core's.
+	found := regexp.MustCompile(`(?m)/.*/lib` + b.Provider + `\.so\.\d+\.\d+\.(\d+\.\d+)$`).FindStringSubmatch(string(maps))
 	if found == nil {
-		return report{}, errors.New("no file named libmlx5.so and a version is loaded")
+		return report{}, fmt.Errorf("no file named lib%s.so and a version is loaded", b.Provider)
 	}
-	results, err := measure(o)
+	results, err := b.Measure(o)
 	return report{found[0], found[1], results}, err
 }
 
-// measureElsewhere compares with the libmlx5 under o.rdmaCore. That takes another
+// measureElsewhere compares with the provider under o.RDMACore. That takes another
 // process, since two libraries of one name cannot be loaded together.
-func measureElsewhere(o options) (r report, err error) {
-	dir := filepath.Join(o.rdmaCore, "lib")
-	library, err := filepath.EvalSymlinks(filepath.Join(dir, "libmlx5.so.1"))
+func (b *Benchmark) measureElsewhere(o Options) (r report, err error) {
+	dir, name := filepath.Join(o.RDMACore, "lib"), "lib"+b.Provider+".so.1"
+	library, err := filepath.EvalSymlinks(filepath.Join(dir, name))
 	if err != nil {
-		return r, fmt.Errorf("-rdma-core must be a prefix that has lib/libmlx5.so.1: %w", err)
+		return r, fmt.Errorf("-rdma-core must be a prefix that has lib/%s: %w", name, err)
 	}
 	self, err := os.Executable()
 	if err != nil {
 		return r, err
 	}
-	cmd := exec.Command(self, "-json", "-rows", o.rows.String(), "-time", o.duration.String())
+	cmd := exec.Command(self, "-json", "-rows", o.Rows.String(), "-time", o.Duration.String())
 	cmd.Env, cmd.Stderr = append(os.Environ(), "LD_LIBRARY_PATH="+dir), os.Stderr
 	output, err := cmd.Output()
 	if err == nil {
@@ -75,16 +72,26 @@ func sameFile(a, b string) bool {
 
 // againstFastest takes each row from the report where its ratio is highest. Go is
 // the same in all and took turns with each, so ratios compare where times would not.
-func againstFastest(reports []report) []result {
-	results := slices.Clone(reports[0].Results)
-	for _, other := range reports[1:] {
-		for i, r := range other.Results {
-			if r.ratio() > results[i].ratio() {
+func againstFastest(reports []report) []Result {
+	var results []Result
+	for _, report := range reports {
+		// A row that earlier releases lack goes after the one before it.
+		next := 0
+		for _, r := range report.Results {
+			switch i := find(results, r.Name); {
+			case i < 0:
+				results = slices.Insert(results, next, r)
+			case r.ratio() > results[i].ratio():
 				results[i] = r
 			}
+			next = find(results, r.Name) + 1
 		}
 	}
 	return results
+}
+
+func find(results []Result, name string) int {
+	return slices.IndexFunc(results, func(r Result) bool { return r.Name == name })
 }
 
 // describe names what was compared, and on what.
@@ -105,18 +112,18 @@ func describe(reports []report) string {
 	return fmt.Sprintf("Against %s, on %s.", against, cpu)
 }
 
-func printReleases(w io.Writer, reports []report) {
+func printReleases(w io.Writer, results []Result, reports []report) {
 	header := "\ncase"
 	for _, r := range reports {
 		header += "\tratio to rdma-core " + r.Release
 	}
-	header += "\n"
-	for i, first := range reports[0].Results {
-		fmt.Fprint(w, header, first.Name)
-		header = ""
-		for _, r := range reports {
-			fmt.Fprintf(w, "\t%.2f", r.Results[i].ratio())
+	printTable(w, header+"\n", results, func(row Result) string {
+		cells := slices.Repeat([]string{"-"}, len(reports))
+		for column, r := range reports {
+			if i := find(r.Results, row.Name); i >= 0 {
+				cells[column] = fmt.Sprintf("%.2f", r.Results[i].ratio())
+			}
 		}
-		fmt.Fprintln(w)
-	}
+		return strings.Join(cells, "\t")
+	})
 }

@@ -1,4 +1,4 @@
-package plainmlx5
+package plainkernel
 
 import (
 	"os"
