@@ -13,7 +13,7 @@ TOOLS = $(CURDIR)/tools/bin
 # As in the tests' own builds, whose packages are then found in the build cache.
 export CGO_ENABLED = 0
 
-.PHONY: demo test test-host test-guests test-emulated soak lint generate api bench-mlx5 bench-bus bench-rxe
+.PHONY: demo test test-host test-guests test-emulated soak lint generate api bench-mlx5 bench-efa bench-bus bench-rxe
 
 demo:
 	@scripts/demo
@@ -32,7 +32,7 @@ test-guests:
 test-host:
 	@scripts/require guest foreign compiler peers
 	go -C bench run ./rxe -trips 10 -kib 64 -runs 1 >/dev/null
-	$(MAKE) --no-print-directory bench-mlx5 ARGS='-time 0' >/dev/null
+	$(MAKE) --no-print-directory bench-mlx5 bench-efa ARGS='-time 0' >/dev/null
 	go -C bench run ./bus -rows 'SEND 8 B.*alone|READ (8|64) B|ADD.*alone' >/dev/null
 	$(MATRIX) -host -p 1 -rows ^host/
 
@@ -85,9 +85,9 @@ api:
 # RDMA_CORE is the prefix of a second rdma-core to compare with, or empty for the system's alone.
 RDMA_CORE ?= $(shell scripts/rdma-core)
 
-bench-mlx5:
+bench-mlx5 bench-efa: bench-%:
 	@scripts/require compiler
-	@CGO_ENABLED=1 go -C bench run ./mlx5 -rdma-core '$(RDMA_CORE)' $(ARGS)
+	@CGO_ENABLED=1 go -C bench run ./$* -rdma-core '$(RDMA_CORE)' $(ARGS)
 
 bench-bus:
 	@scripts/require guest compiler
