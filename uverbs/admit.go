@@ -27,7 +27,7 @@ type operation struct {
 	feature Features
 	// answered says that the operation counts against the read depth.
 	answered bool
-	// fast says that admitFast knows all there is to check.
+	// fast says that the fast path knows all there is to check.
 	fast bool
 }
 
@@ -67,7 +67,7 @@ func (qp *QP) allowOperations(readDepth int) {
 			why = refusedNoReads
 		}
 		s.refused[op], s.fastRules[op] = why, fastRule{}
-		if why == accepted && rule.fast && s.providerFast.Has(op) && s.ordered && s.addressing != driver.Frame {
+		if why == accepted && rule.fast && s.providerFast.Has(op) && s.addressing != driver.Frame {
 			s.fastRules[op] = s.newFastRule(rule)
 		}
 	}

@@ -9,10 +9,10 @@ import (
 	"github.com/goverbs/goverbs/internal/driver"
 )
 
-// bareQP is a connected QP with no device behind it, and regions of every kind:
+// bareQP is a QP with no device behind it, and regions of every kind:
 // writable, writable by the device alone, read-only, closed and of another PD.
 func bareQP(transport QPType, readDepth int) (*QP, []*MR) {
-	d := &Device{attr: DeviceAttr{Features: FeatureAtomics, MaxReadSGEs: 2}}
+	d := &Device{attr: DeviceAttr{Features: FeatureAtomics | FeatureSRD | FeatureSRDRead | FeatureSRDWrite, MaxReadSGEs: 2}}
 	d.caps.Transports = map[driver.QPType]driver.Operations{driver.QPType(transport): math.MaxUint32}
 	d.ledger.init()
 	pd, other := &PD{}, &PD{}
@@ -20,8 +20,10 @@ func bareQP(transport QPType, readDepth int) (*QP, []*MR) {
 	other.res.init(d, other, "PD")
 	qp := &QP{config: QPConfig{Type: transport}, transport: transport.transport(), pd: pd}
 	qp.res.init(d, qp, "QP")
-	qp.send.init("send", &qp.res, pd, 4, 2, nil, new(progress))
-	qp.recv.init("receive", &qp.res, pd, 4, 2, nil, new(progress))
+	qp.send.init("send", &qp.res, pd, 4, 2, newSlots(qp.transport.Order, 4, 8), new(progress))
+	qp.recv.init("receive", &qp.res, pd, 4, 2, newSlots(qp.transport.Order, 4, 8), new(progress))
+	qp.send.bareTransfers = qp.transport.BareTransfers
+	qp.send.maxMessage.Store(39)
 	qp.send.maxInline, qp.send.maxReadSGEs, qp.send.addressing, qp.send.maxPeer = 8, 2, qp.transport.Addressing, max24
 	qp.send.providerFast = math.MaxUint32
 	qp.send.maxLength.Store(64)
@@ -39,14 +41,21 @@ func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN
 
 func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
-	sends, receives, kinds := 0, 0, map[Opcode]bool{}
-	for range 700 {
-		qp, regions := bareQP(pick(random, RC, RC, UC, UD, XRCSend, DCInitiator, RawPacket), 0)
+	sends, receives, slotted, kinds := 0, 0, 0, map[Opcode]bool{}
+	for range 900 {
+		qp, regions := bareQP(pick(random, RC, RC, UC, UD, SRD, SRD, XRCSend, DCInitiator, RawPacket), 0)
 		s, r := &qp.send, &qp.recv
 		s.sinkExcused, r.sinkExcused = pick(random, 0, permitCPU), pick(random, 0, permitCPU)
 		s.allowPaging(random.IntN(2) == 0)
 		r.allowPaging(random.IntN(2) == 0)
 		qp.allowOperations(random.IntN(2))
+		admitSends, admitRecvs := s.admitFast, r.admitFastRecvs
+		if !s.ordered {
+			admitSends, admitRecvs = s.admitSlotted, r.admitSlottedRecvs
+			for i := range s.slots {
+				s.slots[i], r.slots[i] = uint32(3*i)&s.mask, uint32(5*i)&r.mask
+			}
+		}
 		addresses := []*AH{nil}
 		for _, mr := range regions {
 			addresses = append(addresses, &AH{tag: mr.tag + 10})
@@ -69,7 +78,11 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 				Remote: Remote{Addr: pick[uint64](random, 0, 0, 4), Len: pick[uint64](random, 0, 7, 8, 64), Key: pick[RKey](random, 0, 1, 1), Access: pick(random, 0, NoAccess, RemoteRead, RemoteWrite, RemoteAtomic)},
 			}
 			clear(s.overflow)
-			if batch := slices.Concat(taken, []SendWR{wr}); s.admitFast(batch) {
+			clear(s.receipts)
+			if batch := slices.Concat(taken, []SendWR{wr}); admitSends(batch) {
+				if !s.ordered {
+					slotted++
+				}
 				sends, taken, kinds[wr.Op] = sends+1, []SendWR{wr}, true
 				for i := range batch {
 					request := s.head + uint32(i)
@@ -79,10 +92,12 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 						t.Fatalf("%+v took the fast path as %+v with %v, but is %+v, %v", batch[i], fast, tags, s.receipts[slot], s.refuse(why))
 					}
 				}
+			} else if !s.ordered && slices.ContainsFunc(s.receipts, func(rec receipt) bool { return rec.op != 0 }) {
+				t.Fatalf("%+v left the fast path, but is outstanding", batch)
 			}
 			recv := RecvWR{ID: wr.ID, Local: wr.Local, SGL: wr.SGL}
 			r.minLength = pick[uint32](random, 0, GRHLen)
-			if r.admitFastRecvs([]RecvWR{recv}) {
+			if admitRecvs([]RecvWR{recv}) {
 				receives++
 				fast := r.receipts[r.slot(r.head)]
 				if why := r.admitRecv(r.slot(r.head), &recv); why != accepted || r.receipts[r.slot(r.head)] != fast {
@@ -91,8 +106,8 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 			}
 		}
 	}
-	if sends < 1000 || receives < 1000 || !kinds[OpFetchAdd] {
-		t.Fatalf("only %d sends and %d receives took the fast path", sends, receives)
+	if sends < 1000 || receives < 1000 || slotted < 200 || !kinds[OpFetchAdd] {
+		t.Fatalf("only %d sends, %d of them slotted, and %d receives took the fast path", sends, slotted, receives)
 	}
 }
 
@@ -100,9 +115,11 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 // them to would move these to the heap if it kept a pointer to or from them.
 func TestRequestsDoNotEscape(t *testing.T) {
 	qp, regions := bareQP(RC, 1)
+	slotted, _ := bareQP(SRD, 0)
 	if allocations := testing.AllocsPerRun(10, func() {
 		batch := []SendWR{{SGL: []Slice{{mr: regions[0]}}, Inline: []byte{1}}}
 		qp.send.admitFast(batch)
+		slotted.send.admitSlotted(batch)
 		if n, _ := qp.postAnySend(batch); n != 0 {
 			t.Fatal("a request with no Op was posted")
 		}

@@ -53,8 +53,10 @@ const (
 // SingleOwner; each completion goes to one caller.
 type CQ struct {
 	// mu guards polling, unless the queue has a single owner.
-	mu        lock.Mutex
-	locked    bool
+	mu     lock.Mutex
+	locked bool
+	// slotted says that all the device's queues are.
+	slotted   bool
 	attention atomic.Uint32
 	provider  driver.CQ
 	qps       *driver.Table[lanes]
@@ -101,7 +103,7 @@ func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
 func (d *Device) newCQ(config CQConfig) *CQ {
 	pollError := func(cause error) Error { return Error{Op: "poll CQ", Device: d.info.Name, Err: cause} }
 	cq := &CQ{
-		locked: !config.SingleOwner, qps: &d.qps.Table, latest: &noLanes, config: config,
+		locked: !config.SingleOwner, slotted: d.caps.Slotted, qps: &d.qps.Table, latest: &noLanes, config: config,
 		errClosed: pollError(errClosed), errRemoved: pollError(ErrDeviceRemoved), errOverrun: pollError(errOverrunAdvice),
 	}
 	cq.res.init(d, cq, "CQ")

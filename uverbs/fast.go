@@ -13,7 +13,9 @@ type fastRule struct {
 	// excused has the bits of a permit that the slice's region need not have.
 	excused uint8
 	extra   extraChecks
-	remote  Access
+	// barred has the flags that a slotted queue's request must not have.
+	barred SendFlags
+	remote Access
 }
 
 // extraChecks is what a request needs beyond those of its data and its Remote.
@@ -35,6 +37,9 @@ func (s *sendQueue) newFastRule(op operation) fastRule {
 	case shapeResult:
 		rule.extra |= checkWord
 	default:
+	}
+	if !s.ordered {
+		return s.slottedRule(rule)
 	}
 	return rule
 }

@@ -61,7 +61,11 @@ func (cq *CQ) retireFast(wcs []Completion) int {
 			l.tookShared(wc)
 			i++
 		default:
-			return i
+			retired := l.retireSlotted(wcs[i:])
+			if retired == 0 {
+				return i
+			}
+			i += retired
 		}
 	}
 	return len(wcs)
@@ -71,10 +75,15 @@ func (cq *CQ) retireFast(wcs []Completion) int {
 func (p *progress) passesWatch(rec *receipt) bool { return rec.watched || rec.next-p.tail != 1 }
 
 func (p *progress) retireSend(rec *receipt, wc *Completion) {
+	rec.report(wc, p)
+	p.tail = rec.next
+}
+
+// report fills in a send's completion.
+func (rec *receipt) report(wc *Completion, p *progress) {
 	// One assignment of all four would take a register for each.
 	wc.ID, wc.Op = rec.id, rec.op
 	wc.Len, wc.QP = int(rec.length), p.qp
-	p.tail = rec.next
 }
 
 func (l *lanes) retireRecv(rec *receipt, wc *Completion, length uint64) {

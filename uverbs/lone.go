@@ -97,10 +97,10 @@ func (qp *QP) Recv(id uint64, local Slice) error {
 	}
 	switch {
 	case q.gate.Load() != 0, !q.hasRoom(1) && !q.fitsNow(1),
-		!q.ordered, !q.takesRecvLength(local.length), !q.takesSink(local.mr):
+		!q.takesRecvLength(local.length), !q.takesSink(local.mr):
 		return qp.recvLone(id, local)
 	}
-	q.receipts[q.head&q.mask].noteRecv(id, local.mr.tag)
+	q.receipts[q.slot(q.head)].noteRecv(id, local.mr.tag)
 	q.head++
 	race.ToDevice()
 	qp.provider.PostOneRecv(local.addr, uint32(local.length), local.mr.region.LKey)

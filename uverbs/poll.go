@@ -23,6 +23,37 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 				n = cq.retireRest(wcs, n, found)
 			}
 		}
+	case cq.slotted:
+		// These are datagrams, whose senders PollOne has no room for.
+		if n = cq.provider.Poll(providerCompletions(wcs)); n == 0 {
+			break
+		}
+		race.FromDevice()
+		wc := &wcs[0]
+		index, position := driver.SplitTicket(wc.ID)
+		l := cq.lanesOf(index)
+		if wc.Status != StatusSuccess || wc.Flags&HasInvalidated != 0 {
+			n = cq.retireRest(wcs, 0, 1)
+			break
+		}
+		if q := l.slottedSend; wc.Op == OpSend && q != nil {
+			slot := position & q.mask
+			if rec := &q.receipts[slot]; rec.op != 0 && !rec.watched && !rec.silent() {
+				rec.report(wc, &l.send)
+				l.send.tail++
+				q.tally.bytes += uint64(rec.length)
+				q.free(slot, rec)
+				break
+			}
+		} else if q := l.slottedRecv; wc.Op != OpSend && q != nil {
+			slot := position & q.mask
+			if rec := &q.receipts[slot]; rec.op != 0 && !rec.watched {
+				l.retireRecv(rec, wc, uint64(wc.Len))
+				q.free(slot, rec)
+				break
+			}
+		}
+		n = cq.retireRest(wcs, 0, 1)
 	default:
 		// A lone completion stays in registers until it is the user's.
 		ticket, timestamp, length, op := cq.provider.PollOne()
@@ -40,14 +71,7 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 		index, position := driver.SplitTicket(ticket)
 		// Guessing the QP, and that the request is its oldest, lets the CPU fetch the
 		// receipt without waiting for the entry.
-		l := cq.latest
-		if l.send.index != index {
-			l = cq.qps.At(index)
-			if l == nil {
-				l = &noLanes
-			}
-			cq.latest = l
-		}
+		l := cq.lanesOf(index)
 		n = 1
 		if sends := l.send.inOrder; op == driver.OpSend && len(sends) != 0 {
 			rec := &sends[uint(l.send.tail)&uint(len(sends)-1)]
@@ -73,6 +97,18 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 		cq.mu.Unlock()
 	}
 	return n, err
+}
+
+// lanesOf tries the QP of the last lone completion first.
+func (cq *CQ) lanesOf(index driver.Index) *lanes {
+	l := cq.latest
+	if l.send.index != index {
+		if l = cq.qps.At(index); l == nil {
+			l = &noLanes
+		}
+		cq.latest = l
+	}
+	return l
 }
 
 // noLanes stands for a QP that the fast path knows nothing of.

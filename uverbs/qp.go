@@ -124,7 +124,7 @@ type QPConfig struct {
 }
 
 // lanes is what Poll's fast path needs of a QP. It has an allocation of its own, of
-// whole cache lines: one for sends, one for receives and one for the slow path.
+// whole cache lines: one for sends, one for receives and one for slotted queues and the slow path.
 type lanes struct {
 	send progress
 	// requests is the send queue's.
@@ -132,8 +132,10 @@ type lanes struct {
 	recv     progress
 	srq      *SRQ
 	received received
-	owner    *QP
-	_        [56]byte
+	// slottedSend and slottedRecv are nil for a queue that has no slots.
+	slottedSend, slottedRecv *workQueue
+	owner                    *QP
+	_                        [40]byte
 }
 
 // QP is a queue pair. It is safe for concurrent use, unless created with SingleOwner.

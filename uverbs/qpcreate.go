@@ -231,6 +231,7 @@ func (qp *QP) startQueues(config driver.QPConfig, info driver.QPInfo) {
 	qp.lanes = l
 	s.init("send", &qp.res, qp.pd, c.SendDepth, c.SendSGEs, config.SendSlots, &l.send)
 	r.init("receive", &qp.res, qp.pd, c.RecvDepth, c.RecvSGEs, config.RecvSlots, &l.recv)
+	l.slottedSend, l.slottedRecv = s.ifSlotted(), r.ifSlotted()
 	r.minLength, s.maxPeer = uint32(qp.transport.Header), max24
 	if d.caps.Slotted {
 		r.minLength, s.maxPeer = max(r.minLength, 1), math.MaxUint16

@@ -20,8 +20,9 @@ func (qp *QP) PostRecv(wrs ...RecvWR) (n int, err error) {
 	n = len(wrs)
 	fast := true
 	if !q.ordered || q.gate.Load() != 0 || !q.hasRoom(n) && !q.fitsNow(n) || !q.admitFastRecvs(wrs) {
-		fast = false
-		n, err = q.admitAnyRecvs(wrs)
+		if fast = !q.ordered && q.fitsNow(n) && q.admitSlottedRecvs(wrs); !fast {
+			n, err = q.admitAnyRecvs(wrs)
+		}
 	}
 	if n > 0 {
 		q.head += uint32(n)

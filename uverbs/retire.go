@@ -7,7 +7,7 @@ package uverbs
 
 // slot returns that of a request which is about to be posted, or is among the latest.
 func (q *workQueue) slot(request uint32) uint32 {
-	if q.slots != nil {
+	if len(q.slots) != 0 {
 		return q.slots.Of(request)
 	}
 	return request & q.mask

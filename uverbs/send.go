@@ -46,7 +46,13 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 	}
 	n = len(batch)
 	switch {
-	case n == 0, s.gate.Load() != 0, !s.hasRoom(n) && !s.fitsNow(n), !s.admitFast(batch):
+	case n == 0, s.gate.Load() != 0, !s.hasRoom(n) && !s.fitsNow(n):
+		return qp.postOthers(batch)
+	case s.ordered:
+		if !s.admitFast(batch) {
+			return qp.postOthers(batch)
+		}
+	case !s.admitSlotted(batch):
 		return qp.postOthers(batch)
 	}
 	signalLast := false

@@ -42,16 +42,22 @@ func (p *slotPool) put(slot uint32) { p.free[slot/64] |= 1 << (slot % 64) }
 
 // assign gives slots to the requests up to last, for which there must be enough.
 func (p *slotPool) assign(slots driver.Slots, last uint32) {
-	for slot := slots.Of(p.assigned); p.assigned != last; {
+	slot := slots.Of(p.assigned)
+	for request := p.assigned; request != last; {
+		// A word stays in a register while its slots are given out.
 		word := slot / 64
-		ahead := p.free[word] >> (slot % 64) << (slot % 64)
-		for ahead == 0 {
-			word = (word + 1) & uint32(len(p.free)-1)
-			ahead = p.free[word]
+		ahead := p.free[word] >> (slot % 64)
+		behind := p.free[word] ^ ahead<<(slot%64)
+		for ; ahead != 0 && request != last; slot, ahead = slot+1, ahead>>1 {
+			if ahead&1 == 0 { // Counting zeros is slow on some CPUs.
+				taken := uint32(bits.TrailingZeros64(ahead))
+				slot, ahead = slot+taken, ahead>>(taken%64)
+			}
+			request++
+			slots[uint(request)&uint(len(slots)-1)] = slot
 		}
-		slot = word*64 + uint32(bits.TrailingZeros64(ahead))
-		p.free[word] &^= 1 << (slot % 64)
-		p.assigned++
-		slots[p.assigned&uint32(len(slots)-1)] = slot
+		p.free[word] = behind | ahead<<(slot%64)
+		slot = (word + 1) & uint32(len(p.free)-1) * 64
 	}
+	p.assigned = last
 }

@@ -191,4 +191,4 @@ func (s Slots) Count() int { return len(s) / 2 }
 
 // Of returns the slot of the request with that number, which is at most Count
 // behind the next one.
-func (s Slots) Of(request uint32) uint32 { return s[request&uint32(len(s)-1)] }
+func (s Slots) Of(request uint32) uint32 { return s[uint(request)&uint(len(s)-1)] }

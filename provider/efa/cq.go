@@ -22,11 +22,16 @@ type completion struct {
 }
 
 const (
-	statusShift, phaseShift, kindShift = 16, 24, 28
+	statusShift, kindShift = 16, 28
 
-	ofSend, ofReceive, hasImm = 1 << 25, 1 << 26, 1 << 27
-	kindMask                  = 7
-	noHandle                  = 0xffff
+	completionPhase, ofSend, ofReceive, hasImm = 1 << 24, 1 << 25, 1 << 26, 1 << 27
+	kindMask                                   = 7
+	noHandle                                   = 0xffff
+
+	// The heads of everyday entries in the first lap, and the bits that tell them.
+	goodSend, goodMessage = completionPhase | ofSend, completionPhase | ofReceive
+	sendMask              = 0xff<<statusShift | completionPhase | ofSend | ofReceive
+	messageMask           = sendMask | hasImm | kindMask<<kindShift
 )
 
 // statuses follows enum efa_io_comp_status, whose number is also the vendor error.
@@ -43,15 +48,19 @@ var statuses = [...]driver.Status{
 type completionRing struct {
 	entries []completion
 	next    int
-	// phase is that of the entries of the last lap.
-	phase uint32
+	// stale is the phase bit of the entries of the last lap.
+	stale uint32
+	after *completionRing
 }
 
 type cq struct {
 	rings []completionRing
 	// turn is the ring to look at first, so that none starves.
-	turn     int
+	turn     *completionRing
 	consumed uint16
+	fenced   bool
+	qps      *driver.Table[qp]
+	peers    *driver.Table[peer]
 	events   *atomic.Uint32
 	bell     mmio.Doorbell
 	device   *device
@@ -74,47 +83,155 @@ func (d *device) NewCQ(config driver.CQConfig, create driver.Command) (driver.CQ
 	if response.CompMask&abi.EFA_CREATE_CQ_RESP_DB_OFF == 0 {
 		return nil, 0, driver.TheDevice.Lacks("a doorbell for its CQs")
 	}
-	c := &cq{device: d, events: config.Events, memory: mappings{kernel: d.kernel}}
+	c := &cq{
+		device: d, events: config.Events, memory: mappings{kernel: d.kernel},
+		fenced: d.conservative, qps: &d.qps.byNumber, peers: &d.peers.byNumber, rings: make([]completionRing, request.NumSubCqs),
+	}
 	entries := abi.ViewAll[completion](c.memory.add(response.QMmapKey, 0, int(response.QMmapSize), sys.Read))
 	c.bell = c.memory.doorbell(response.DBMmapKey, response.DBOff)
 	if err := c.memory.err; err != nil {
 		c.Close()
 		return nil, 0, err
 	}
-	for i := range int(request.NumSubCqs) {
-		c.rings = append(c.rings, completionRing{entries: entries[i*reply.Depth:][:reply.Depth]})
+	for i := range c.rings {
+		c.rings[i] = completionRing{entries: entries[i*reply.Depth:][:reply.Depth], after: &c.rings[(i+1)%len(c.rings)]}
 	}
+	c.turn = &c.rings[0]
 	return c, reply.Depth, nil
 }
 
-func (c *cq) Poll(wcs []driver.Completion) (n int) {
+// ready reports whether the adapter has written the entry with that head in this lap.
+func (r *completionRing) ready(head uint32) bool {
+	return head&completionPhase != r.stale && head&(ofSend|ofReceive) != 0
+}
+
+// consume passes entries that do not cross the end of the ring.
+func (r *completionRing) consume(n int) {
+	if r.next += n; r.next == len(r.entries) {
+		r.next, r.stale = 0, r.stale^completionPhase
+	}
+}
+
+// acquire orders the load of a head that is ready before those of the rest of its entry.
+func (c *cq) acquire() {
+	if mmio.Acquire(); c.fenced {
+		mmio.LoadFence()
+	}
+}
+
+// Poll takes a lone everyday entry without setting up a loop.
+func (c *cq) Poll(wcs []driver.Completion) int {
+	r := c.turn
+	entry := &r.entries[r.next]
+	head := atomic.LoadUint32(&entry.head) ^ r.stale
+	if len(wcs) != 1 || head&completionPhase == 0 || c.fenced {
+		return c.pollRings(wcs)
+	}
+	mmio.Acquire()
+	switch q := c.qps.At(driver.Index(entry.qp)); {
+	case q == nil:
+		return c.pollRings(wcs)
+	case head&sendMask == goodSend:
+		wcs[0] = driver.Completion{}
+		wcs[0].ID, wcs[0].Op = driver.Ticket(q.index, uint32(uint16(head))), driver.OpSend
+	default:
+		sender := c.peers.At(driver.Index(entry.ah))
+		if head&messageMask != goodMessage || sender == nil || sender.pd != q.pd {
+			return c.pollRings(wcs)
+		}
+		entry.decodeMessage(&wcs[0], driver.Ticket(q.index, uint32(uint16(head))), sender)
+	}
+	r.consume(1)
+	if r.after != r {
+		c.turn = r.after
+	}
+	c.consumed++
+	c.ring(c.events.Load(), 0)
+	return 1
+}
+
+func (entry *completion) decodeMessage(wc *driver.Completion, ticket uint64, sender *peer) {
+	*wc = driver.Completion{}
+	wc.ID, wc.Op = ticket, driver.OpRecv
+	wc.Len, wc.SourceQP = int(entry.length), uint32(entry.sourceQP)
+	wc.SourceGID = sender.gid
+}
+
+func (c *cq) pollRings(wcs []driver.Completion) (n int) {
 	before := c.consumed
-	for empty := 0; n < len(wcs) && empty < len(c.rings); {
-		r := &c.rings[c.turn]
-		if c.turn++; c.turn == len(c.rings) {
-			c.turn = 0
+	for range c.rings {
+		r := c.turn
+		c.turn = r.after
+		for n < len(wcs) {
+			n += c.takeRun(r, wcs[n:])
+			if n == len(wcs) {
+				break
+			}
+			entry := &r.entries[r.next]
+			head := atomic.LoadUint32(&entry.head)
+			if !r.ready(head) {
+				break
+			}
+			c.acquire()
+			if q := c.qps.At(driver.Index(entry.qp)); q != nil {
+				c.decode(&wcs[n], entry, head, q)
+				n++
+			}
+			r.consume(1)
+			c.consumed++
 		}
-		entry := &r.entries[r.next]
-		head := atomic.LoadUint32(&entry.head)
-		if head>>phaseShift&1 == r.phase || head&(ofSend|ofReceive) == 0 {
-			empty++
-			continue
+		if n == len(wcs) {
+			break
 		}
-		if mmio.Acquire(); c.device.conservative {
-			mmio.LoadFence()
-		}
-		if q := c.device.qps.byNumber.At(driver.Index(entry.qp)); q != nil {
-			c.decode(&wcs[n], entry, head, q)
-			n++
-		}
-		if r.next++; r.next == len(r.entries) {
-			r.next, r.phase = 0, r.phase^1
-		}
-		c.consumed, empty = c.consumed+1, 0
 	}
 	if n != 0 || c.consumed != before { // The count may have gone all the way round.
 		c.ring(c.events.Load(), 0)
 	}
+	return n
+}
+
+// takeRun decodes one QP's successful sends, or its plain messages from known senders,
+// in a loop that makes no calls. It stops at the end of the ring, and at all else.
+func (c *cq) takeRun(r *completionRing, wcs []driver.Completion) (n int) {
+	entries := r.entries[r.next:]
+	entry := &entries[0]
+	head := atomic.LoadUint32(&entry.head) ^ r.stale
+	if head&completionPhase == 0 || c.fenced {
+		return 0
+	}
+	mmio.Acquire()
+	number := entry.qp
+	q := c.qps.At(driver.Index(number))
+	if q == nil {
+		return 0
+	}
+	ticket, count := driver.Ticket(q.index, 0), min(len(entries), len(wcs))
+	if head&sendMask == goodSend {
+		for want := goodSend ^ r.stale; n < count; n++ {
+			entry, wc := &entries[n], &wcs[n]
+			head := atomic.LoadUint32(&entry.head)
+			if mmio.Acquire(); head&sendMask != want || entry.qp != number {
+				break
+			}
+			*wc = driver.Completion{}
+			wc.ID, wc.Op = ticket|uint64(uint16(head)), driver.OpSend
+		}
+	} else {
+		for want := goodMessage ^ r.stale; n < count; n++ {
+			entry, wc := &entries[n], &wcs[n]
+			head := atomic.LoadUint32(&entry.head)
+			if mmio.Acquire(); head&messageMask != want || entry.qp != number {
+				break
+			}
+			sender := c.peers.At(driver.Index(entry.ah))
+			if sender == nil || sender.pd != q.pd {
+				break
+			}
+			entry.decodeMessage(wc, ticket|uint64(uint16(head)), sender)
+		}
+	}
+	r.consume(n)
+	c.consumed += uint16(n)
 	return n
 }
 

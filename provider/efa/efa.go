@@ -55,6 +55,8 @@ func (d *device) has(capability uint32) bool { return d.limits.DeviceCaps&capabi
 
 func (d *device) maxInline() int { return min(int(d.context.InlineBufSize), inlineSize) }
 
+var encoded = driver.OperationsOf(driver.OpSend, driver.OpSendImm, driver.OpRead, driver.OpWrite, driver.OpWriteImm)
+
 func (d *device) Query(query driver.Command) (driver.Capabilities, error) {
 	_, err := query(kernel.DriverData{Out: abi.Bytes(&d.limits)})
 	if err == nil && !d.has(abi.EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS) {
@@ -67,7 +69,6 @@ func (d *device) Query(query driver.Command) (driver.Capabilities, error) {
 	if d.has(abi.EFA_QUERY_DEVICE_CAPS_RDMA_WRITE) {
 		features |= driver.FeatureSRDWrite
 	}
-	encoded := driver.OperationsOf(driver.OpSend, driver.OpSendImm, driver.OpRead, driver.OpWrite, driver.OpWriteImm)
 	return driver.Capabilities{
 		Transports: map[driver.QPType]driver.Operations{driver.UD: encoded, driver.SRD: encoded},
 		Features:   features, MaxInline: d.maxInline(), MaxTransfer: d.limits.MaxRDMASize,

@@ -45,15 +45,15 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 	}
 
 	q := &qp{device: d, pd: config.PD, index: config.Index, number: reply.QPN, memory: mappings{kernel: d.kernel}}
-	q.send = sendRing{
-		ring:  mmio.Plain(q.memory.add(response.LLQDescMmapKey, int(response.LLQDescOffset), sendSize, sys.Write)),
-		bell:  q.memory.doorbell(response.SQDBMmapKey, response.SQDBOffset),
-		slots: config.SendSlots, entries: uint32(entries),
-		// The adapter cannot tell a doorbell for the whole ring from none.
-		maxBatch: max(min(len(q.send.staged), entries-1), 1),
-	}
+	// The adapter cannot tell a doorbell for the whole ring from none.
+	maxBatch := max(min(stagedEntries, entries-1), 1)
 	if d.context.MaxTxBatch != 0 {
-		q.send.maxBatch = min(q.send.maxBatch, int(d.context.MaxTxBatch))
+		maxBatch = min(maxBatch, int(d.context.MaxTxBatch))
+	}
+	q.send = sendRing{
+		ring:   mmio.Plain(q.memory.add(response.LLQDescMmapKey, int(response.LLQDescOffset), sendSize, sys.Write)),
+		bell:   q.memory.doorbell(response.SQDBMmapKey, response.SQDBOffset),
+		staged: new([stagedEntries]mmio.Block), slots: config.SendSlots, common: alwaysThere, mask: uint32(entries - 1), maxBatch: maxBatch,
 	}
 	if descriptors != 0 {
 		q.recv = recvRing{
@@ -66,7 +66,7 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 		return nil, driver.QPInfo{}, err
 	}
 	d.qps.add(q)
-	return q, driver.QPInfo{Granted: granted}, nil
+	return q, driver.QPInfo{Granted: granted, Fast: encoded}, nil
 }
 
 // Modify leaves the phase as it is in a reset, as libefa does.
@@ -101,16 +101,47 @@ type recvRing struct {
 	posted, produced uint32
 }
 
-func (q *qp) PostRecv(wrs []driver.RecvWR, _ bool) {
+func (d *descriptor) set(addr uint64, id, length, key uint32) {
+	// No message is as long as a descriptor can be, so the rest would stay unused anyway.
+	d.addr, d.id, d.length, d.key = addr, uint16(id), uint16(min(length, math.MaxUint16)), key
+}
+
+func (r *recvRing) at(index uint32) *descriptor {
+	return &r.descriptors[uint(index)&uint(len(r.descriptors)-1)]
+}
+
+func (q *qp) PostOneRecv(addr uint64, length, lkey uint32) {
 	r := &q.recv
+	r.at(r.produced).set(addr, r.slots.Of(r.posted), length, lkey&keyMask|firstSlice|lastSlice)
+	r.posted++
+	r.produced++
+	r.bell.Ring(uint32(uint16(r.produced)))
+}
+
+func (q *qp) PostRecv(wrs []driver.RecvWR, fast bool) {
+	r := &q.recv
+	if fast {
+		posted, produced := r.posted, r.produced
+		for i := range wrs {
+			s := &wrs[i].Local
+			r.at(produced).set(s.Addr, r.slots.Of(posted), uint32(s.Len), s.Region.LKey&keyMask|firstSlice|lastSlice)
+			posted, produced = posted+1, produced+1
+		}
+		r.posted, r.produced = posted, produced
+	} else {
+		r.scatter(wrs)
+	}
+	r.bell.Ring(uint32(uint16(r.produced)))
+}
+
+func (r *recvRing) scatter(wrs []driver.RecvWR) {
 	for i := range wrs {
-		wr, id, mark := &wrs[i], uint16(r.slots.Of(r.posted)), uint32(firstSlice)
+		wr, id, mark := &wrs[i], r.slots.Of(r.posted), uint32(firstSlice)
 		var latest *descriptor
 		for j, s := 0, &wr.Local; ; j, s = j+1, &wr.SGL[j] {
 			if s.Len != 0 {
-				latest = &r.descriptors[r.produced&uint32(len(r.descriptors)-1)]
-				// No message is as long as a descriptor can be, so the rest would stay unused anyway.
-				*latest = descriptor{addr: s.Addr, id: id, length: uint16(min(s.Len, math.MaxUint16)), key: s.Region.LKey&keyMask | mark}
+				latest = r.at(r.produced)
+				latest.set(s.Addr, id, uint32(s.Len), s.Region.LKey&keyMask|mark)
 				r.produced, mark = r.produced+1, 0
 			}
 			if j == len(wr.SGL) {
@@ -120,5 +151,4 @@ func (q *qp) PostRecv(wrs []driver.RecvWR, _ bool) {
 		latest.key |= lastSlice
 		r.posted++
 	}
-	r.bell.Ring(uint32(uint16(r.produced)))
 }

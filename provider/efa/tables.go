@@ -59,7 +59,8 @@ func (d *device) NewAH(config driver.AHConfig, create driver.Command) (driver.Ad
 		return driver.Address{}, err
 	}
 	d.peers.byNumber.Set(driver.Index(response.EFAAddressHandle), &peer{config.PD, config.Attr.GRH.DGID})
-	return driver.Address{uint64(response.EFAAddressHandle)}, nil
+	// This is the second word of a send entry, without the immediate.
+	return driver.Address{uint64(response.EFAAddressHandle) << 32}, nil
 }
 
 // gid waits only if the entry is missing, or may be left from a PD that is gone.
