@@ -1,6 +1,9 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/internal/driver"
+import (
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/race"
+)
 
 // This is the fast path of slotted queues. It has loops of its own, so that ordered
 // queues do not pay for it in branches and registers.
@@ -92,6 +95,38 @@ func (q *workQueue) ifSlotted() *workQueue {
 		return nil
 	}
 	return q
+}
+
+// pollSlotted polls for a lone completion.
+func (cq *CQ) pollSlotted(wcs []Completion) int {
+	if cq.provider.Poll(providerCompletions(wcs)) == 0 {
+		return 0
+	}
+	race.FromDevice()
+	wc := &wcs[0]
+	index, position := driver.SplitTicket(wc.ID)
+	switch l := cq.lanesOf(index); {
+	case wc.Status != StatusSuccess, wc.Flags&HasInvalidated != 0:
+	case wc.Op == OpSend && l.slottedSend != nil:
+		q := l.slottedSend
+		slot := position & q.mask
+		if rec := &q.receipts[slot]; rec.op != 0 && !rec.watched && !rec.silent() {
+			rec.report(wc, &l.send)
+			l.send.tail++
+			q.tally.bytes += uint64(rec.length)
+			q.free(slot, rec)
+			return 1
+		}
+	case wc.Op != OpSend && l.slottedRecv != nil:
+		q := l.slottedRecv
+		slot := position & q.mask
+		if rec := &q.receipts[slot]; rec.op != 0 && !rec.watched {
+			l.retireRecv(rec, wc, uint64(wc.Len))
+			q.free(slot, rec)
+			return 1
+		}
+	}
+	return cq.retireRest(wcs, 0, 1)
 }
 
 // retireSlotted retires the first completion, which is a success, and those after it of the same

@@ -25,35 +25,7 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 		}
 	case cq.slotted:
 		// These are datagrams, whose senders PollOne has no room for.
-		if n = cq.provider.Poll(providerCompletions(wcs)); n == 0 {
-			break
-		}
-		race.FromDevice()
-		wc := &wcs[0]
-		index, position := driver.SplitTicket(wc.ID)
-		l := cq.lanesOf(index)
-		if wc.Status != StatusSuccess || wc.Flags&HasInvalidated != 0 {
-			n = cq.retireRest(wcs, 0, 1)
-			break
-		}
-		if q := l.slottedSend; wc.Op == OpSend && q != nil {
-			slot := position & q.mask
-			if rec := &q.receipts[slot]; rec.op != 0 && !rec.watched && !rec.silent() {
-				rec.report(wc, &l.send)
-				l.send.tail++
-				q.tally.bytes += uint64(rec.length)
-				q.free(slot, rec)
-				break
-			}
-		} else if q := l.slottedRecv; wc.Op != OpSend && q != nil {
-			slot := position & q.mask
-			if rec := &q.receipts[slot]; rec.op != 0 && !rec.watched {
-				l.retireRecv(rec, wc, uint64(wc.Len))
-				q.free(slot, rec)
-				break
-			}
-		}
-		n = cq.retireRest(wcs, 0, 1)
+		n = cq.pollSlotted(wcs)
 	default:
 		// A lone completion stays in registers until it is the user's.
 		ticket, timestamp, length, op := cq.provider.PollOne()
