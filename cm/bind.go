@@ -43,12 +43,14 @@ func bindOne(space cmid.PortSpace, addr netip.AddrPort, options Options) (cmid.I
 	if err != nil {
 		return nil, err
 	}
+	var apart bool
 	switch {
 	case local.Addr().IsLoopback():
 		// The kernel would take it, and no request could ever arrive.
 		err = syscall.ENODEV
 	case local.Addr() == netip.IPv6Unspecified():
-		err = id.AllowIPv4()
+		apart = space == cmid.Connected && mayHaveIWARP()
+		err = id.AllowIPv4(!apart)
 	}
 	if err == nil && options.TOS != nil {
 		err = id.SetTOS(*options.TOS)
@@ -58,6 +60,9 @@ func bindOne(space cmid.PortSpace, addr netip.AddrPort, options Options) (cmid.I
 	}
 	if err != nil {
 		return nil, withCleanup(explainAddress(err), id.Close())
+	}
+	if apart {
+		return addIPv4(id, options)
 	}
 	return id, nil
 }

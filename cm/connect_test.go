@@ -1,6 +1,7 @@
 package cm_test
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"net/netip"
@@ -35,7 +36,7 @@ func TestKernelSeesTheConnection(t *testing.T) {
 			t.Errorf("no ID joins QP %d at %v to %v: %+v", number, end.LocalAddr(), end.RemoteAddr(), ids)
 		}
 		if !slices.ContainsFunc(qps, func(qp netlink.QP) bool {
-			return qp.Number == number && qp.Type == netlink.QPRC && qp.State == netlink.QPRTS && qp.PeerQP.Value == peer.QP().Number()
+			return qp.Number == number && qp.Type == netlink.QPRC && qp.State == netlink.QPRTS && (qp.PeerQP.Value == peer.QP().Number() || h.isIWARP(t))
 		}) {
 			t.Errorf("QP %d is not ready to send to its peer: %+v", number, qps)
 		}
@@ -121,8 +122,11 @@ func TestReadDepths(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			l := h.listen(t, cm.Options{ReadDepth: test.server.Reads, ResponderDepth: test.server.Serves})
 			client, server := connect(t, l, l.Addr().String(), cm.Options{ReadDepth: test.client.Reads, ResponderDepth: test.client.Serves})
+			if h.isIWARP(t) { // The kernel has a listener serve all that the dialler asks.
+				test.want.Reads = max(cmp.Or(test.client.Reads, 16), 0)
+			}
 			reported := test.want
-			if !h.isRxe() { // mlx5 keeps a logarithm.
+			if !h.isSoftware() { // mlx5 keeps a logarithm.
 				reported = depths{max(reported.Reads, 1), max(reported.Serves, 1)}
 			}
 			equal(t, "the client's depths", depthsOf(t, client), reported)
@@ -154,7 +158,7 @@ func TestOptionsAboveTheDevicesLimits(t *testing.T) {
 
 func TestRetries(t *testing.T) {
 	type retries struct{ Retries, RNRRetries int }
-	h := setUp(t)
+	h := setUp(t).with(t, uverbs.FeatureConnect)
 	const none = uverbs.NoRetries
 	for _, test := range []struct{ client, server, wantClient, wantServer retries }{
 		{wantClient: retries{6, 7}, wantServer: retries{6, 7}},
@@ -179,7 +183,7 @@ func TestRetries(t *testing.T) {
 
 func TestTimers(t *testing.T) {
 	const ackTimeout, rnrTimer = 4096 << 17 * time.Nanosecond, 10240 * time.Microsecond
-	l := setUp(t).listen(t, cm.Options{AckTimeout: uverbs.Forever})
+	l := setUp(t).with(t, uverbs.FeatureConnect).listen(t, cm.Options{AckTimeout: uverbs.Forever})
 	client, server := connect(t, l, l.Addr().String(), cm.Options{AckTimeout: ackTimeout, RNRTimer: rnrTimer})
 	for end, want := range map[*cm.Conn][]time.Duration{client: {ackTimeout, rnrTimer}, server: {uverbs.Forever, 640 * time.Microsecond}} {
 		attr := must(end.QP().Query())(t)
@@ -280,8 +284,8 @@ func TestAddresses(t *testing.T) {
 func awaitGID(t *testing.T, device string, addr netip.Addr) {
 	dev := must(uverbs.Open(device))(t)
 	defer dev.Close()
-	if must(dev.Port(1))(t).LinkLayer == uverbs.InfiniBand {
-		return // IPoIB's addresses are not GIDs.
+	if must(dev.Port(1))(t).LinkLayer != uverbs.Ethernet {
+		return // Only RoCE's addresses are GIDs.
 	}
 	eventually(t, func() string {
 		if slices.ContainsFunc(must(dev.GIDs(1))(t), func(e uverbs.GIDEntry) bool {

@@ -80,7 +80,7 @@ func (s station) find(t *testing.T, peer station) uverbs.Destination {
 }
 
 func TestLookup(t *testing.T) {
-	h, ctx := setUp(t), patient(t)
+	h, ctx := setUp(t).with(t, uverbs.FeatureUD), patient(t)
 	client, server := h.station(t, cm.Options{}), h.station(t, cm.Options{})
 	address := server.LocalAddr().String()
 	for _, size := range []struct{ lookup, answer int }{{0, 0}, {5, 5}, {lookupRoom, answerRoom}} {
@@ -114,7 +114,7 @@ func TestLookup(t *testing.T) {
 }
 
 func TestDialUD(t *testing.T) {
-	h := setUp(t)
+	h := setUp(t).with(t, uverbs.FeatureUD)
 	addrs := []netip.Addr{h.addr}
 	if h.kernel != nil {
 		routable, _ := h.ipv6(t)
@@ -138,7 +138,7 @@ func TestDialUD(t *testing.T) {
 }
 
 func TestDialUDByTheRouteToAGroup(t *testing.T) {
-	h := setUpKernel(t)
+	h := setUpKernel(t).with(t, uverbs.FeatureUD)
 	route := "224.0.0.0/4 dev " + h.netdev(t)
 	run(t, "ip route add "+route)
 	defer run(t, "ip route delete "+route)
@@ -146,7 +146,7 @@ func TestDialUDByTheRouteToAGroup(t *testing.T) {
 }
 
 func TestUDConnMistakes(t *testing.T) {
-	h, ctx := setUp(t), patient(t)
+	h, ctx := setUp(t).with(t, uverbs.FeatureUD), patient(t)
 	for _, wildcard := range h.wildcards(netip.IPv6Unspecified()) {
 		wantError(t, errorOf(cm.ListenUD(at(wildcard, 0), cm.Options{})), "listen", syscall.EINVAL, "wildcard")
 	}
@@ -166,7 +166,7 @@ func TestUDConnMistakes(t *testing.T) {
 }
 
 func TestInterruptedLookup(t *testing.T) {
-	h := setUp(t)
+	h := setUp(t).with(t, uverbs.FeatureUD)
 	server := h.station(t, cm.Options{})
 	interruptions(t, func(ctx context.Context, t *testing.T, interrupt func(func() error), cause error) {
 		client := h.station(t, cm.Options{})
@@ -181,7 +181,7 @@ func TestInterruptedLookup(t *testing.T) {
 }
 
 func TestLookupsThatWait(t *testing.T) {
-	h, ctx := setUp(t), patient(t)
+	h, ctx := setUp(t).with(t, uverbs.FeatureUD), patient(t)
 	client, server := h.station(t, cm.Options{}), h.station(t, cm.Options{Backlog: 1})
 	results := make(chan error)
 	for range 2 {
@@ -199,7 +199,7 @@ func TestLookupsThatWait(t *testing.T) {
 }
 
 func TestMulticast(t *testing.T) {
-	h, ctx := setUp(t), patient(t)
+	h, ctx := setUp(t).with(t, uverbs.FeatureUD), patient(t)
 	sender, member, leaver := h.station(t, cm.Options{}), h.station(t, cm.Options{}), h.station(t, cm.Options{})
 	toSender, toLeaver := member.find(t, sender), member.find(t, leaver)
 	group := must(sender.Join(ctx, groupAddr, cm.JoinOptions{SendOnly: true}))(t).Destination()

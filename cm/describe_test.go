@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cm"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 func TestString(t *testing.T) {
@@ -23,7 +24,7 @@ func TestString(t *testing.T) {
 	want(client, "connection from %v to %v", from, to)
 	want(server, "connection from %v to %v", to, from)
 
-	s := h.station(t, cm.Options{})
+	s := h.with(t, uverbs.FeatureUD).station(t, cm.Options{})
 	service := fmt.Sprint("datagram service at ", s.LocalAddr())
 	want(s.UDConn, "%s", service)
 	want(must(s.Join(ctx, groupAddr, cm.JoinOptions{}))(t), "group %v of %s", groupAddr, service)

@@ -66,16 +66,17 @@ func TestClose(t *testing.T) {
 func TestCompletionsOutlastADisconnection(t *testing.T) {
 	client, server := setUp(t).pair(t)
 	must(server.QP().PostRecv(uverbs.RecvWR{}, uverbs.RecvWR{}))(t)
-	must(client.QP().PostSend(uverbs.SendWR{Op: uverbs.OpSendImm, Imm: 7}))(t)
+	last := marked(client.QP(), 7)
+	must(client.QP().PostSend(last))(t)
 	check(t, client.QP().Drain(patient(t)))
 	check(t, client.Disconnect(patient(t)))
-	equal(t, "the last message", must(server.QP().RecvCQ().Next(patient(t)))(t).Imm, 7)
+	equal(t, "the last message", must(server.QP().RecvCQ().Next(patient(t)))(t).Imm, last.Imm)
 	wantFlushed(t, server)
 }
 
 // The listener's refusal may come at any point after its reply.
 func TestListenerGivesUpAfterAccepting(t *testing.T) {
-	h := setUp(t)
+	h := setUp(t).with(t, uverbs.FeatureConnect)
 	l := rdmatest.NewID(t, cmid.Connected)
 	check(t, errors.Join(l.Bind(cmid.Addr{AddrPort: netip.AddrPortFrom(h.addr, 7471)}), l.Listen(1)))
 	dialled := dial(patient(t), at(h.addr, 7471), nil, cm.Options{})
@@ -89,7 +90,7 @@ func TestListenerGivesUpAfterAccepting(t *testing.T) {
 }
 
 func TestRemoteAccessErrorEndsBothEnds(t *testing.T) {
-	h := setUp(t)
+	h := setUp(t).with(t, uverbs.FeatureConnect)
 	l := h.listen(t, cm.Options{})
 	for name, toServer := range map[string]bool{"client writes": true, "server writes": false} {
 		t.Run(name, func(t *testing.T) {

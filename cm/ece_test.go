@@ -102,7 +102,7 @@ func TestECEAsServer(t *testing.T) {
 
 // Any device must answer with the peer's vendor, or librdmacm gives up.
 func TestECEOfAnotherVendor(t *testing.T) {
-	l, ctx := setUpKernel(t).listen(t, cm.Options{}), patient(t)
+	l, ctx := setUpKernel(t).with(t, uverbs.FeatureConnect).listen(t, cm.Options{}), patient(t)
 	accepted := start(func() (*cm.Conn, error) { return accept(ctx, l) })
 	reply := startPeer(t, "connect", l.Addr(), "probe=1 vendor=0x8086 options=3").expect(t, "CONNECT_RESPONSE")
 	equal(t, "the answer", reply.ECE, uverbs.ECE{Vendor: 0x8086})

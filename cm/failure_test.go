@@ -12,6 +12,7 @@ import (
 	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/rig/need"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 func TestNoListener(t *testing.T) {
@@ -56,7 +57,7 @@ func TestSilence(t *testing.T) {
 	t.Run("unused address", func(t *testing.T) {
 		ctx, cancel := context.WithCancel(patient(t))
 		defer cancel()
-		if h.isRxe() { // Its interface does without ARP, so only the request goes unanswered.
+		if h.with(t, uverbs.FeatureConnect).isRxe() { // Its interface does without ARP, so only the request goes unanswered.
 			route := must(cm.Resolve(ctx, unused+":7471", fromHere))(t)
 			connected := start(func() (*cm.Conn, error) { return route.Connect(ctx, nil) })
 			awaitSleepers(t, 1, "(*Route).Connect")
@@ -68,8 +69,8 @@ func TestSilence(t *testing.T) {
 		wantError(t, errorOf(cm.Dial(ctx, unused+":7471", nil, fromHere)), "resolve address", syscall.ETIMEDOUT, unused, "ping")
 	})
 	t.Run("cancelled while resolving", func(t *testing.T) {
-		if h.isRxe() {
-			need.ConnectX.Skip(t, "rxe's interface does without ARP, so nothing waits")
+		if h.isSoftware() {
+			need.ConnectX.Skip(t, "the interface does without ARP, so nothing waits")
 		}
 		ctx, cancel := context.WithCancel(patient(t))
 		defer cancel()
@@ -80,7 +81,7 @@ func TestSilence(t *testing.T) {
 	})
 	t.Run("full backlog", func(t *testing.T) {
 		t.Parallel()
-		l, ctx := h.listen(t, cm.Options{Backlog: 1}), patient(t)
+		l, ctx := h.with(t, uverbs.FeatureConnect).listen(t, cm.Options{Backlog: 1}), patient(t)
 		first := dial(ctx, l.Addr().String(), nil, cm.Options{})
 		h.awaitRequests(t, l, 1)
 		route := keep(cm.Resolve(ctx, l.Addr().String(), cm.Options{}))(t)
@@ -162,7 +163,12 @@ func TestPeerGivesUpBeforeAccept(t *testing.T) {
 		request := must(l.Next(patient(t)))(t)
 		interrupt(route.Close)
 		wantError(t, errorOf(connected()), "connect", cause)
-		wantError(t, errorOf(request.Accept(patient(t), nil)), "accept", syscall.ECONNABORTED, "given up")
+		server, err := request.Accept(patient(t), nil)
+		if h.isIWARP(t) && err == nil { // A request cannot be withdrawn.
+			wantError(t, awaitEnd(t, keep(server, err)(t)), "connection to", cm.ErrDisconnected)
+			return
+		}
+		wantError(t, err, "accept", syscall.ECONNABORTED, "given up")
 	})
 }
 
@@ -183,7 +189,7 @@ func wantEvent(t *testing.T, id cmid.ID, want cmid.EventType) cmid.Event {
 }
 
 func TestNextSurvivesAPeerThatGivesUp(t *testing.T) {
-	h, ctx := setUp(t), patient(t)
+	h, ctx := setUp(t).with(t, uverbs.FeatureConnect), patient(t)
 	l := h.listen(t, cm.Options{})
 	peer := halfConnect(t, l)
 	h.awaitRequests(t, l, 1)
@@ -200,7 +206,7 @@ func TestNextSurvivesAPeerThatGivesUp(t *testing.T) {
 }
 
 func TestUnconfirmedAccept(t *testing.T) {
-	h := setUp(t)
+	h := setUp(t).with(t, uverbs.FeatureConnect)
 	begin := func(ctx context.Context, t *testing.T) (cmid.ID, *cm.Request, func() (*cm.Conn, error)) {
 		l := h.listen(t, cm.Options{})
 		peer := halfConnect(t, l)

@@ -36,8 +36,7 @@ func everyFault(t *testing.T, useVerbs []string, scenario func(ctx context.Conte
 	const fault = syscall.ENOBUFS
 	h := setUp(t)
 	// This spares each round the opening of the device, whose faults are tested with it.
-	ud := keep(cm.ListenUD(at(h.addr, 0), cm.Options{}))(t)
-	must(ud.NewQP(nil, tiny))(t)
+	must(keep(cm.Resolve(patient(t), at(h.addr, 1), cm.Options{}))(t).NewQP(nil, tiny))(t)
 	before, steps := h.census(t), map[string]bool{}
 	idle := h.objects(t)
 	for n, failed := 1, true; failed; n++ {
@@ -109,6 +108,7 @@ func TestFaultsWhileConnecting(t *testing.T) {
 }
 
 func TestFaultsWithDatagrams(t *testing.T) {
+	setUp(t).with(t, uverbs.FeatureUD)
 	everyFault(t, []string{"create QP for", "join"}, func(ctx context.Context, h *host) (made []io.Closer, errs []error) {
 		c, err := cm.ListenUD(at(h.addr, 0), cm.Options{})
 		if err != nil {

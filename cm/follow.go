@@ -24,8 +24,8 @@ var errQPFailed = errors.New("the QP has failed; unless its CQ holds a failed re
 func (c *Conn) cause() error {
 	select {
 	case <-c.b.qp.Failed():
-		if c.b.iWARP && c.qpCause() == nil {
-			// A query has found it failed by the peer's disconnection.
+		if c.b.iWARP && errors.Is(cmp.Or(c.qpCause(), ErrDisconnected), ErrDisconnected) {
+			// There a disconnection fails the QP.
 			c.ending.end(c.b.fail(connOp, ErrDisconnected))
 		}
 		c.ending.end(errQPFailed)
@@ -57,9 +57,12 @@ func (c *Conn) followID(disconnected bool) {
 	}
 	// The peer may be disconnecting over a failure that has hit both QPs. Where the
 	// device raises no event for that, as rxe does not, only a query reveals it.
-	// On iWARP, every disconnection leaves the QP so.
-	if errors.Is(cause, ErrDisconnected) && c.cause() == nil && !c.b.iWARP {
+	if errors.Is(cause, ErrDisconnected) && c.cause() == nil {
 		_ = c.b.undo(func() error {
+			if c.b.iWARP {
+				// Failing the QP disconnects it too. If the caller is doing so, its reason comes first.
+				return c.b.qp.Fail(c.b.fail(connOp, cause))
+			}
 			_, err := c.b.qp.Query()
 			return err
 		})

@@ -10,6 +10,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/cmid"
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // These tests speak to IDs, and so hold the simulator to the kernel in what package
@@ -63,7 +64,7 @@ func wantErrno(t *testing.T, what string, err, want error) {
 }
 
 func TestWhatClosingAnIDTellsItsPeer(t *testing.T) {
-	l := setUp(t).listenBare(t)
+	l := setUp(t).with(t, uverbs.FeatureConnect).listenBare(t)
 	refused := cmid.Event{Type: cmid.Rejected, Status: 28, Params: cmid.Params{PrivateData: make([]byte, refusalRoom)}}
 	for i, test := range []struct {
 		step          int
@@ -89,7 +90,7 @@ func TestWhatClosingAnIDTellsItsPeer(t *testing.T) {
 }
 
 func TestCommandsOutOfTurn(t *testing.T) {
-	l := setUp(t).listenBare(t)
+	l := setUp(t).with(t, uverbs.FeatureConnect).listenBare(t)
 	fresh, routed := rdmatest.NewID(t, cmid.Connected), routeBare(t, l.addr)
 	dialler, _ := l.shake(t, 0x5100, requested)
 	_, connected := l.shake(t, 0x5102, confirmed)
@@ -110,7 +111,7 @@ func TestCommandsOutOfTurn(t *testing.T) {
 }
 
 func TestWhatEachEndHears(t *testing.T) {
-	l := setUp(t).listenBare(t)
+	l := setUp(t).with(t, uverbs.FeatureConnect).listenBare(t)
 	dialler := routeBare(t, l.addr)
 	check(t, dialler.Connect(cmid.Params{QP: 0x5200, SRQ: true, ReadDepth: 8, ResponderDepth: 4, Retries: 9, RNRRetries: 2, ECEVendor: 3, ECEOptions: 5}))
 	asked := wantEvent(t, l, cmid.ConnectRequest)
@@ -139,7 +140,7 @@ func TestWhatEachEndHears(t *testing.T) {
 
 func TestStaleQPEndsTheOldConnection(t *testing.T) {
 	const qp = 0x5300
-	l := setUp(t).listenBare(t)
+	l := setUp(t).with(t, uverbs.FeatureConnect).listenBare(t)
 	oldDialler, oldAccepter := l.shake(t, qp, confirmed)
 	again := routeBare(t, l.addr)
 	check(t, again.Connect(cmid.Params{QP: qp}))

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/cmid"
@@ -16,11 +17,28 @@ import (
 //	dialler                          listener
 //	request   -- TCP, MPA request -->
 //	          <-- MPA reply --       accept
-type iWARPHandshake struct{ *binding }
+type iWARPHandshake struct {
+	*binding
+	options Options
+}
+
+// The kernel chooses a port without asking TCP, which may have it. Another try gets another.
+const portTries = 16
+
+func portIsTaken(err error) bool {
+	return errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, syscall.EADDRNOTAVAIL)
+}
 
 func (h iWARPHandshake) request(ctx context.Context, offer cmid.Params) (outcome, error) {
 	offer.Blocking = true
-	event, err := h.run(ctx, func() error { return h.id.Connect(offer) })
+	from, connect := h.local, func() error { return h.id.Connect(offer) }
+	event, err := h.run(ctx, connect)
+	for tries := 1; portIsTaken(err) && h.options.Source.Port() == 0 && tries < portTries; tries++ {
+		if from, err = h.changePort(ctx); err != nil {
+			return outcome{}, err
+		}
+		event, err = h.run(ctx, connect)
+	}
 	switch {
 	case event.Type == cmid.Rejected:
 		return outcome{}, &RejectError{Reason: RejectByPeer, PrivateData: padded(event.PrivateData, MaxRejectData)}
@@ -33,7 +51,18 @@ func (h iWARPHandshake) request(ctx context.Context, offer cmid.Params) (outcome
 	case err != nil:
 		return outcome{}, err
 	}
-	return h.conclude(ctx, event, padded(event.PrivateData, MaxAcceptData))
+	return outcome{local: from, privateData: padded(event.PrivateData, MaxAcceptData)}, h.conclude(ctx, event)
+}
+
+// changePort starts again with a new ID, and returns its address.
+func (h iWARPHandshake) changePort(ctx context.Context) (netip.AddrPort, error) {
+	if err := h.renew(ctx); err != nil {
+		return netip.AddrPort{}, err
+	}
+	options := h.options
+	options.Source = netip.AddrPortFrom(h.local.Addr(), 0)
+	p, err := resolveID(ctx, h.id, h.remote, options)
+	return p.local, err
 }
 
 func (h iWARPHandshake) accept(ctx context.Context, offer, asked cmid.Params) (outcome, error) {
@@ -42,7 +71,7 @@ func (h iWARPHandshake) accept(ctx context.Context, offer, asked cmid.Params) (o
 	if err != nil {
 		return outcome{}, err
 	}
-	return h.conclude(ctx, event, asked.PrivateData)
+	return outcome{local: h.local, privateData: asked.PrivateData}, h.conclude(ctx, event)
 }
 
 // run gives a command, and waits for the event that answers it. The kernel lets nothing
@@ -72,9 +101,8 @@ func (h iWARPHandshake) run(ctx context.Context, command func() error) (cmid.Eve
 }
 
 // conclude tells the QP what the two ends have settled on.
-func (h iWARPHandshake) conclude(ctx context.Context, established cmid.Event, privateData []byte) (outcome, error) {
-	result := outcome{local: h.local, privateData: privateData}
-	err := h.control(ctx, func() error {
+func (h iWARPHandshake) conclude(ctx context.Context, established cmid.Event) error {
+	return h.control(ctx, func() error {
 		// This event alone has the depths as the peer sees them (cma_iw_handler).
 		err := h.qp.Modify(uverbs.QPChange{
 			State: uverbs.StateRTS, ReadDepth: new(int(established.ResponderDepth)), ResponderDepth: new(int(established.ReadDepth)),
@@ -85,7 +113,6 @@ func (h iWARPHandshake) conclude(ctx context.Context, established cmid.Event, pr
 		}
 		return err
 	})
-	return result, err
 }
 
 // padded makes iWARP's private data, which has its own length, like InfiniBand's.

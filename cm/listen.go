@@ -23,9 +23,18 @@ type Listener struct {
 // Listen listens at address, which is "host:port" as in [net.Listen]. With an
 // empty host or "[::]" it listens on every device, also those added later, for
 // IPv4 and IPv6; "0.0.0.0" is the same for IPv4. Port 0 lets the kernel choose.
-// Except on iWARP, RDMA's ports are apart from TCP's. Options that the device can never grant are
-// refused; for a wildcard, those that no present device can.
+// Except on iWARP, RDMA's ports are apart from TCP's. Options that the device can
+// never grant are refused; for a wildcard, those that no present device can.
 func Listen(address string, options Options) (*Listener, error) {
+	for tries := 1; ; tries++ {
+		l, err := listen(address, options)
+		if failed, ok := errors.AsType[*Error](err); !ok || failed.Op != "listen" || !portIsTaken(err) || tries == portTries {
+			return l, err
+		}
+	}
+}
+
+func listen(address string, options Options) (*Listener, error) {
 	id, err := bind(cmid.Connected, address, options)
 	if err != nil {
 		return nil, err

@@ -42,7 +42,7 @@ func transfer(t *testing.T, from, to *cm.Conn) {
 }
 
 func TestMTUOptions(t *testing.T) {
-	h := setUp(t)
+	h := setUp(t).with(t, uverbs.FeatureConnect)
 	for _, test := range []struct{ client, server, want uverbs.MTU }{{512, 0, 512}, {0, 512, 512}, {512, 256, 256}, {4096, 4096, h.port(t).MTU}} {
 		l := h.listen(t, cm.Options{MTU: test.server})
 		route := keep(cm.Resolve(patient(t), l.Addr().String(), cm.Options{MTU: test.client, TOS: new(uint8(106))}))(t)
@@ -99,7 +99,7 @@ func TestMTUsThatDiffer(t *testing.T) {
 }
 
 func TestMTUWithC(t *testing.T) {
-	h := setUpKernel(t)
+	h := setUpKernel(t).with(t, uverbs.FeatureConnect)
 	p, address := h.startServer(t, "accept", "")
 	c := keep(cm.Dial(patient(t), address.String(), nil, cm.Options{MTU: 512}))(t)
 	p.expect(t, "CONNECT_REQUEST")
@@ -161,7 +161,7 @@ func TestNeighbourChanges(t *testing.T) {
 
 func TestStalledHandshakesStarveNobody(t *testing.T) {
 	const stalled = 20
-	h := setUp(t)
+	h := setUp(t).with(t, uverbs.FeatureConnect)
 	l := h.listen(t, cm.Options{QP: tiny})
 	ctx, cancel := context.WithCancel(patient(t))
 	defer cancel()

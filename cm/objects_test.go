@@ -60,14 +60,14 @@ func TestCallersOwnObjects(t *testing.T) {
 	pd := must(dev.NewPD())(t)
 	sends, receives := must(dev.NewCQ(uverbs.CQConfig{}))(t), must(dev.NewCQ(uverbs.CQConfig{}))(t)
 	srq := must(pd.NewSRQ(uverbs.SRQConfig{Depth: 4}))(t)
-	config := uverbs.QPConfig{SendCQ: sends, RecvCQ: receives, SRQ: srq, SendDepth: 7, MaxInline: 100}
+	config := uverbs.QPConfig{SendCQ: sends, RecvCQ: receives, SRQ: srq, SendDepth: 7, MaxInline: 70}
 	// The second round shows that the first has closed none of them.
 	for range 2 {
 		route := keep(cm.Resolve(patient(t), l.Addr().String(), cm.Options{}))(t)
 		must(route.NewQP(pd, config))(t)
 		client, server := join(t, l, route, func(r *cm.Request) { must(r.NewQP(pd, config))(t) })
 		equal(t, "the contexts", h.census(t).Contexts, 1)
-		if got := server.QP().Config(); server.QP().PD() != pd || got.SendDepth != 7 || got.MaxInline != 100 {
+		if got := server.QP().Config(); server.QP().PD() != pd || got.SendDepth != 7 || got.MaxInline != 70 {
 			t.Errorf("the QP has %+v", got)
 		}
 		must(srq.PostRecv(uverbs.RecvWR{ID: 9}))(t)
@@ -223,8 +223,8 @@ func sequence(n int) (numbers []int) {
 
 func TestOptionsDescribeTheQP(t *testing.T) {
 	l := setUp(t).listen(t, cm.Options{QP: uverbs.QPConfig{RecvDepth: 5}})
-	client, server := connect(t, l, l.Addr().String(), cm.Options{QP: uverbs.QPConfig{MaxInline: 256}})
-	equal(t, "the client's inline bytes", client.QP().Config().MaxInline, 256)
+	client, server := connect(t, l, l.Addr().String(), cm.Options{QP: uverbs.QPConfig{MaxInline: 80}})
+	equal(t, "the client's inline bytes", client.QP().Config().MaxInline, 80)
 	equal(t, "the server's receives", server.QP().Config().RecvDepth, 5)
 
 	shared := keep(client.QP().PD().Device().NewCQ(uverbs.CQConfig{}))(t)

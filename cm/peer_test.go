@@ -90,7 +90,7 @@ func wantAlike(t *testing.T, ours uverbs.QPAttr, theirs report) {
 }
 
 func TestDialC(t *testing.T) {
-	h := setUpKernel(t)
+	h := setUpKernel(t).with(t, uverbs.FeatureConnect)
 	p, address := h.startServer(t, "accept", "reads=2 serves=4 rnr=5 data="+string(pattern(replyRoom)))
 	route := keep(cm.Resolve(patient(t), address.String(), cm.Options{ReadDepth: 8, Retries: 3, TOS: new(uint8(106))}))(t)
 	qp := must(route.NewQP(nil, uverbs.QPConfig{}))(t)
@@ -111,7 +111,7 @@ func TestDialC(t *testing.T) {
 }
 
 func TestAcceptC(t *testing.T) {
-	l := setUpKernel(t).listen(t, cm.Options{ResponderDepth: 2})
+	l := setUpKernel(t).with(t, uverbs.FeatureConnect).listen(t, cm.Options{ResponderDepth: 2})
 	p := startPeer(t, "connect", l.Addr(), "reads=8 serves=4 retries=2 rnr=4 hangup=1 data=hello")
 	request := must(l.Next(patient(t)))(t)
 	equal(t, "the request", request.PrivateData(), padded([]byte("hello"), requestRoom))
@@ -147,18 +147,20 @@ func TestRefusalsWithC(t *testing.T) {
 	_, err := route.Connect(patient(t), nil)
 	wantError(t, err, "connect", syscall.ECONNREFUSED)
 	wantRefusal(t, err, cm.RejectError{Reason: cm.RejectByPeer, PrivateData: pattern(refusalRoom)})
-	equal(t, "the request's flag for an SRQ", p.expect(t, "CONNECT_REQUEST").SRQ, 1)
+	equal(t, "the request's flag for an SRQ", p.expect(t, "CONNECT_REQUEST").SRQ == 1, !h.isIWARP(t))
 
 	l := h.listen(t, cm.Options{})
 	p = startPeer(t, "connect", l.Addr(), "")
 	check(t, must(l.Next(patient(t)))(t).Reject([]byte("busy")))
 	refusal := p.expect(t, "REJECTED")
-	equal(t, "the reason", cm.RejectReason(refusal.Status), cm.RejectByPeer)
-	equal(t, "the refusal", refusal.Data, padded([]byte("busy"), refusalRoom))
+	if !h.isIWARP(t) {
+		equal(t, "the reason", cm.RejectReason(refusal.Status), cm.RejectByPeer)
+	}
+	equal(t, "the refusal", padded(refusal.Data, refusalRoom), padded([]byte("busy"), refusalRoom))
 }
 
 func TestLookupsWithC(t *testing.T) {
-	h := setUpKernel(t)
+	h := setUpKernel(t).with(t, uverbs.FeatureUD)
 	s := h.station(t, cm.Options{})
 	p, address := h.startServer(t, "answer", "data="+string(pattern(answerRoom)))
 	got := must(s.ask(patient(t), address.String(), pattern(lookupRoom))())(t)
@@ -180,7 +182,7 @@ func TestLookupsWithC(t *testing.T) {
 }
 
 func TestMulticastFromC(t *testing.T) {
-	h := setUpKernel(t)
+	h := setUpKernel(t).with(t, uverbs.FeatureUD)
 	s := h.station(t, cm.Options{})
 	group := must(s.Join(patient(t), groupAddr, cm.JoinOptions{}))(t).Destination()
 	joined := startPeer(t, "join", netip.AddrPortFrom(h.addr, 0), "group="+groupAddr.String()).expect(t, "MULTICAST_JOIN")

@@ -73,7 +73,7 @@ func (r *pending) start() error {
 
 func (r *pending) newHandshake() handshake {
 	if r.iWARP {
-		return iWARPHandshake{r.binding}
+		return iWARPHandshake{r.binding, r.options}
 	}
 	return &ibHandshake{binding: r.binding, options: r.options, from: r.local}
 }

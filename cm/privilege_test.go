@@ -55,7 +55,7 @@ func onThreads(n int, call func(i int) error) error {
 
 func TestPrivilegeDrop(t *testing.T) {
 	const many = 4
-	h, ctx := setUpKernel(t), patient(t)
+	h, ctx := setUpKernel(t).with(t, uverbs.FeatureUD), patient(t)
 	if !inChild(t) {
 		return
 	}

@@ -188,6 +188,18 @@ func (h *host) port(t testing.TB) uverbs.Port {
 
 func (h *host) isRoCE(t testing.TB) bool { return h.port(t).LinkLayer == uverbs.Ethernet }
 
+func (h *host) isIWARP(t testing.TB) bool { return h.port(t).LinkLayer == uverbs.IWARP }
+
+// with skips the test unless the device has features. FeatureConnect stands for InfiniBand's
+// handshake, which RoCE has too.
+func (h *host) with(t testing.TB, features uverbs.Features) *host {
+	t.Helper()
+	dev := must(uverbs.Open(h.Name))(t)
+	defer dev.Close()
+	rdmatest.Needs(t, dev, features)
+	return h
+}
+
 // carried returns the traffic class that a type of service leads to. InfiniBand's
 // subnet administrator decides that, and ours have no policy.
 func (h *host) carried(t testing.TB, tos uint8) uint8 {
@@ -250,6 +262,9 @@ func (h *host) awaitRequests(t testing.TB, l *cm.Listener, n int) {
 		})))
 	})
 }
+
+// isSoftware reports whether the device is on an interface that does without ARP.
+func (h *host) isSoftware() bool { return h.isRxe() || strings.HasPrefix(h.Name, "siw") }
 
 func (h *host) isRxe() bool { return strings.HasPrefix(h.Name, "rxe") }
 
@@ -325,18 +340,27 @@ func sideOf(t testing.TB, qp *uverbs.QP) *rdmatest.Side {
 	return &rdmatest.Side{PD: qp.PD(), CQ: qp.RecvCQ(), QP: qp, MR: mr}
 }
 
-// exchange sends an immediate value each way. It needs no region, which would keep the device open.
+// exchange sends an immediate value each way, or on iWARP nothing. It needs no region, which would keep the device open.
 func exchange(t testing.TB, a, b *cm.Conn) {
 	t.Helper()
 	for _, qps := range [][2]*uverbs.QP{{a.QP(), b.QP()}, {b.QP(), a.QP()}} {
 		from, to := qps[0], qps[1]
 		must(to.PostRecv(uverbs.RecvWR{}))(t)
-		must(from.PostSend(uverbs.SendWR{Op: uverbs.OpSendImm, Imm: uint32(from.Number())}))(t)
+		wr := marked(from, uint32(from.Number()))
+		must(from.PostSend(wr))(t)
 		check(t, rdmatest.Await(t, from.SendCQ(), 1)[0].Err())
 		wc := rdmatest.Await(t, to.RecvCQ(), 1)[0]
 		check(t, wc.Err())
-		equal(t, "the immediate value", wc.Imm, uint32(from.Number()))
+		equal(t, "the immediate value", wc.Imm, wr.Imm)
 	}
+}
+
+// marked returns an empty send that has an immediate value, if the device can.
+func marked(qp *uverbs.QP, imm uint32) uverbs.SendWR {
+	if !qp.PD().Device().Supports(uverbs.FeatureImmediate) {
+		return uverbs.SendWR{Op: uverbs.OpSend}
+	}
+	return uverbs.SendWR{Op: uverbs.OpSendImm, Imm: imm}
 }
 
 func awaitEnd(t testing.TB, object interface {

@@ -26,8 +26,8 @@ type ID interface {
 
 	// SetTOS sets the type of service, before the route is resolved.
 	SetTOS(tos uint8) error
-	// AllowIPv4 has an IPv6 wildcard take IPv4 too, whatever net.ipv6.bindv6only says.
-	AllowIPv4() error
+	// AllowIPv4 says whether an IPv6 wildcard takes IPv4 too, whatever net.ipv6.bindv6only says.
+	AllowIPv4(allow bool) error
 	// Bind gives the ID a local address, and unless that is a wildcard, a device.
 	Bind(local Addr) error
 	// Listen starts [ConnectRequest] events. While backlog of them are unread, more

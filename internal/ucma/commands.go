@@ -20,8 +20,12 @@ func (id *kernelID) SetTOS(tos uint8) error {
 	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_TOS, []byte{tos})
 }
 
-func (id *kernelID) AllowIPv4() error {
-	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_AFONLY, abi.Bytes(new(int32)))
+func (id *kernelID) AllowIPv4(allow bool) error {
+	var only int32
+	if !allow {
+		only = 1
+	}
+	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_AFONLY, abi.Bytes(&only))
 }
 
 func (id *kernelID) Bind(local cmid.Addr) error {

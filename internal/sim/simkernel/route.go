@@ -36,7 +36,7 @@ func (i *id) SetTOS(tos uint8) error {
 }
 
 // AllowIPv4 has nothing to do, since no wildcard is the fabric's.
-func (i *id) AllowIPv4() error { return i.do(func() error { return nil }, unbound, bound) }
+func (i *id) AllowIPv4(bool) error { return i.do(func() error { return nil }, unbound, bound) }
 
 // present returns the adapter that has an address, or nil.
 func (f *Fabric) present(addr netip.Addr) *Adapter {
