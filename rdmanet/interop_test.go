@@ -1,6 +1,7 @@
 package rdmanet_test
 
 import (
+	"bytes"
 	"fmt"
 	"io"
 	"net"
@@ -87,6 +88,7 @@ func TestCEcho(t *testing.T) {
 
 // librdmacm then swaps what it writes to our slots, and wants its own unswapped.
 func TestCWithTheOtherByteOrder(t *testing.T) {
+	notOnIWARP(t) // There librdmacm would start to use immediates.
 	rdmanet.ReverseByteOrder(t)
 	withC(t, smallest, smallest, "echo", echoes(15_001))
 }
@@ -143,5 +145,49 @@ func TestCIsKilled(t *testing.T) {
 		check(t, peer.cmd.Process.Kill())
 		wantError(t, readError(conn), syscall.ECONNRESET)
 		wantError(t, write(), syscall.ECONNRESET)
+	})
+}
+
+// rstream's ends take turns, and the bytes of each count up. So an echo is a server.
+func TestRstream(t *testing.T) {
+	const size, rounds = 70_000, 4
+	rstream := func(t *testing.T, role, address string) (wait func()) {
+		rdmatest.NeedsKernel(t, "the peer is another process")
+		host, port, _ := net.SplitHostPort(address)
+		args := fmt.Sprintf("-T v -T b -C 1 -S %d -I %d -p %s %s %s", size, rounds, port, role, host)
+		cmd, out := exec.CommandContext(rdmatest.Context(t), testenv.Program(t, "rstream"), strings.Fields(args)...), new(strings.Builder)
+		cmd.Stdout, cmd.Stderr = out, out
+		check(t, cmd.Start())
+		return func() {
+			if err := cmd.Wait(); err != nil || !strings.Contains(out.String(), "\ncustom ") || strings.Contains(out.String(), "failed") {
+				t.Errorf("rstream: %v\n%s", err, out)
+			}
+		}
+	}
+	t.Run("C dials", func(t *testing.T) {
+		l := listen(t, rdmanet.Config{})
+		defer rstream(t, "-s", l.Addr().String())()
+		conn := accept(t, l)
+		must(io.CopyN(conn, conn, 16+size*rounds))(t)
+		wantEOF(t, conn)
+	})
+	t.Run("C listens", func(t *testing.T) {
+		address := net.JoinHostPort(testenv.Addr(t).String(), "7471")
+		defer rstream(t, "-b", address)()
+		var conn net.Conn
+		eventually(t, "rstream to listen", func() bool { conn, _ = rdmanet.Dial(rdmatest.Context(t), address); return conn != nil })
+		own(t, conn)
+		var next byte
+		for n, length := 0, 16; n <= rounds; n, length = n+1, size {
+			sent, got := make([]byte, length), make([]byte, length)
+			for i := range sent {
+				sent[i], next = next, next+1
+			}
+			must(conn.Write(sent))(t)
+			if must(io.ReadFull(conn, got))(t); !bytes.Equal(got, sent) {
+				t.Errorf("message %d is wrong", n)
+			}
+		}
+		wantEOF(t, conn)
 	})
 }

@@ -54,6 +54,7 @@ func outlast(t *testing.T, conn *rdmanet.Conn) {
 
 // Adapters retry for ever while the peer has no receive, and probes wait their turn.
 func TestPeerWithoutReceives(t *testing.T) {
+	notOnIWARP(t)
 	config := rdmanet.Config{KeepAlive: 250 * time.Millisecond}
 	stuck := func(t *testing.T, config rdmanet.Config) (*rdmanet.Conn, *mock) {
 		l := listen(t, config)

@@ -82,6 +82,10 @@ func TestPendingConnectionsAreBounded(t *testing.T) {
 	accept(t, l)
 	accept(t, l)
 	a, b := dial(t, smallest, address), accept(t, l)
+	if b.RemoteAddr().String() != a.LocalAddr().String() { // As with TCP, iWARP cannot withdraw a request.
+		wantError(t, readError(b), syscall.ECONNRESET)
+		b = accept(t, l)
+	}
 	check(t, send(a, 10))
 	check(t, receive(b, 10))
 }
@@ -110,12 +114,15 @@ func TestSettingsBeyondTheDevice(t *testing.T) {
 	for _, host := range hosts(t) {
 		address := net.JoinHostPort(host, "0")
 		wantError(t, errorOf(rdmanet.Config{CM: cm.Options{ReadDepth: 255}}.Listen(address)), syscall.EINVAL, "ReadDepth")
-		wantError(t, errorOf(rdmanet.Config{QueueDepth: 32768}.Listen(address)), syscall.EINVAL, "QueueDepth")
+		if !rdmatest.IsIWARP(rdmatest.Open(t)) { // Soft-iWARP grants any.
+			wantError(t, errorOf(rdmanet.Config{QueueDepth: 32768}.Listen(address)), syscall.EINVAL, "QueueDepth")
+		}
 	}
 }
 
 // Each verb of a handshake fails in turn. The dialer uses none.
 func TestAcceptReportsOurOwnFailures(t *testing.T) {
+	notOnIWARP(t)
 	pair(t, smallest) // This keeps the device open.
 	l := listen(t, smallest)
 	var last error

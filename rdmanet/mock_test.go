@@ -100,6 +100,7 @@ func (m *mock) connect(t *testing.T, route *cm.Route, l net.Listener) *rdmanet.C
 // withMock returns a connection from a mock that has taken its first grant.
 func withMock(t *testing.T, config rdmanet.Config) (*rdmanet.Conn, *mock) {
 	t.Helper()
+	notOnIWARP(t)
 	l := listen(t, config)
 	m, route := mockFor(t, l, mockCredits)
 	conn := m.connect(t, route, l)
@@ -169,6 +170,7 @@ func TestPeerBreaksTheProtocol(t *testing.T) {
 }
 
 func TestPeerOffersMemoryThatItLacks(t *testing.T) {
+	notOnIWARP(t)
 	l := listen(t, smallest)
 	m, route := mockFor(t, l, mockCredits)
 	m.ours.Buffer.Addr += 1 << 20

@@ -129,6 +129,7 @@ func patient() rdmanet.Config {
 }
 
 func TestThousandConnectionsAtOnce(t *testing.T) {
+	notOnIWARP(t) // Its dialers wait too briefly for an emulated listener.
 	const count = 1000
 	isolated(t, func() {
 		before, config := takeCensus(t), patient()

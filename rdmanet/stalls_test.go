@@ -29,6 +29,7 @@ func ask(t *testing.T, l net.Listener) (await func(...cmid.EventType) cmid.Event
 
 func askAs(t *testing.T, l net.Listener, qp uint32) (await func(...cmid.EventType) cmid.EventType) {
 	t.Helper()
+	notOnIWARP(t)
 	id := rdmatest.NewID(t, cmid.Connected)
 	await = func(anyOf ...cmid.EventType) cmid.EventType {
 		t.Helper()

@@ -17,6 +17,7 @@ import (
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/rdmanet"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 var role = flag.String("role", "", "the part that this process plays in a test that started it")
@@ -42,6 +43,14 @@ func hosts(t testing.TB) []string {
 		return []string{testenv.Addr(t).String()}
 	}
 	return []string{testenv.Addr(t).String(), ""}
+}
+
+// notOnIWARP skips a test of what needs immediates, or InfiniBand's handshake and retries.
+func notOnIWARP(t testing.TB) {
+	t.Helper()
+	dev := must(uverbs.Open(testenv.Device(t)))(t)
+	defer dev.Close()
+	rdmatest.Needs(t, dev, uverbs.FeatureImmediate|uverbs.FeatureConnect)
 }
 
 // needsLockedBuffers skips a test that would wait for ever for buffers to be locked.
