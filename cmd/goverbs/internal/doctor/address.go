@@ -25,8 +25,7 @@ func (p *portExam) sourceGID(ctx context.Context) verdict {
 	holder := p.netdevs.byIndex(p.source.Interface)
 	switch {
 	case holder == nil && p.own == nil:
-		return problemf("the port's interface and addresses are in another network namespace; run programs there").
-			fixedBy("nsenter --target 1 --net COMMAND")
+		return otherNamespace()
 	case holder == nil:
 		return noAddress(p.netdevs.top(p.own))
 	case p.cannotReceiveOn(holder):
@@ -51,6 +50,11 @@ func (p *portExam) deafOn(ctx context.Context, holder *netdev) verdict {
 		return problemf("%s; use %s, which is Soft-RoCE on interface %s", why, other, base.Name)
 	}
 	return problemf("%s", why).fixedBy(remake(p.dev.Name(), base)...)
+}
+
+func otherNamespace() verdict {
+	return problemf("the port's interface and addresses are in another network namespace; run programs there").
+		fixedBy("nsenter --target 1 --net COMMAND")
 }
 
 func noAddress(n *netdev) verdict {

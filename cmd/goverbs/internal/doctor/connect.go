@@ -30,7 +30,7 @@ func (p *portExam) connect(ctx context.Context) verdict {
 	}
 	ctx, cancel := context.WithTimeout(ctx, p.timeout)
 	defer cancel()
-	err := dialSelf(ctx, ip)
+	err := dialSelf(ctx, ip, func(_, _ *cm.Conn) error { return nil })
 	switch {
 	case err == nil:
 		return okf("connected to %v through rdma_cm", p.source.GID.Addr())
@@ -67,8 +67,8 @@ func (p *portExam) restartManagement() []string {
 	return []string{readLog}
 }
 
-// dialSelf connects to a listener of its own, and closes both.
-func dialSelf(ctx context.Context, ip netip.Addr) error {
+// dialSelf connects to a listener of its own, and closes both ends when use has returned.
+func dialSelf(ctx context.Context, ip netip.Addr, use func(client, server *cm.Conn) error) error {
 	options := cm.Options{QP: uverbs.QPConfig{SendDepth: 1, RecvDepth: 1}}
 	listener, err := cm.Listen(netip.AddrPortFrom(ip, 0).String(), options)
 	if err != nil {
@@ -100,7 +100,10 @@ func dialSelf(ctx context.Context, ip netip.Addr) error {
 	if server != nil {
 		defer server.Close()
 	}
-	if errors.Is(acceptErr, context.Canceled) {
+	switch {
+	case err == nil && acceptErr == nil:
+		return use(client, server)
+	case errors.Is(acceptErr, context.Canceled):
 		return err
 	}
 	return errors.Join(err, acceptErr)

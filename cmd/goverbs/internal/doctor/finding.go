@@ -23,6 +23,8 @@ const (
 	checkMemlock  check = "memlock"
 	checkPort     check = "port"
 	checkGID      check = "gid"
+	checkAddress  check = "address"
+	checkMapper   check = "iwpmd"
 	checkMTU      check = "mtu"
 	checkLoopback check = "loopback"
 	checkConnect  check = "connect"

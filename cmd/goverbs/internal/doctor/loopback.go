@@ -20,8 +20,16 @@ const datagramSize = 4 << 10
 
 const readLog = "dmesg --level=err,warn"
 
+const allAccess = uverbs.LocalWrite | uverbs.RemoteWrite | uverbs.RemoteRead
+
+var connectedOps = []uverbs.Opcode{uverbs.OpSend, uverbs.OpWrite, uverbs.OpRead}
+
+func (p *portExam) limit(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, p.timeout, fmt.Errorf("no completion within %v", p.timeout))
+}
+
 func (p *portExam) loopback(ctx context.Context) verdict {
-	ctx, cancel := context.WithTimeoutCause(ctx, p.timeout, fmt.Errorf("no completion within %v", p.timeout))
+	ctx, cancel := p.limit(ctx)
 	defer cancel()
 	config := uverbs.QPConfig{Port: p.port.Number, Source: p.source, SendDepth: 1, RecvDepth: 1}
 	if p.dev.Supports(uverbs.FeatureSRD) {
@@ -50,7 +58,7 @@ type end struct {
 }
 
 func (e *end) open(dev *uverbs.Device, pd *uverbs.PD, config uverbs.QPConfig) (err error) {
-	size, access := messageSize, uverbs.LocalWrite|uverbs.RemoteWrite|uverbs.RemoteRead
+	size, access := messageSize, allAccess
 	if config.Type == uverbs.SRD {
 		size, access = datagramSize, uverbs.LocalWrite
 	}
@@ -93,7 +101,7 @@ func exchange(ctx context.Context, name string, config uverbs.QPConfig) error {
 			return err
 		}
 	}
-	ops := []uverbs.Opcode{uverbs.OpSend, uverbs.OpWrite, uverbs.OpRead}
+	ops := connectedOps
 	if config.Type == uverbs.SRD {
 		ops, a.to.QP = ops[:1], b.endpoint.QP
 		a.to.AH, err = pd.NewAH(b.endpoint.Path())
@@ -104,25 +112,39 @@ func exchange(ctx context.Context, name string, config uverbs.QPConfig) error {
 	if err != nil {
 		return err
 	}
+	return transfer(ctx, ops, &a, &b)
+}
+
+func transfer(ctx context.Context, ops []uverbs.Opcode, a, b *end) error {
 	if err := b.qp.Recv(0, b.mr.All()); err != nil {
 		return err
 	}
 	for _, op := range ops {
-		if err := transfer(ctx, op, &a, &b); err != nil {
+		if err := equalize(ctx, op, a, b); err != nil {
 			return fmt.Errorf("%v: %w", op, err)
 		}
 	}
 	return nil
 }
 
-// transfer has op make two different buffers equal.
-func transfer(ctx context.Context, op uverbs.Opcode, a, b *end) error {
-	rand.Read(a.mr.Bytes())
-	if _, err := a.qp.PostSend(uverbs.SendWR{Op: op, Local: a.mr.All(), Remote: b.mr.Remote(), To: a.to}); err != nil {
+func (e *end) do(ctx context.Context, wr uverbs.SendWR) error {
+	if _, err := e.qp.PostSend(wr); err != nil {
 		return err
 	}
-	if err := a.await(ctx); err != nil {
+	return e.await(ctx)
+}
+
+// equalize has op make two different buffers equal.
+func equalize(ctx context.Context, op uverbs.Opcode, a, b *end) error {
+	rand.Read(a.mr.Bytes())
+	if err := a.do(ctx, uverbs.SendWR{Op: op, Local: a.mr.All(), Remote: b.mr.Remote(), To: a.to}); err != nil {
 		return err
+	}
+	// On iWARP, a write completes before it has arrived, and a read only after.
+	if op == uverbs.OpWrite {
+		if err := a.do(ctx, uverbs.SendWR{Op: uverbs.OpRead, Local: a.mr.Slice(0, 1), Remote: b.mr.Remote()}); err != nil {
+			return err
+		}
 	}
 	if op == uverbs.OpSend {
 		if err := b.await(ctx); err != nil {

@@ -3,6 +3,7 @@ package doctor
 import (
 	"context"
 	"errors"
+	"os/exec"
 	"strings"
 	"testing"
 	"time"
@@ -169,4 +170,22 @@ func TestOldSoftRoCE(t *testing.T) {
 		}
 		examine(t, name).want(t, checkProvider, statusProblem, words)
 	}
+}
+
+func TestIWARP(t *testing.T) {
+	needProfile(t, "siw")
+	device, addr := testenv.Device(t), testenv.Addr(t)
+	r := examine(t, addr.String())
+	r.want(t, checkLoopback, statusOK, "wrote and read")
+	wantFix(t, r.want(t, checkMapper, statusWarning, "not running"), "systemctl start iwpmd")
+
+	// With -s it stays in the foreground.
+	mapper := exec.CommandContext(rdmatest.Context(t), testenv.Program(t, "iwpmd"), "-s")
+	rdmatest.Check(t, mapper.Start())
+	t.Cleanup(func() { _ = mapper.Wait() }) // The test's end has killed it.
+	until(t, device, report.healthy)
+
+	shell(t, "ip link add spare up type dummy; rdma link add siw9 type siw netdev spare")
+	defer shell(t, "ip link delete spare")
+	wantFix(t, await(t, "siw9", checkAddress, statusProblem, "no IP address"), "ip address add ADDRESS/PREFIX dev spare")
 }

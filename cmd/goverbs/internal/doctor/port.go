@@ -3,6 +3,7 @@ package doctor
 import (
 	"context"
 	"net"
+	"net/netip"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -17,6 +18,13 @@ type portExam struct {
 	own *netdev
 	// source is the GID that programs get by default.
 	source uverbs.GIDEntry
+	// ip takes the source's place on iWARP.
+	ip netip.Addr
+}
+
+type step struct {
+	check check
+	run   func(context.Context) verdict
 }
 
 func (e *exam) checkPort(ctx context.Context, dev *uverbs.Device, number int) {
@@ -27,12 +35,11 @@ func (e *exam) checkPort(ctx context.Context, dev *uverbs.Device, number int) {
 		return
 	}
 	p := &portExam{exam: e, subject: s, dev: dev, port: port, own: e.portNetdev(ctx, dev.Info(), number)}
-	for _, step := range []struct {
-		check check
-		run   func(context.Context) verdict
-	}{
-		{checkPort, p.state}, {checkGID, p.sourceGID}, {checkMTU, p.packetSize}, {checkLoopback, p.loopback}, {checkConnect, p.connect},
-	} {
+	steps := []step{{checkPort, p.state}, {checkGID, p.sourceGID}, {checkMTU, p.packetSize}, {checkLoopback, p.loopback}, {checkConnect, p.connect}}
+	if port.LinkLayer == uverbs.IWARP {
+		steps = p.iWARPSteps()
+	}
+	for _, step := range steps {
 		v := step.run(ctx)
 		e.note(s, step.check, v)
 		if v.isProblem() {
