@@ -139,8 +139,10 @@ var matrix = []row{
 	{kernel: "6.12", device: "rxe,mlx5", suites: []suite{only(cm, "TwoDevices", "Mlx5Removed")}},
 	{kernel: "6.12", device: "mlx5", env: []string{"GOVERBS_CONSERVATIVE=1"}, suites: []suite{conforms(doorbells, polling)}},
 	{arch: "386", kernel: "6.12", device: "mlx5", suites: []suite{only(mmio, "AdapterIsRefused", "OffsetBeyond32Bits")}},
-	{kernel: "6.12", device: "efa,efa", suites: []suite{all(efaProvider), all(efaModel)}},
-	{kernel: "6.12", device: "siw", suites: []suite{only(machine, "SoftIWARP")}},
+	{kernel: "6.12", device: "efa,efa", suites: []suite{all(efaProvider), all(efaModel), all(conformance), all(interop), all(safety)}},
+	{kernel: "6.12", device: "siw", suites: []suite{
+		only(machine, "SoftIWARP"), all(conformance), all(interop), all(safety), except(cm, "OneRegion"), shortStreams, all(rping), only(doctor, "IWARP"),
+	}},
 	{kernel: "6.12", device: "none", suites: []suite{only(conformance, "NoDevice"), all(doctor)}},
 }
 
