@@ -29,7 +29,6 @@ func ask(t *testing.T, l net.Listener) (await func(...cmid.EventType) cmid.Event
 
 func askAs(t *testing.T, l net.Listener, qp uint32) (await func(...cmid.EventType) cmid.EventType) {
 	t.Helper()
-	notOnIWARP(t)
 	id := rdmatest.NewID(t, cmid.Connected)
 	await = func(anyOf ...cmid.EventType) cmid.EventType {
 		t.Helper()
@@ -66,6 +65,7 @@ func wantServed(t *testing.T, l net.Listener) {
 }
 
 func TestStalledHandshake(t *testing.T) {
+	notOnIWARP(t)
 	t.Run("blocks neither Accept nor Close", func(t *testing.T) {
 		l := listen(t, rdmanet.Config{HandshakeTimeout: time.Hour})
 		await := stall(t, l)
