@@ -68,9 +68,6 @@ func TestFences(t *testing.T) {
 
 			doorbell := []string{a.toDevice, record, a.flush, register, a.flush}
 			functions := map[string][]string{"ring": doorbell, "burst": doorbell, "burstOne": doorbell, "LoadFence": {a.fromDevice}}
-			if a.publish == "" {
-				functions["store"] = []string{record}
-			}
 			if a.publish != "" {
 				functions["Publish"] = []string{a.publish, record}
 				// Acquire is inlined, so it shows where it is used.

@@ -12,5 +12,8 @@ func Acquire() {}
 // writes, and so that all earlier reads are done by then.
 func Publish(record *uint32, value uint32) { *record = value }
 
-//go:noescape
-func store(register *uint32, value uint32)
+// store is one MOVL. The compiler would drop it only for a later one to the same
+// register, with nothing read between them; a doorbell's last value is all that counts.
+//
+//go:norace
+func store(register *uint32, value uint32) { *register = value }

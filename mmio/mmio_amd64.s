@@ -64,13 +64,6 @@ TEXT ·burstOne(SB), NOSPLIT, $0-32
 	SFENCE
 	RET
 
-// func store(register *uint32, value uint32)
-TEXT ·store(SB), NOSPLIT, $0-12
-	MOVQ register+0(FP), DI
-	MOVL value+8(FP), AX
-	MOVL AX, (DI)
-	RET
-
 // func LoadFence()
 TEXT ·LoadFence(SB), NOSPLIT, $0-0
 	LFENCE

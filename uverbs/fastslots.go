@@ -1,9 +1,6 @@
 package uverbs
 
-import (
-	"github.com/goverbs/goverbs/internal/driver"
-	"github.com/goverbs/goverbs/internal/race"
-)
+import "github.com/goverbs/goverbs/internal/driver"
 
 // This is the fast path of slotted queues. It has loops of its own, so that ordered
 // queues do not pay for it in branches and registers.
@@ -26,10 +23,9 @@ func (s *sendQueue) slottedRule(rule fastRule) fastRule {
 // admitSlotted is admitFast for a slotted queue, whose requests each have a Destination.
 // It stores each value as soon as it can, or there would be too few registers.
 func (s *sendQueue) admitSlotted(wrs []SendWR) bool {
-	request, wr := s.head, &wrs[0]
+	request, wr, slot := s.head, &wrs[0], s.slots.Of(s.head)
+	rec := &s.receipts[slot]
 	for i := 1; ; i++ {
-		slot := s.slots.Of(request)
-		rec := &s.receipts[slot]
 		request++
 		ah := wr.To.AH
 		switch {
@@ -61,7 +57,8 @@ func (s *sendQueue) admitSlotted(wrs []SendWR) bool {
 		if uint(i) >= uint(len(wrs)) {
 			return true
 		}
-		wr = &wrs[i]
+		wr, slot = &wrs[i], s.slots.Of(request)
+		rec = &s.receipts[slot]
 	}
 }
 
@@ -97,36 +94,39 @@ func (q *workQueue) ifSlotted() *workQueue {
 	return q
 }
 
-// pollSlotted polls for a lone completion.
-func (cq *CQ) pollSlotted(wcs []Completion) int {
-	if cq.provider.Poll(providerCompletions(wcs)) == 0 {
-		return 0
-	}
-	race.FromDevice()
-	wc := &wcs[0]
-	index, position := driver.SplitTicket(wc.ID)
-	switch l := cq.lanesOf(index); {
-	case wc.Status != StatusSuccess, wc.Flags&HasInvalidated != 0:
-	case wc.Op == OpSend && l.slottedSend != nil:
-		q := l.slottedSend
-		slot := position & q.mask
-		if rec := &q.receipts[slot]; rec.op != 0 && !rec.watched && !rec.silent() {
-			rec.report(wc, &l.send)
-			l.send.tail++
-			q.tally.bytes += uint64(rec.length)
-			q.free(slot, rec)
-			return 1
-		}
-	case wc.Op != OpSend && l.slottedRecv != nil:
+// retireLone takes what PollOne has found on a slotted device, unless it needs more than the fast path.
+func (l *lanes) retireLone(wc *Completion, position, length uint32, op driver.Opcode) (retired bool) {
+	if op != driver.OpSend {
 		q := l.slottedRecv
-		slot := position & q.mask
-		if rec := &q.receipts[slot]; rec.op != 0 && !rec.watched {
-			l.retireRecv(rec, wc, uint64(wc.Len))
-			q.free(slot, rec)
-			return 1
+		if q == nil {
+			return false
 		}
+		slot := position & q.mask
+		rec := &q.receipts[slot]
+		if rec.op == 0 || rec.watched {
+			return false
+		}
+		rec.op = 0
+		q.requeue(l.recv.tail, slot)
+		l.retireRecv(rec, wc, uint64(length))
+		return true
 	}
-	return cq.retireRest(wcs, 0, 1)
+	q := l.slottedSend
+	if q == nil {
+		return false
+	}
+	slot := position & q.mask
+	rec := &q.receipts[slot]
+	if rec.op == 0 || rec.watched || rec.silent() {
+		return false
+	}
+	wc.Op, rec.op = rec.op, 0
+	length, tail := rec.length, l.send.tail
+	wc.ID, wc.Len, wc.QP = rec.id, int(length), l.send.qp
+	q.tally.bytes += uint64(length)
+	q.requeue(tail, slot)
+	l.send.tail = tail + 1
+	return true
 }
 
 // retireSlotted retires the first completion, which is a success, and those after it of the same
@@ -151,7 +151,8 @@ func (q *workQueue) retireSlottedSends(wcs []Completion) (n int) {
 		}
 		rec.report(wc, p)
 		bytes += uint64(wc.Len)
-		q.free(slot, rec)
+		rec.op = 0
+		q.requeue(p.tail+uint32(n), slot)
 		if n++; uint(n) >= uint(len(wcs)) {
 			break
 		}
@@ -172,8 +173,9 @@ func (l *lanes) retireSlottedRecvs(wcs []Completion) (n int) {
 		if rec.op == 0 || rec.watched {
 			return n
 		}
+		rec.op = 0
+		q.requeue(l.recv.tail, slot)
 		l.retireRecv(rec, wc, uint64(wc.Len))
-		q.free(slot, rec)
 		if n++; uint(n) >= uint(len(wcs)) {
 			return n
 		}
@@ -181,10 +183,4 @@ func (l *lanes) retireSlottedRecvs(wcs []Completion) (n int) {
 			return n
 		}
 	}
-}
-
-// free is vacate for a caller that has the receipt at hand, and moves the tail itself.
-func (q *workQueue) free(slot uint32, rec *receipt) {
-	rec.op = 0
-	q.pool.put(slot)
 }

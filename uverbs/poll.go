@@ -23,12 +23,9 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 				n = cq.retireRest(wcs, n, found)
 			}
 		}
-	case cq.slotted:
-		// These are datagrams, whose senders PollOne has no room for.
-		n = cq.pollSlotted(wcs)
 	default:
 		// A lone completion stays in registers until it is the user's.
-		ticket, timestamp, length, op := cq.provider.PollOne()
+		ticket, timestamp, length, op := cq.provider.PollOne(driver.LendOne[driver.Completion](&wcs[0]))
 		if op == 0 {
 			break
 		}
@@ -38,13 +35,18 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 		}
 		race.FromDevice()
 		wc := &wcs[0]
+		index, position := driver.SplitTicket(ticket)
+		if n = 1; cq.slotted {
+			if !cq.lanesOf(index).retireLone(wc, position, length, op) {
+				n = cq.retireRest(wcs, 0, 1)
+			}
+			break
+		}
 		*wc = Completion{}
 		wc.ID, wc.Op, wc.Len, wc.Timestamp = ticket, Opcode(op), int(length), Timestamp(timestamp)
-		index, position := driver.SplitTicket(ticket)
 		// Guessing the QP, and that the request is its oldest, lets the CPU fetch the
 		// receipt without waiting for the entry.
 		l := cq.lanesOf(index)
-		n = 1
 		if sends := l.send.inOrder; op == driver.OpSend && len(sends) != 0 {
 			rec := &sends[uint(l.send.tail)&uint(len(sends)-1)]
 			if uint16(requestAt(l.requests, position)) == uint16(l.send.tail) && !rec.silent() && !rec.watched {

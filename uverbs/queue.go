@@ -128,9 +128,7 @@ func (q *workQueue) init(kind string, owner *resource, pd *PD, depth, sges int, 
 	if q.ordered {
 		q.inOrder = q.receipts
 	}
-	if slots != nil {
-		q.pool.reset(slots)
-	}
+	q.resetSlots()
 	if depth == 0 {
 		q.gate.Or(gateAbsent)
 	}
@@ -234,7 +232,7 @@ func (q *workQueue) fit(n int) (int, reason) {
 func (q *workQueue) raiseLimit() {
 	q.catchUp()
 	q.limit = q.tail + q.depth
-	if q.slots != nil {
+	if q.pool.free != nil {
 		q.pool.assign(q.slots, q.limit)
 	}
 	q.markActive()

@@ -67,7 +67,11 @@ func (q *workQueue) retire(position uint32, wc *Completion) (rec receipt, found 
 // vacate retires a slotted queue's request, which has no watch.
 func (q *workQueue) vacate(slot uint32) {
 	q.receipts[slot].op = 0
-	q.pool.put(slot)
+	if q.pool.free != nil {
+		q.pool.put(slot)
+	} else {
+		q.requeue(q.tail, slot)
+	}
 	q.tail++
 }
 
@@ -136,7 +140,7 @@ func (q *workQueue) restart() (doubtful []*MW) {
 	}
 	if q.slots != nil {
 		clear(q.receipts)
-		q.pool.reset(q.slots)
+		q.resetSlots()
 	}
 	q.catchUp()
 	q.tally.retired += uint64(q.head - q.tail)

@@ -6,7 +6,22 @@ import (
 	"github.com/goverbs/goverbs/internal/driver"
 )
 
-// slotPool gives a slotted queue's requests their slots. It goes round them in
+// resetSlots frees them all. A QP's queue gives them out in the order in which they come back.
+func (q *workQueue) resetSlots() {
+	for slot := range q.slots.Count() {
+		q.slots[slot] = uint32(slot)
+	}
+	if q.pool.free != nil {
+		q.pool.reset(q.slots)
+	}
+}
+
+// requeue promises a slot to the request that is a whole ring ahead of tail. The caller moves the tail on.
+func (q *workQueue) requeue(tail, slot uint32) {
+	q.slots[uint(tail+q.mask+1)&uint(len(q.slots)-1)] = slot
+}
+
+// slotPool gives a shared queue's requests their slots. It goes round them in
 // ascending order and passes over those still taken, whatever the order in which
 // they come back, because adapters prefetch ascending runs. The lock that guards
 // the queue's tail guards it too.

@@ -95,6 +95,7 @@ func (srq *SRQ) create(pd *PD) (err error) {
 	err = accept(sizes, granted.RecvDepth, granted.RecvSGEs)
 	srq.provider = provider
 	srq.queue.init("receive", &srq.res, pd, c.Depth, c.SGEs, config.Slots, new(progress))
+	srq.queue.pool.reset(config.Slots)
 	if c.ScatterToCQE {
 		srq.queue.scatterToCQE()
 	}

@@ -19,3 +19,11 @@ func Lend[To, From any](s []From) []To {
 	}{uintptr(unsafe.Pointer(unsafe.SliceData(s))), len(s), len(s)}
 	return *(*[]To)(unsafe.Pointer(&header))
 }
+
+// LendOne is Lend for a single value.
+//
+//go:nocheckptr
+func LendOne[To, From any](p *From) *To {
+	address := uintptr(unsafe.Pointer(p))
+	return *(**To)(unsafe.Pointer(&address))
+}

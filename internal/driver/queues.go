@@ -33,8 +33,9 @@ type CQ interface {
 	Poll(wcs []Completion) int
 	// PollOne consumes the next entry if it is a successful send, or a connection's
 	// successful receive with no flags. Otherwise op is zero if there is no entry, or
-	// [Unusual] to have Poll called, which is always allowed.
-	PollOne() (ticket, timestamp uint64, length uint32, op Opcode)
+	// [Unusual] to have Poll called, which is always allowed. A [Capabilities.Slotted]
+	// device takes datagrams too, and for their senders' sake also decodes each entry into wc.
+	PollOne(wc *Completion) (ticket, timestamp uint64, length uint32, op Opcode)
 	// Arm asks for an event at the next completion, or at the next solicited
 	// one. It is told how many events have been read so far.
 	Arm(events uint32, solicitedOnly bool) error

@@ -2,6 +2,7 @@ package efa
 
 import (
 	"encoding/binary"
+	"math"
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -57,7 +58,7 @@ type cq struct {
 	rings []completionRing
 	// turn is the ring to look at first, so that none starves.
 	turn     *completionRing
-	consumed uint16
+	consumed uint32
 	fenced   bool
 	qps      *driver.Table[qp]
 	peers    *driver.Table[peer]
@@ -119,27 +120,33 @@ func (c *cq) acquire() {
 	}
 }
 
-// Poll takes a lone everyday entry without setting up a loop.
-func (c *cq) Poll(wcs []driver.Completion) int {
+// PollOne leaves a CQ whose next ring is empty to Poll, which tries the others.
+func (c *cq) PollOne(wc *driver.Completion) (ticket, timestamp uint64, length uint32, op driver.Opcode) {
 	r := c.turn
 	entry := &r.entries[r.next]
 	head := atomic.LoadUint32(&entry.head) ^ r.stale
-	if len(wcs) != 1 || head&completionPhase == 0 || c.fenced {
-		return c.pollRings(wcs)
+	if head&completionPhase == 0 {
+		if r.after == r {
+			return 0, 0, 0, 0
+		}
+		return 0, 0, 0, driver.Unusual
 	}
 	mmio.Acquire()
-	switch q := c.qps.At(driver.Index(entry.qp)); {
-	case q == nil:
-		return c.pollRings(wcs)
-	case head&sendMask == goodSend:
-		wcs[0] = driver.Completion{}
-		wcs[0].ID, wcs[0].Op = driver.Ticket(q.index, uint32(uint16(head))), driver.OpSend
-	default:
+	q := c.qps.At(driver.Index(entry.qp))
+	if q == nil || c.fenced {
+		return 0, 0, 0, driver.Unusual
+	}
+	ticket = driver.Ticket(q.index, uint32(uint16(head)))
+	if head&sendMask == goodSend {
+		*wc = driver.Completion{}
+		wc.ID, wc.Op, op = ticket, driver.OpSend, driver.OpSend
+	} else {
 		sender := c.peers.At(driver.Index(entry.ah))
 		if head&messageMask != goodMessage || sender == nil || sender.pd != q.pd {
-			return c.pollRings(wcs)
+			return 0, 0, 0, driver.Unusual
 		}
-		entry.decodeMessage(&wcs[0], driver.Ticket(q.index, uint32(uint16(head))), sender)
+		length, op = uint32(entry.length), driver.OpRecv
+		entry.decodeMessage(wc, ticket, sender)
 	}
 	r.consume(1)
 	if r.after != r {
@@ -147,7 +154,7 @@ func (c *cq) Poll(wcs []driver.Completion) int {
 	}
 	c.consumed++
 	c.ring(c.events.Load(), 0)
-	return 1
+	return ticket, 0, length, op
 }
 
 func (entry *completion) decodeMessage(wc *driver.Completion, ticket uint64, sender *peer) {
@@ -157,7 +164,7 @@ func (entry *completion) decodeMessage(wc *driver.Completion, ticket uint64, sen
 	wc.SourceGID = sender.gid
 }
 
-func (c *cq) pollRings(wcs []driver.Completion) (n int) {
+func (c *cq) Poll(wcs []driver.Completion) (n int) {
 	before := c.consumed
 	for range c.rings {
 		r := c.turn
@@ -184,7 +191,7 @@ func (c *cq) pollRings(wcs []driver.Completion) (n int) {
 			break
 		}
 	}
-	if n != 0 || c.consumed != before { // The count may have gone all the way round.
+	if c.consumed != before {
 		c.ring(c.events.Load(), 0)
 	}
 	return n
@@ -231,7 +238,7 @@ func (c *cq) takeRun(r *completionRing, wcs []driver.Completion) (n int) {
 		}
 	}
 	r.consume(n)
-	c.consumed += uint16(n)
+	c.consumed += uint32(n)
 	return n
 }
 
@@ -263,12 +270,8 @@ func (c *cq) decode(wc *driver.Completion, entry *completion, head uint32, q *qp
 	}
 }
 
-func (*cq) PollOne() (ticket, timestamp uint64, length uint32, op driver.Opcode) {
-	return 0, 0, 0, driver.Unusual
-}
-
 // ring tells the adapter how far the CQ has been read, as efa_io_regs_defs.h lays it out.
-func (c *cq) ring(events, flags uint32) { c.bell.Ring(uint32(c.consumed) | events&3<<29 | flags) }
+func (c *cq) ring(events, flags uint32) { c.bell.Ring(c.consumed&math.MaxUint16 | events&3<<29 | flags) }
 
 // Arm asks for any completion, since no message can be solicited.
 func (c *cq) Arm(events uint32, _ bool) error {

@@ -80,7 +80,7 @@ func (s *srq) PostOneRecv(addr uint64, length, lkey uint32) {
 	s.publish(1)
 }
 
-func (c *cq) PollOne() (ticket, timestamp uint64, length uint32, op driver.Opcode) {
+func (c *cq) PollOne(*driver.Completion) (ticket, timestamp uint64, length uint32, op driver.Opcode) {
 	if !c.fast {
 		return 0, 0, 0, driver.Unusual
 	}

@@ -102,7 +102,7 @@ func (c *cq) decode(wc *driver.Completion, entry *abi.SIWCQE) bool {
 	return true
 }
 
-func (*cq) PollOne() (ticket, timestamp uint64, length uint32, op driver.Opcode) {
+func (*cq) PollOne(*driver.Completion) (ticket, timestamp uint64, length uint32, op driver.Opcode) {
 	return 0, 0, 0, driver.Unusual
 }
 

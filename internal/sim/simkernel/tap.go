@@ -86,8 +86,8 @@ func (c *tappedCQ) Poll(wcs []driver.Completion) int {
 	return n
 }
 
-func (c *tappedCQ) PollOne() (ticket, timestamp uint64, length uint32, op driver.Opcode) {
-	ticket, timestamp, length, op = c.CQ.PollOne()
+func (c *tappedCQ) PollOne(wc *driver.Completion) (ticket, timestamp uint64, length uint32, op driver.Opcode) {
+	ticket, timestamp, length, op = c.CQ.PollOne(wc)
 	c.polled(op != 0)
 	return ticket, timestamp, length, op
 }

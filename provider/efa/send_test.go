@@ -1,0 +1,32 @@
+package efa
+
+import (
+	"math/rand/v2"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/mmio"
+)
+
+// The model and libefa see only one of the encoders for each request.
+func TestFastEncoderAgreesWithTheGeneral(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 1))
+	r := sendRing{staged: new([stagedEntries]mmio.Block), slots: driver.Slots{3, 5}, common: alwaysThere}
+	ops := []driver.Opcode{driver.OpSend, driver.OpSendImm, driver.OpRead, driver.OpWrite, driver.OpWriteImm}
+	for range 10_000 {
+		wr := driver.SendWR{Op: ops[random.IntN(len(ops))], Imm: random.Uint32(), Remote: driver.Remote{Addr: random.Uint64(), Key: random.Uint32()}}
+		wr.To.AH, wr.To.QP, wr.To.QKey = &driver.Address{random.Uint64N(1<<16) << 32}, 77, random.Uint32()
+		if controls[wr.Op]&transferBits == 0 && random.IntN(2) == 0 {
+			for range 1 + random.IntN(inlineSize) {
+				wr.Inline = append(wr.Inline, byte(random.Uint32()))
+			}
+		} else {
+			wr.Local = driver.Slice{Addr: random.Uint64(), Len: 1 + random.Uint64N(1<<30), Region: &driver.Region{LKey: random.Uint32()}}
+		}
+		var want mmio.Block
+		encode(&want, &wr, r.common|3)
+		if r.stageFast([]driver.SendWR{wr}); r.staged[0] != want {
+			t.Fatalf("%+v:\n got %x\nwant %x", wr, r.staged[0], want)
+		}
+	}
+}
