@@ -49,7 +49,7 @@ func bindOne(space cmid.PortSpace, addr netip.AddrPort, options Options) (cmid.I
 		// The kernel would take it, and no request could ever arrive.
 		err = syscall.ENODEV
 	case local.Addr() == netip.IPv6Unspecified():
-		apart = space == cmid.Connected && mayHaveIWARP()
+		apart = space == cmid.Connected && hasIWARP()
 		err = id.AllowIPv4(!apart)
 	}
 	if err == nil && options.TOS != nil {

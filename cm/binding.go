@@ -161,12 +161,16 @@ func safeDepth(config uverbs.QPConfig) int {
 func (b *binding) close() error {
 	b.closing.end(net.ErrClosed)
 	return b.undo(func() error {
-		if b.answered != nil {
-			select {
-			case <-b.answered:
-			default:
+		select {
+		case <-b.answered:
+		default:
+			if b.answered == nil {
+				break
+			}
+			if !b.qp.Config().SingleOwner {
 				return b.closeLater()
 			}
+			<-b.answered // Closing polls the CQs, which only their owner may.
 		}
 		return errors.Join(release(b.qp), release(b.cq), release(b.pd), b.id.Close())
 	})

@@ -155,7 +155,7 @@ func resolveAddress(ctx context.Context, id cmid.ID, destination netip.AddrPort,
 // Connect asks the listener for a connection, with up to [MaxConnectData] bytes for
 // it to see. It creates the QP if NewQP has not. A refusal is a [*RejectError].
 // If nobody answers, it waits until ctx ends, or for about a minute.
-// After any error, the route and its QP are closed.
+// After any error, the route and its QP are closed; on iWARP, once the kernel has given up too.
 func (r *Route) Connect(ctx context.Context, privateData []byte) (*Conn, error) {
 	return r.conclude("connect", func() (outcome, error) {
 		offer, err := r.offer(ctx, privateData, MaxConnectData)

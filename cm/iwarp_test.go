@@ -1,12 +1,14 @@
 package cm_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"syscall"
 	"testing"
 
@@ -102,5 +104,29 @@ func TestIWARPRemoteErrorEndsBothEnds(t *testing.T) {
 			t.Errorf("%v has ended for no reason", end)
 		}
 		equal(t, "the QP's state", must(end.QP().Query())(t).State, uverbs.StateError)
+	}
+}
+
+// Nobody but a single owner may poll its CQ, as closing the QP does.
+func TestIWARPDialOfASingleOwnerClosesItself(t *testing.T) {
+	h := setUpIWARP(t)
+	l := keep(net.Listen("tcp", at(h.addr, 0)))(t)
+	ctx, cancel := context.WithCancel(patient(t))
+	defer cancel()
+	route := keep(cm.Resolve(ctx, l.Addr().String(), cm.Options{}))(t)
+	qp := must(route.NewQP(nil, uverbs.QPConfig{SingleOwner: true}))(t)
+	connected := start(func() (*cm.Conn, error) { return route.Connect(ctx, nil) })
+	silent := must(l.Accept())(t)
+	cancel()
+	eventually(t, func() string {
+		if stacks := make([]byte, 1<<20); !bytes.Contains(stacks[:runtime.Stack(stacks, true)], []byte("(*binding).close")) {
+			return "the dial does not wait to close its QP"
+		}
+		return ""
+	})
+	check(t, silent.Close())
+	wantError(t, errorOf(connected()), "connect", context.Canceled)
+	if err := errorOf(qp.Query()); !errors.Is(err, os.ErrClosed) {
+		t.Errorf("the QP gives %v", err)
 	}
 }

@@ -12,15 +12,15 @@ import (
 	"github.com/goverbs/goverbs/netlink"
 )
 
-// mayHaveIWARP reports whether some device is iWARP, or nobody can say.
-func mayHaveIWARP() bool {
+// hasIWARP reports whether some device is iWARP. None can be opened without netlink.
+func hasIWARP() bool {
 	conn, err := netlink.Dial()
 	if err != nil {
-		return true
+		return false
 	}
 	defer conn.Close()
-	devices, err := conn.Devices(context.Background())
-	return err != nil || slices.ContainsFunc(devices, func(d netlink.Device) bool { return d.NodeType == netlink.NodeRNIC })
+	devices, _ := conn.Devices(context.Background())
+	return slices.ContainsFunc(devices, func(d netlink.Device) bool { return d.NodeType == netlink.NodeRNIC })
 }
 
 // bothFamilies is a wildcard with an ID for each IP family. On iWARP, the kernel drops an

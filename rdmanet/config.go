@@ -81,7 +81,6 @@ func (c *Config) complete() error {
 	c.MaxPending = cmp.Or(c.MaxPending, defaultMaxPending)
 	c.CM.Retries = cmp.Or(c.CM.Retries, defaultRetries)
 	c.CM.RNRRetries = cmp.Or(c.CM.RNRRetries, defaultRetries)
-	c.CM.ReadDepth, c.CM.ResponderDepth = max(c.CM.ReadDepth, 0), max(c.CM.ResponderDepth, 0) // iWARP's probes read.
 	if c.KeepAlive > 0 {
 		c.CM.AckTimeout = cmp.Or(c.CM.AckTimeout, ackTimeoutFor(c.KeepAlive))
 	}

@@ -47,9 +47,11 @@ func (m *mailbox) postReceives(qp *uverbs.QP, n int) error {
 // adaptToIWARP precedes a connection's first message.
 func (c *Conn) adaptToIWARP(listener bool) {
 	c.out.depth /= 2
-	// librdmacm's dialers serve no reads.
-	c.probesRead = c.peer.Flags.native()
-	if !c.peer.Flags.native() {
+	if c.peer.Flags.native() {
+		// Either end's options may forbid reads, and a C peer's keys always do.
+		attr, err := c.qp.Query()
+		c.probesRead = err == nil && attr.ReadDepth > 0
+	} else {
 		// A message that finds no receive ends the connection, and C posts them late.
 		c.allowance.reserve = c.peer.Credits / 2
 	}

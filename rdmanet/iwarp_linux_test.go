@@ -2,10 +2,12 @@ package rdmanet_test
 
 import (
 	"encoding/binary"
+	"errors"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/cm"
 	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/rdmanet"
@@ -52,4 +54,14 @@ func TestIWARPNetworkFails(t *testing.T) {
 	// What was on its way may yet be polled, and start the count again.
 	eventually(t, "the probes to give up", func() bool { probed.Probe(); return errorOf(probed.Write(nil)) != nil })
 	wantTimeout(t, writeError(probed), syscall.ETIMEDOUT)
+}
+
+func TestIWARPWithoutReads(t *testing.T) {
+	needsIWARP(t)
+	a, b := pair(t, rdmanet.Config{CM: cm.Options{ReadDepth: -1, ResponderDepth: -1}})
+	a.Probe()
+	wantWorking(t, a, b)
+	closed := background(t, a.Close)
+	wantEOF(t, b)
+	check(t, errors.Join(b.Close(), closed()))
 }

@@ -96,7 +96,7 @@ func (q *queues) postReceives(n int) error {
 	return nil
 }
 
-// close releases the regions that exist. No request may be using them.
+// close releases the regions that exist.
 func (q *queues) close() error {
 	regions := []*uverbs.MR{q.landing, q.stage}
 	if q.mailbox != nil {
@@ -107,7 +107,10 @@ func (q *queues) close() error {
 	}
 	return throttle.Undo(func() (err error) {
 		for _, region := range regions {
-			err = errors.Join(err, region.Close())
+			// The mailbox of a dial that the kernel has yet to give up goes with its QP.
+			if failure := region.Close(); !errors.Is(failure, uverbs.ErrInUse) {
+				err = errors.Join(err, failure)
+			}
 		}
 		return err
 	})

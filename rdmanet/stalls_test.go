@@ -3,6 +3,7 @@ package rdmanet_test
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"net"
 	"net/netip"
 	"slices"
@@ -108,5 +109,8 @@ func TestDialTimesOutOnAListenerThatStalls(t *testing.T) {
 	defer l.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 	defer cancel()
-	wantTimeout(t, errorOf(smallest.Dial(ctx, l.Addr().String())), context.DeadlineExceeded)
+	err := errorOf(smallest.Dial(ctx, l.Addr().String()))
+	if wantTimeout(t, err, context.DeadlineExceeded); errors.Is(err, uverbs.ErrInUse) {
+		t.Errorf("%v has a second cause", err)
+	}
 }

@@ -21,6 +21,9 @@ import (
 // that they could mistake for this one, as with [AllocOptions.ZeroBased], is refused
 // with ErrInUse.
 //
+// On [IWARP], a peer's read that has begun may go on, even after [MR.Released]. Let
+// peers there read only [OffHeap] memory, whose pages the program never has again.
+//
 // A region of an [ImplicitMR] has no key of its own to end. Its windows are closed, and the rest is as with Close.
 func (mr *MR) Revoke() error {
 	d := mr.res.dev
