@@ -60,7 +60,11 @@ func TestLockedMemoryLimit(t *testing.T) {
 		check(t, must(s.PD.Alloc(64, readWrite))(t).Close())
 
 		limitLockedMemory(t, 0)
-		wantError(t, errorOf(s.PD.Alloc(64, readWrite)), syscall.EPERM, "RLIMIT_MEMLOCK", "limit of 0 bytes")
+		refusal := syscall.EPERM
+		if isIWARP(s) && !testenv.KernelAtLeast(6, 12) { // Soft-iWARP pinned pages by itself.
+			refusal = syscall.ENOMEM
+		}
+		wantError(t, errorOf(s.PD.Alloc(64, readWrite)), refusal, "RLIMIT_MEMLOCK", "limit of 0 bytes")
 	})
 }
 
