@@ -59,27 +59,15 @@ func (qp *QP) query() (abi.QueryQPResp, error) {
 		return abi.QueryQPResp{}, nil // The device has yet to hear of it.
 	}
 	reported, err := qp.res.dev.kernel.QueryQP(qp.res.handle, qp.transport.Attrs()&^kernel.AttrNotifyDrained)
-	if err == nil {
-		qp.state = qp.stateFor(decodeState(reported.QPState))
+	// A managed QP's state is what the library has been told. Linux 6.1 may report any.
+	if err == nil && !qp.transport.Managed {
+		qp.state = decodeState(reported.QPState)
 		qp.openGates()
 		if qp.state == StateError {
 			qp.foundInError()
 		}
 	}
 	return reported, err
-}
-
-// stateFor returns the state of a QP that the kernel reports to be in another. A
-// managed QP is connected once the library has been told, and the states in which
-// its connection closes are as good as the error state.
-func (qp *QP) stateFor(reported QPState) QPState {
-	switch {
-	case !qp.transport.Managed:
-		return reported
-	case reported > StateRTS:
-		return StateError
-	}
-	return qp.state
 }
 
 func (qp *QP) decodeAttr(r *abi.QueryQPResp) QPAttr {

@@ -119,6 +119,8 @@ func (id *kernelID) doApart(c *command) error {
 	}
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
+	// A signal would abandon the TCP connection, and the command cannot be repeated from its port.
+	defer sys.HoldSignals()()
 	return id.write(c)
 }
 

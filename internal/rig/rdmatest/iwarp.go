@@ -40,7 +40,7 @@ func connectIWARP(t testing.TB, a, b *uverbs.QP, options uverbs.ConnectOptions) 
 		return event
 	}
 	offer := func(qp *uverbs.QP) cmid.Params {
-		return cmid.Params{QP: uint32(qp.Number()), ReadDepth: uint8(depth), ResponderDepth: uint8(depth)}
+		return cmid.Params{Blocking: true, QP: uint32(qp.Number()), ReadDepth: uint8(depth), ResponderDepth: uint8(depth)}
 	}
 
 	listener, dialler := Must(ucma.New(cmid.Connected))(t), Must(ucma.New(cmid.Connected))(t)
