@@ -115,7 +115,7 @@ func await(ctx context.Context, cqs []*CQ, qp *QP, mode armMode, ready func() bo
 // spin calls ready until it is true or the time is up, yielding now and then.
 // It gives up if the clock stands still, as that of a testing/synctest bubble does.
 func spin(ctx context.Context, duration time.Duration, ready func() bool) bool {
-	const defaultSpin, pollsPerYield = 20 * time.Microsecond, 128
+	const defaultSpin, pollsPerYield, earlyLook = 20 * time.Microsecond, 128, 4
 	if duration == 0 && runtime.GOMAXPROCS(0) > 1 {
 		duration = defaultSpin
 	}
@@ -123,9 +123,13 @@ func spin(ctx context.Context, duration time.Duration, ready func() bool) bool {
 		return false
 	}
 	for start := time.Now(); ctx.Err() == nil; {
-		for range pollsPerYield {
+		for i := range pollsPerYield {
 			if ready() {
 				return true
+			}
+			// Polls are slow while many waiters queue for one CQ's lock.
+			if i == earlyLook && time.Since(start) >= duration {
+				return false
 			}
 		}
 		runtime.Gosched()
