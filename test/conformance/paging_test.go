@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/rig/rdmatest"
+	"github.com/goverbs/goverbs/internal/rig/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -45,10 +46,15 @@ func TestOnDemand(t *testing.T) {
 	readOnly := untouched(t, l.a.PD, 0).All()
 	rdmatest.Check(t, errors.Join(readOnly.Prefetch(uverbs.PrefetchRead), readOnly.Prefetch(uverbs.PrefetchResident)))
 	rdmatest.Check(t, untouched(t, l.a.PD, uverbs.LocalWrite).All().Prefetch(uverbs.PrefetchWrite))
-	changed := rdmatest.Must(untouched(t, l.b.PD, uverbs.LocalWrite).Reregister(uverbs.MRChange{Access: new(readWrite | uverbs.OnDemand)}))(t)
-	rdmatest.Check(t, l.a.QP.WriteInline(0, []byte("now"), changed.Remote()))
-	l.a.Succeed(t)
-	sameBytes(t, "the region that was registered again", changed.Bytes()[:3], []byte("now"))
+	changed, err := untouched(t, l.b.PD, uverbs.LocalWrite).Reregister(uverbs.MRChange{Access: new(readWrite | uverbs.OnDemand)})
+	if rdmatest.Simulated() == nil && !testenv.KernelAtLeast(5, 11) {
+		expectError(t, err, errors.ErrUnsupported)
+	} else {
+		rdmatest.Check(t, err)
+		rdmatest.Check(t, l.a.QP.WriteInline(0, []byte("now"), changed.Remote()))
+		l.a.Succeed(t)
+		sameBytes(t, "the region that was registered again", changed.Bytes()[:3], []byte("now"))
+	}
 	expectError(t, readOnly.Prefetch(uverbs.PrefetchWrite), uverbs.ErrAccess, "LocalWrite")
 	expectError(t, l.a.MR.All().Prefetch(uverbs.PrefetchRead), syscall.EINVAL, "OnDemand")
 
