@@ -77,10 +77,11 @@ func TestValidation(t *testing.T) {
 	go func() {
 		result <- run(ctx, strings.Fields(fmt.Sprintf("-c -V -C 1 -a %v -p %d", addr, listener.Addr().Port())), io.Discard)
 	}()
-	conn := rdmatest.Must(rdmatest.Must(listener.Next(ctx))(t).Accept(ctx, nil))(t)
-	defer conn.Close()
-	l := rdmatest.Must(newLink(conn.QP()))(t)
+	request := rdmatest.Must(listener.Next(ctx))(t)
+	l := rdmatest.Must(newLink(rdmatest.Must(request.NewQP(nil, config))(t)))(t)
 	defer l.inbox.Close()
+	conn := rdmatest.Must(request.Accept(ctx, nil))(t)
+	defer conn.Close()
 	for range 2 { // This server answers without having done anything.
 		rdmatest.Must(l.receive(ctx))(t)
 		rdmatest.Check(t, l.send(uverbs.Remote{}))
