@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/netlink"
 )
 
@@ -85,9 +86,6 @@ func (s sysfs) device(name, node string) found {
 	return f
 }
 
-// busDrivers has the RDMA driver that goes with a bus's driver.
-var busDrivers = map[string]netlink.DriverID{"mlx5_core": abi.RDMA_DRIVER_MLX5, "efa": abi.RDMA_DRIVER_EFA}
-
 // driver does not go by the device's name, which anyone may choose. It returns
 // zero for a driver that it cannot tell.
 func (s sysfs) driver(name string) netlink.DriverID {
@@ -100,8 +98,8 @@ func (s sysfs) driver(name string) netlink.DriverID {
 	}
 	link, _ := fs.ReadLink(s.FS, path.Join(deviceClass, name, "device/driver"))
 	// A subfunction's driver is mlx5_core.sf.
-	driver, _, _ := strings.Cut(path.Base(link), ".")
-	return busDrivers[driver]
+	onBus, _, _ := strings.Cut(path.Base(link), ".")
+	return netlink.DriverID(driver.OnBus[onBus])
 }
 
 // portOf returns the number of the device's port that an interface belongs to, or zero.

@@ -11,6 +11,9 @@ import (
 // package named after each. It tells a missing import from a missing provider.
 var Provided = []ioctl.Driver{abi.RDMA_DRIVER_MLX5, abi.RDMA_DRIVER_RXE, abi.RDMA_DRIVER_EFA, abi.RDMA_DRIVER_SIW}
 
+// OnBus has the RDMA driver that goes with a bus's driver, for a process that has only sysfs to ask.
+var OnBus = map[string]ioctl.Driver{"mlx5_core": abi.RDMA_DRIVER_MLX5, "efa": abi.RDMA_DRIVER_EFA}
+
 var (
 	providersMu sync.Mutex
 	providers   = map[ioctl.Driver]Provider{}

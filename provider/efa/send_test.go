@@ -4,12 +4,18 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"golang.org/x/sys/cpu"
+
 	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/rig/need"
 	"github.com/goverbs/goverbs/mmio"
 )
 
 // The model and libefa see only one of the encoders for each request.
 func TestFastEncoderAgreesWithTheGeneral(t *testing.T) {
+	if cpu.IsBigEndian {
+		need.Architecture.Skip(t, "the adapter is refused on a big-endian one")
+	}
 	random := rand.New(rand.NewPCG(1, 1))
 	r := sendRing{staged: new([stagedEntries]mmio.Block), slots: driver.Slots{3, 5}, common: alwaysThere}
 	ops := []driver.Opcode{driver.OpSend, driver.OpSendImm, driver.OpRead, driver.OpWrite, driver.OpWriteImm}
