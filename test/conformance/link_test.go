@@ -269,8 +269,9 @@ func sameBytes(t *testing.T, what string, got, want []byte) {
 // eventually waits for something that no completion or event announces.
 func eventually(t *testing.T, what string, happened func() bool) {
 	t.Helper()
-	for ctx := rdmatest.Context(t); !happened(); time.Sleep(time.Millisecond) {
-		if ctx.Err() != nil {
+	// The context itself has ended already in a cleanup.
+	for deadline, _ := rdmatest.Context(t).Deadline(); !happened(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting for %s", what)
 		}
 	}

@@ -82,9 +82,9 @@ var matrix = []row{
 		except(cm, "OneRegion", "Fault"), all(rping), streamLayouts,
 	}},
 	{kernel: "6.12", device: "mlx5-ib", suites: []suite{
-		all(conformance), shortInterop, shortTool, all(toolParts), all(examples),
+		all(conformance), shortInterop, shortTool, all(examples),
 		except(cm, "OneRegion", "Fault", "Stalled", "Credentials"), onInfiniBand,
-		all(netlink), shortSafety, // last, since they move or remove the adapter, which comes back without its addresses
+		all(toolParts), all(netlink), shortSafety, // last, since they move or remove the adapter, which comes back without its addresses
 	}},
 	{kernel: "6.12", device: "mlx5-realtime,mlx5", cpus: 2, suites: []suite{all(conformance), all(model)}},
 
