@@ -203,7 +203,9 @@ func (c shufflerCQ) Poll(wcs []driver.Completion) int {
 	return n
 }
 
-func (shufflerCQ) PollOne(*driver.Completion) (_, _ uint64, _ uint32, op driver.Opcode) { return 0, 0, 0, driver.Unusual }
+func (shufflerCQ) PollOne(*driver.Completion) (_, _ uint64, _ uint32, op driver.Opcode) {
+	return 0, 0, 0, driver.Unusual
+}
 
 func (shufflerCQ) Arm(uint32, bool) error { return nil }
 func (shufflerCQ) Close()                 {}

@@ -271,7 +271,9 @@ func (c *cq) decode(wc *driver.Completion, entry *completion, head uint32, q *qp
 }
 
 // ring tells the adapter how far the CQ has been read, as efa_io_regs_defs.h lays it out.
-func (c *cq) ring(events, flags uint32) { c.bell.Ring(c.consumed&math.MaxUint16 | events&3<<29 | flags) }
+func (c *cq) ring(events, flags uint32) {
+	c.bell.Ring(c.consumed&math.MaxUint16 | events&3<<29 | flags)
+}
 
 // Arm asks for any completion, since no message can be solicited.
 func (c *cq) Arm(events uint32, _ bool) error {
