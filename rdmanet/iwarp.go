@@ -1,6 +1,7 @@
 package rdmanet
 
 import (
+	"errors"
 	"time"
 
 	"github.com/goverbs/goverbs/uverbs"
@@ -32,6 +33,15 @@ func newMailbox(pd *uverbs.PD, receives int) (*mailbox, error) {
 }
 
 func (m *mailbox) place(i int) uverbs.Slice { return m.Slice(i*messageSize, (i+1)*messageSize) }
+
+// close succeeds if receives still hold the mailbox, which then goes with their QP. That
+// is so after a dial that the kernel has yet to give up.
+func (m *mailbox) close() error {
+	if err := m.Close(); !errors.Is(err, uverbs.ErrInUse) {
+		return err
+	}
+	return nil
+}
 
 // postReceives relies on receives ending in order.
 func (m *mailbox) postReceives(qp *uverbs.QP, n int) error {

@@ -115,6 +115,7 @@ func (c *Conn) sendMessage(m message, awaited bool) {
 
 // post sends a request that has room. One that is awaited is sure to have a completion.
 func (c *Conn) post(wr *uverbs.SendWR, awaited bool) {
+	// A probe's slice is no part of the write buffer.
 	isMessage, held := wr.Op == uverbs.OpWriteImm, 0
 	if isMessage {
 		held = wr.Local.Len()
@@ -124,13 +125,14 @@ func (c *Conn) post(wr *uverbs.SendWR, awaited bool) {
 	}
 	wr.ID = c.out.posted.id()
 	var err error
-	if isMessage && c.mailbox != nil {
-		err = c.postApart(wr)
-	} else {
+	switch {
+	case !isMessage:
 		_, err = c.qp.PostSend(*wr)
-		if isMessage {
-			c.out.message = c.out.last()
-		}
+	case c.mailbox != nil:
+		err = c.postApart(wr)
+	default:
+		c.out.message = c.out.last()
+		_, err = c.qp.PostSend(*wr)
 	}
 	if err != nil {
 		c.end(err)

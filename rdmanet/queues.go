@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 
 	"github.com/goverbs/goverbs/internal/throttle"
 	"github.com/goverbs/goverbs/uverbs"
@@ -96,20 +95,18 @@ func (q *queues) postReceives(n int) error {
 	return nil
 }
 
-// close releases the regions that exist.
+// close releases the regions that exist. No request may be using the landing or the stage.
 func (q *queues) close() error {
-	regions := []*uverbs.MR{q.landing, q.stage}
-	if q.mailbox != nil {
-		regions = append(regions, q.mailbox.MR)
-	}
-	if regions = slices.DeleteFunc(regions, func(r *uverbs.MR) bool { return r == nil }); len(regions) == 0 {
+	if q.mailbox == nil && q.landing == nil {
 		return nil
 	}
 	return throttle.Undo(func() (err error) {
-		for _, region := range regions {
-			// The mailbox of a dial that the kernel has yet to give up goes with its QP.
-			if failure := region.Close(); !errors.Is(failure, uverbs.ErrInUse) {
-				err = errors.Join(err, failure)
+		if q.mailbox != nil {
+			err = q.mailbox.close()
+		}
+		for _, region := range []*uverbs.MR{q.landing, q.stage} {
+			if region != nil {
+				err = errors.Join(err, region.Close())
 			}
 		}
 		return err
