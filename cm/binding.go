@@ -161,12 +161,7 @@ func safeDepth(config uverbs.QPConfig) int {
 func (b *binding) close() error {
 	b.closing.end(net.ErrClosed)
 	return b.undo(func() error {
-		select {
-		case <-b.answered:
-		default:
-			if b.answered == nil {
-				break
-			}
+		if b.awaitsAnswer() {
 			if !b.qp.Config().SingleOwner {
 				return b.closeLater()
 			}
@@ -174,6 +169,15 @@ func (b *binding) close() error {
 		}
 		return errors.Join(release(b.qp), release(b.cq), release(b.pd), b.id.Close())
 	})
+}
+
+func (b *binding) awaitsAnswer() bool {
+	select {
+	case <-b.answered:
+		return false
+	default:
+		return b.answered != nil
+	}
 }
 
 // closeLater leaves the closing until a handshake is over. Failing the QP flushes its

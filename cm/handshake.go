@@ -15,7 +15,7 @@ import (
 type handshake interface {
 	// request asks a listener for a connection.
 	request(ctx context.Context, offer cmid.Params) (outcome, error)
-	// accept grants what a peer has asked, as far as offer allows.
+	// accept grants offer, whose depths are no more than the peer has asked.
 	accept(ctx context.Context, offer, asked cmid.Params) (outcome, error)
 }
 

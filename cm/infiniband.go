@@ -110,7 +110,6 @@ func (h *ibHandshake) reroute(ctx context.Context, route cmid.Route) error {
 }
 
 func (h *ibHandshake) accept(ctx context.Context, offer, asked cmid.Params) (outcome, error) {
-	offer.ReadDepth, offer.ResponderDepth = min(offer.ReadDepth, asked.ReadDepth), min(offer.ResponderDepth, asked.ResponderDepth)
 	h.offer, h.heard = offer, asked.PrivateData
 	if err := h.checkMTU(); err != nil {
 		return outcome{}, err

@@ -66,7 +66,6 @@ func (h iWARPHandshake) changePort(ctx context.Context) (netip.AddrPort, error) 
 }
 
 func (h iWARPHandshake) accept(ctx context.Context, offer, asked cmid.Params) (outcome, error) {
-	offer.ReadDepth, offer.ResponderDepth = min(offer.ReadDepth, asked.ReadDepth), min(offer.ResponderDepth, asked.ResponderDepth)
 	event, err := h.run(ctx, func() error { return explainAbandoned(h.id.Accept(offer)) })
 	if err != nil {
 		return outcome{}, err

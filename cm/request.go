@@ -29,6 +29,7 @@ func (r *Request) Accept(ctx context.Context, privateData []byte) (*Conn, error)
 		if err != nil {
 			return outcome{}, err
 		}
+		offer.ReadDepth, offer.ResponderDepth = min(offer.ReadDepth, r.asked.ReadDepth), min(offer.ResponderDepth, r.asked.ResponderDepth)
 		return r.newHandshake().accept(ctx, offer, r.asked)
 	})
 }

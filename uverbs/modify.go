@@ -102,8 +102,8 @@ func (qp *QP) modify(change QPChange) error {
 		_, _ = qp.query()
 	}
 	d, m, mask := qp.res.dev, move{qp.state, cmp.Or(change.State, qp.state)}, change.mask()
-	if err := d.require(FeatureStateSQD); err != nil && m == (move{StateRTS, StateSQD}) {
-		return err
+	if m == (move{StateRTS, StateSQD}) && !d.Supports(FeatureStateSQD) {
+		return d.require(FeatureStateSQD)
 	}
 	if err := m.check(qp.transport, mask); err != nil {
 		return err

@@ -98,30 +98,28 @@ func (n *node) Map(key uint64, length int, _ sys.Protection) (memory []byte, err
 
 const driverIn, driverOut = abi.UVERBS_ATTR_UHW_IN, abi.UVERBS_ATTR_UHW_OUT
 
-func method(object, id uint16) ioctl.Method { return ioctl.Method{Object: object, ID: id} }
-
 func (n *node) Ioctl(message []byte) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	switch c := ioctl.Call(message); c.Method() {
-	case method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE):
+	case plainkernel.Method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE):
 		return n.write(c)
-	case method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_GET_CONTEXT):
+	case plainkernel.Method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_GET_CONTEXT):
 		ioctl.Output(c, abi.UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, uint32(1))
 		ioctl.Output(c, driverOut, abi.EFAIbvAllocUcontextResp{
 			SubCqsPerCQ: uint16(n.rings), InlineBufSize: maxInline, MaxLLQSize: maxSendDepth * SendSize, MaxTxBatch: maxBatch, MinSQWR: minSendDepth,
 		})
-	case method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_PORT):
+	case plainkernel.Method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_PORT):
 		const active, linkUp, mtu4096 = 4, 5, 5 // include/rdma/ib_verbs.h
 		ioctl.Output(c, abi.UVERBS_ATTR_QUERY_PORT_RESP, abi.QueryPortResp{
 			State: active, PhysState: linkUp, MaxMTU: mtu4096, ActiveMTU: mtu4096, MaxMsgSz: maxMessage, GIDTblLen: 1, PkeyTblLen: 1,
 		})
-	case method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_CREATE):
+	case plainkernel.Method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_CREATE):
 		n.createCQ(c)
-	case method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_CREATE):
+	case plainkernel.Method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_CREATE):
 		n.createQP(c)
-	case method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_DESTROY), method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_DESTROY),
-		method(abi.UVERBS_OBJECT_AH, abi.UVERBS_METHOD_AH_DESTROY):
+	case plainkernel.Method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_DESTROY), plainkernel.Method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_DESTROY),
+		plainkernel.Method(abi.UVERBS_OBJECT_AH, abi.UVERBS_METHOD_AH_DESTROY):
 	default:
 		return n.Node.Ioctl(c)
 	}

@@ -55,20 +55,23 @@ func (n *Node) Close() error {
 	return err
 }
 
+// Method names a call, for the cases of a switch.
+func Method(object, id uint16) ioctl.Method { return ioctl.Method{Object: object, ID: id} }
+
 // Ioctl answers the commands for GIDs, event files, PDs and regions.
 func (n *Node) Ioctl(message []byte) error {
 	switch c := ioctl.Call(message); c.Method() {
-	case ioctl.Method{Object: abi.UVERBS_OBJECT_DEVICE, ID: abi.UVERBS_METHOD_INVOKE_WRITE}:
+	case Method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE):
 		return n.write(c)
-	case ioctl.Method{Object: abi.UVERBS_OBJECT_DEVICE, ID: abi.UVERBS_METHOD_QUERY_GID_TABLE}:
+	case Method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_GID_TABLE):
 		ioctl.Output(c, abi.UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES, abi.GIDEntry{GID: [2]uint64{1, 1}, PortNum: 1})
 		ioctl.Output(c, abi.UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, uint64(1))
-	case ioctl.Method{Object: abi.UVERBS_OBJECT_ASYNC_EVENT, ID: abi.UVERBS_METHOD_ASYNC_EVENT_ALLOC}:
+	case Method(abi.UVERBS_OBJECT_ASYNC_EVENT, abi.UVERBS_METHOD_ASYNC_EVENT_ALLOC):
 		fd, err := n.newEventFile()
 		c.SetObject(abi.UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE, ioctl.Handle(fd))
 		return err
-	case ioctl.Method{Object: abi.UVERBS_OBJECT_PD, ID: abi.UVERBS_METHOD_PD_DESTROY},
-		ioctl.Method{Object: abi.UVERBS_OBJECT_MR, ID: abi.UVERBS_METHOD_MR_DESTROY}:
+	case Method(abi.UVERBS_OBJECT_PD, abi.UVERBS_METHOD_PD_DESTROY),
+		Method(abi.UVERBS_OBJECT_MR, abi.UVERBS_METHOD_MR_DESTROY):
 	default:
 		return syscall.EOPNOTSUPP
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/driver"
 	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/sim/plainkernel"
 )
 
 // The limits of a ConnectX-5.
@@ -16,36 +17,34 @@ const (
 	uarSize                         = 4096
 )
 
-func method(object, id uint16) ioctl.Method { return ioctl.Method{Object: object, ID: id} }
-
 func (n *node) Ioctl(message []byte) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	switch c := ioctl.Call(message); c.Method() {
-	case method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE):
+	case plainkernel.Method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE):
 		return n.write(c)
-	case method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_GET_CONTEXT):
+	case plainkernel.Method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_GET_CONTEXT):
 		getContext(c)
-	case method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_PORT):
+	case plainkernel.Method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_PORT):
 		queryPort(c)
-	case method(abi.MLX5_IB_OBJECT_UAR, abi.MLX5_IB_METHOD_UAR_OBJ_ALLOC):
+	case plainkernel.Method(abi.MLX5_IB_OBJECT_UAR, abi.MLX5_IB_METHOD_UAR_OBJ_ALLOC):
 		n.NewObject(c, abi.MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE)
 		ioctl.Output(c, abi.MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_LENGTH, uint32(os.Getpagesize()))
-	case method(abi.MLX5_IB_OBJECT_DEVX, abi.MLX5_IB_METHOD_DEVX_OTHER):
+	case plainkernel.Method(abi.MLX5_IB_OBJECT_DEVX, abi.MLX5_IB_METHOD_DEVX_OTHER):
 		return queryCapabilities(c)
-	case method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_CREATE):
+	case plainkernel.Method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_CREATE):
 		n.createCQ(c)
-	case method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_CREATE):
+	case plainkernel.Method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_CREATE):
 		n.createSRQ(c)
-	case method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_CREATE):
+	case plainkernel.Method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_CREATE):
 		n.createQP(c)
-	case method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_DESTROY):
+	case plainkernel.Method(abi.UVERBS_OBJECT_CQ, abi.UVERBS_METHOD_CQ_DESTROY):
 		delete(n.cqs, uint32(c.Object(abi.UVERBS_ATTR_DESTROY_CQ_HANDLE)))
-	case method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_DESTROY):
+	case plainkernel.Method(abi.UVERBS_OBJECT_SRQ, abi.UVERBS_METHOD_SRQ_DESTROY):
 		delete(n.srqs, uint32(c.Object(abi.UVERBS_ATTR_DESTROY_SRQ_HANDLE)))
-	case method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_DESTROY):
+	case plainkernel.Method(abi.UVERBS_OBJECT_QP, abi.UVERBS_METHOD_QP_DESTROY):
 		delete(n.qps, uint32(c.Object(abi.UVERBS_ATTR_DESTROY_QP_HANDLE)))
-	case method(abi.MLX5_IB_OBJECT_UAR, abi.MLX5_IB_METHOD_UAR_OBJ_DESTROY):
+	case plainkernel.Method(abi.MLX5_IB_OBJECT_UAR, abi.MLX5_IB_METHOD_UAR_OBJ_DESTROY):
 	default:
 		return n.Node.Ioctl(message)
 	}
