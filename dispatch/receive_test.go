@@ -145,7 +145,7 @@ func TestNoAllocation(t *testing.T) {
 		rdmatest.Connect(t, a.QP(), b.QP(), patient)
 		got := make(chan struct{}, 3)
 		check(t, b.Receive(h.mr.Split(100)[:4], func(dispatch.Message) error { got <- struct{}{}; return nil }))
-		allocations := testing.AllocsPerRun(50, func() {
+		rdmatest.NoAllocation(t, func() {
 			var text [40]byte
 			first, err := a.Submit(ctx, uverbs.SendWR{Op: uverbs.OpSend, Inline: text[:]}, send)
 			check(t, err)
@@ -155,9 +155,6 @@ func TestNoAllocation(t *testing.T) {
 			<-got
 			<-got
 		})
-		if allocations != 0 {
-			t.Errorf("with %+v, three messages took %v allocations", config, allocations)
-		}
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/pool"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/uverbstest"
@@ -203,11 +204,9 @@ func TestRandomBlocksNeverOverlap(t *testing.T) {
 
 func TestWarmPoolDoesNotAllocate(t *testing.T) {
 	p := newPool(t, pool.Config{Limit: 1 << 20}, newPDs(t, 1)...)
-	if n := testing.AllocsPerRun(10, func() {
+	rdmatest.NoAllocation(t, func() {
 		small, large := alloc(t, p, 1), alloc(t, p, 5000)
 		check(t, small.Free())
 		check(t, large.Free())
-	}); n != 0 {
-		t.Errorf("two blocks took %v allocations", n)
-	}
+	})
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/race"
 	"github.com/goverbs/goverbs/internal/rig/need"
+	"github.com/goverbs/goverbs/internal/rig/rdmatest"
 	"github.com/goverbs/goverbs/rdmanet"
 )
 
@@ -269,7 +270,7 @@ func TestNoAllocations(t *testing.T) {
 					}
 				}
 			})
-			// A run has several trips, so that what happens only now and then counts too.
+			// A call has several trips, so that what happens only now and then counts too.
 			trips := func() {
 				for range 8 {
 					if errors.Join(a.SetDeadline(time.Now().Add(time.Hour)), errorOf(a.Write(there)), errorOf(io.ReadFull(a, there))) != nil {
@@ -284,9 +285,7 @@ func TestNoAllocations(t *testing.T) {
 			a.ExtendPeriod()
 			b.ExtendPeriod()
 			runtime.GC()
-			if allocations := testing.AllocsPerRun(6, trips); allocations != 0 {
-				t.Errorf("eight round trips make %v allocations", allocations)
-			}
+			rdmatest.NoAllocation(t, trips)
 			check(t, a.Close())
 			if err := echo(); err != io.EOF { //nolint:errorlint // It must be bare.
 				t.Error(err)

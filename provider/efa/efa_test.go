@@ -260,14 +260,12 @@ func TestNoAllocation(t *testing.T) {
 	onBoth(t, uverbs.QPConfig{}, func(t *testing.T, p *pair) {
 		ctx := rdmatest.Context(t)
 		p.b.To(t, p.a)
-		if n := testing.AllocsPerRun(20, func() {
+		rdmatest.NoAllocation(t, func() {
 			var text [8]byte
 			rdmatest.Check(t, p.b.QP.Recv(0, p.b.MR.All()))
 			rdmatest.Check(t, errorOf(p.a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpSend, Inline: text[:], To: p.to})))
 			rdmatest.Check(t, errorOf(p.a.CQ.Next(ctx)))
 			rdmatest.Check(t, errorOf(p.b.CQ.Next(ctx)))
-		}); n != 0 {
-			t.Errorf("%v allocations", n)
-		}
+		})
 	})
 }

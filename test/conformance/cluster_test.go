@@ -231,7 +231,7 @@ func TestNoAllocationInClusters(t *testing.T) {
 	rdmatest.Check(t, initiator.QP.Activate())
 	for from, in := range map[*rdmatest.Side]*inbox{sender: newXRCInbox(t, domain, dev), initiator: newDCInbox(t, initiator, 1)} {
 		ctx := rdmatest.Context(t)
-		equal(t, "allocations", testing.AllocsPerRun(20, func() {
+		rdmatest.NoAllocation(t, func() {
 			var text [40]byte
 			_, err := in.srq.PostRecv(uverbs.RecvWR{Local: in.MR.All()})
 			rdmatest.Check(t, err)
@@ -240,6 +240,6 @@ func TestNoAllocationInClusters(t *testing.T) {
 				uverbs.SendWR{Op: uverbs.OpSend, Inline: text[:], SRQ: in.address.SRQ, To: in.address.To})))
 			rdmatest.Check(t, errorOf(from.CQ.Next(ctx)))
 			rdmatest.Check(t, errorOf(in.CQ.Next(ctx)))
-		}), 0)
+		})
 	}
 }

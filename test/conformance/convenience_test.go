@@ -74,19 +74,16 @@ func TestCloseWhenUnused(t *testing.T) {
 func TestNextDoesNotAllocate(t *testing.T) {
 	dev := rdmatest.Open(t)
 	a, b := rdmatest.NewPair(t, dev, uverbs.QPConfig{Type: rdmatest.Reliable(dev)})
-	const runs = 20
 	ctx := rdmatest.Context(t)
-	for range runs + 1 {
+	for range rdmatest.AllocationRuns + 1 {
 		a.Send(t, uverbs.SendWR{Op: uverbs.OpWrite, Local: a.MR.Slice(0, 8), Remote: b.MR.Remote()})
 	}
 	rdmatest.Check(t, a.QP.Drain(ctx))
-	if n := testing.AllocsPerRun(runs, func() {
+	rdmatest.NoAllocation(t, func() {
 		if _, err := a.CQ.Next(ctx); err != nil {
 			t.Error(err)
 		}
-	}); n != 0 {
-		t.Errorf("%v allocations", n)
-	}
+	})
 }
 
 func TestFlushesNameTheirCause(t *testing.T) {

@@ -62,28 +62,22 @@ func (l *link) exchange(t *testing.T, srq *uverbs.SRQ) {
 	spinFor(t, l.b.CQ, 3, uverbs.StatusSuccess)
 }
 
-func expectNoAllocation(t *testing.T, call func()) {
-	t.Helper()
-	// The mean is rounded down, which hides goroutines that are only starting.
-	equal(t, "allocations", testing.AllocsPerRun(64, call), 0)
-}
-
 func TestNoAllocation(t *testing.T) {
 	dev := rdmatest.Open(t)
 	each(t, transports, func(t *testing.T, transport uverbs.QPType) {
 		l := newLink(t, dev, uverbs.QPConfig{Type: transport, SingleOwner: transport == uverbs.UC})
-		expectNoAllocation(t, func() { l.exchange(t, nil) })
+		rdmatest.NoAllocation(t, func() { l.exchange(t, nil) })
 	})
 
 	t.Run("SRQ", func(t *testing.T) {
 		needs(t, dev, uverbs.FeatureSRQ)
 		srq, links := sharing(t, dev, uverbs.SRQConfig{}, uverbs.RC)
-		expectNoAllocation(t, func() { links[0].exchange(t, srq) })
+		rdmatest.NoAllocation(t, func() { links[0].exchange(t, srq) })
 	})
 
 	t.Run("lone", func(t *testing.T) {
 		l := newLink(t, dev, uverbs.QPConfig{Type: uverbs.RC})
-		expectNoAllocation(t, func() {
+		rdmatest.NoAllocation(t, func() {
 			var text [8]byte
 			local, theirs := l.a.MR.Slice(0, 8), l.b.MR.Remote()
 			for _, err := range [...]error{
@@ -102,7 +96,7 @@ func TestNoAllocation(t *testing.T) {
 
 	t.Run("one-sided", func(t *testing.T) {
 		e := newExposure(t, dev, uverbs.RC, uverbs.WindowType2)
-		expectNoAllocation(t, func() {
+		rdmatest.NoAllocation(t, func() {
 			window, err := e.b.QP.Bind(uverbs.BindWR{Window: e.window, Slice: e.hidden.Slice(0, 64), Access: uverbs.RemoteRead})
 			if err == nil {
 				_, err = e.b.QP.PostSend(
@@ -122,7 +116,7 @@ func TestNoAllocation(t *testing.T) {
 		rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateError}))
 		rdmatest.Check(t, l.b.QP.Close())
 		rdmatest.Check(t, l.b.CQ.Close())
-		expectNoAllocation(t, func() {
+		rdmatest.NoAllocation(t, func() {
 			word := l.a.MR.Slice(0, 8)
 			send, recv := uverbs.SendWR{Op: uverbs.OpSend, To: l.to}, uverbs.RecvWR{Local: word}
 			var wcs [1]uverbs.Completion

@@ -190,7 +190,7 @@ func TestRemoteIOAllocations(t *testing.T) {
 	l := newLink(t, rdmatest.Open(t, uverbs.FeatureRC), uverbs.QPConfig{SendDepth: 2})
 	r, theirs := l.remoteIO(t, 450, fewSmallBuffers)
 	var round byte
-	expectNoAllocation(t, func() {
+	rdmatest.NoAllocation(t, func() {
 		// The RemoteIO finds this completion, and has to keep it.
 		if _, err := l.a.QP.PostSend(uverbs.SendWR{Op: uverbs.OpWrite}); err != nil {
 			t.Fatal(err)

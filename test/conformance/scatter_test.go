@@ -383,6 +383,7 @@ func TestScatterClosedRegion(t *testing.T) {
 func TestScatterDropped(t *testing.T) {
 	l := scatterLink(t, rdmatest.Open(t), uverbs.RC, uverbs.CQConfig{})
 	l.eachArrival(t, func(t *testing.T, start func(*uverbs.MR) *arrival) {
+		l.reconnect(t, uverbs.ConnectOptions{})
 		start(l.b.MR)
 		l.reconnect(t, uverbs.ConnectOptions{})
 		_, want := l.fill()
@@ -411,7 +412,7 @@ func TestScatterAfterClose(t *testing.T) {
 func TestScatterNoAllocation(t *testing.T) {
 	l := scatterLink(t, rdmatest.Open(t), uverbs.RC, uverbs.CQConfig{})
 	payload, room, sinks := l.a.MR.Slice(0, 32), l.b.MR.Slice(0, 32), min(2, l.b.PD.Device().Attr().MaxReadSGEs)
-	expectNoAllocation(t, func() {
+	rdmatest.NoAllocation(t, func() {
 		sgl := []uverbs.Slice{room.Slice(0, 8), room.Slice(8, 32)}
 		for _, err := range []error{
 			l.b.QP.Recv(0, room), errorOf(l.b.QP.PostRecv(uverbs.RecvWR{SGL: sgl})),

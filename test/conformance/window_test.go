@@ -293,12 +293,12 @@ func TestWindowList(t *testing.T) {
 	expectError(t, errorOf(l.b.QP.BindList(uverbs.BindWR{Window: rdmatest.Must(l.b.PD.NewMW(uverbs.WindowType1))(t)}, pieces[:2]...)), uverbs.ErrTooManySGEs)
 
 	ctx := rdmatest.Context(t)
-	equal(t, "allocations", testing.AllocsPerRun(5, func() {
+	rdmatest.NoAllocation(t, func() {
 		var err error
 		remote, err = l.b.QP.BindList(wr, pieces[0], pieces[1])
 		rdmatest.Check(t, err)
 		rdmatest.Check(t, errorOf(l.b.CQ.Next(ctx)))
-	}), 0)
+	})
 	for range 5 {
 		remote = rdmatest.Must(l.b.QP.BindList(wr, pieces[:2]...))(t)
 	}

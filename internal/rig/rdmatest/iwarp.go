@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/netip"
 	"reflect"
+	"sync"
 	"testing"
 	"time"
 
@@ -54,14 +55,21 @@ func connectIWARP(t testing.TB, a, b *uverbs.QP, options uverbs.ConnectOptions) 
 	Check(t, dialler.Connect(offer(a)))
 	acceptor := next(listener, cmid.ConnectRequest).Request
 	Check(t, acceptor.Accept(offer(b)))
+	// The test's own context would end the connection before the cleanups that may use it.
+	var watchers sync.WaitGroup
+	watching, stop := context.WithCancel(context.Background())
+	t.Cleanup(func() {
+		stop()
+		watchers.Wait()
+	})
 	for id, qp := range map[cmid.ID]*uverbs.QP{dialler: a, acceptor: b} {
 		next(id, cmid.Established)
 		Check(t, qp.Modify(uverbs.QPChange{State: uverbs.StateRTS, ReadDepth: &depth, ResponderDepth: &depth}))
-		go func() {
+		watchers.Go(func() {
 			defer id.Close()
 			// The next event is the end, which closing the QP or its device brings about too.
-			_, _ = id.Next(context.Background())
+			_, _ = id.Next(watching)
 			_ = qp.Fail(ErrHungUp)
-		}()
+		})
 	}
 }

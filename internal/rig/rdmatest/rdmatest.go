@@ -131,7 +131,8 @@ func NewSide(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) *Side {
 }
 
 // Connect connects two QPs to each other, or activates them if they are UD or SRD. They may
-// be one. On iWARP it skips the test if they are, or if there are options other than ReadDepth.
+// be one. On iWARP it skips the test if they are, or if there are options other than ReadDepth,
+// and the connection ends with the test.
 func Connect(t testing.TB, a, b *uverbs.QP, options uverbs.ConnectOptions) {
 	t.Helper()
 	if kind := a.Config().Type; kind == uverbs.UD || kind == uverbs.SRD {
