@@ -39,10 +39,41 @@ func bareQP(transport QPType, readDepth int) (*QP, []*MR) {
 
 func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
 
+// pathRecorder is a provider that tells which of its methods a request came by.
+type pathRecorder struct {
+	driver.QP
+	slots   []uint32
+	general bool
+}
+
+func (p *pathRecorder) PostSend([]driver.SendWR, bool) error {
+	p.general = true
+	return nil
+}
+
+func (p *pathRecorder) PostSlot(_ *driver.SendWR, slot uint32) error {
+	p.slots = append(p.slots, slot)
+	return nil
+}
+
+// admitsAlone posts one request on a slotted queue, and undoes all but the fast path's receipt.
+func admitsAlone(t *testing.T, qp *QP, batch []SendWR) bool {
+	s, head, path := &qp.send, qp.send.head, new(pathRecorder)
+	qp.provider, qp.slotted, s.limit = path, path, head+1
+	n, _ := qp.PostSend(batch...)
+	if s.head != head+uint32(n) || n == 1 && !path.general && !slices.Equal(path.slots, []uint32{s.slot(head)}) {
+		t.Fatalf("%+v moved the head by %d, and got the slots %v", batch, s.head-head, path.slots)
+	}
+	if s.head = head; path.general {
+		clear(s.receipts)
+	}
+	return path.slots != nil
+}
+
 func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
-	sends, receives, slotted, kinds := 0, 0, 0, map[Opcode]bool{}
-	for range 900 {
+	sends, receives, slotted, alone, kinds := 0, 0, 0, 0, map[Opcode]bool{}
+	for range 2400 {
 		qp, regions := bareQP(pick(random, RC, RC, UC, UD, SRD, SRD, XRCSend, DCInitiator, RawPacket), 0)
 		s, r := &qp.send, &qp.recv
 		s.sinkExcused, r.sinkExcused = pick(random, 0, permitCPU), pick(random, 0, permitCPU)
@@ -79,9 +110,13 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 			}
 			clear(s.overflow)
 			clear(s.receipts)
-			if batch := slices.Concat(taken, []SendWR{wr}); admitSends(batch) {
+			batch, admit, count := slices.Concat(taken, []SendWR{wr}), admitSends, &slotted
+			if !s.ordered && random.IntN(2) == 0 {
+				batch, admit, count = []SendWR{wr}, func(batch []SendWR) bool { return admitsAlone(t, qp, batch) }, &alone
+			}
+			if admit(batch) {
 				if !s.ordered {
-					slotted++
+					*count++
 				}
 				sends, taken, kinds[wr.Op] = sends+1, []SendWR{wr}, true
 				for i := range batch {
@@ -106,8 +141,8 @@ func TestFastAdmissionAgreesWithTheFullChecks(t *testing.T) {
 			}
 		}
 	}
-	if sends < 1000 || receives < 1000 || slotted < 200 || !kinds[OpFetchAdd] {
-		t.Fatalf("only %d sends, %d of them slotted, and %d receives took the fast path", sends, slotted, receives)
+	if sends < 1000 || receives < 1000 || slotted < 200 || alone < 200 || !kinds[OpFetchAdd] {
+		t.Fatalf("only %d sends, %d of them slotted and %d more alone, and %d receives took the fast path", sends, slotted, alone, receives)
 	}
 }
 
@@ -120,6 +155,7 @@ func TestRequestsDoNotEscape(t *testing.T) {
 		batch := []SendWR{{SGL: []Slice{{mr: regions[0]}}, Inline: []byte{1}}}
 		qp.send.admitFast(batch)
 		slotted.send.admitSlotted(batch)
+		_, _ = slotted.postSlot((*[1]SendWR)(batch))
 		if n, _ := qp.postAnySend(batch); n != 0 {
 			t.Fatal("a request with no Op was posted")
 		}

@@ -1,6 +1,9 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/internal/driver"
+import (
+	"github.com/goverbs/goverbs/internal/driver"
+	"github.com/goverbs/goverbs/internal/race"
+)
 
 // This is the fast path of slotted queues. It has loops of its own, so that ordered
 // queues do not pay for it in branches and registers.
@@ -60,6 +63,51 @@ func (s *sendQueue) admitSlotted(wrs []SendWR) bool {
 		wr, slot = &wrs[i], s.slots.Of(request)
 		rec = &s.receipts[slot]
 	}
+}
+
+// postSlot is PostSend for one request on a slotted queue. It repeats the checks of admitSlotted,
+// since a loop and a call cost a tenth of a lone request's time.
+func (qp *QP) postSlot(batch *[1]SendWR) (int, error) {
+	s, wr := &qp.send, &batch[0]
+	if s.locked {
+		s.mu.Lock()
+	}
+	if !s.hasRoom(1) {
+		if !s.fitsNow(1) {
+			return qp.postOthers(batch[:])
+		}
+	}
+	op, ah, length, slot := wr.Op, wr.To.AH, wr.Local.length, s.slots.Of(s.head)
+	rule, rec := &s.fastRules[op%Opcode(driver.Opcodes)], &s.receipts[slot]
+	switch {
+	case s.gate.Load() != 0, op >= Opcode(driver.Opcodes), wr.Flags&rule.barred != 0, len(wr.SGL) != 0,
+		ah == nil, permit(ah.permit.Load())|permitRights != s.permit, wr.To.QP > s.maxPeer:
+		return qp.postOthers(batch[:])
+	case len(wr.Inline) != 0:
+		if length != 0 || !rule.takesInline(len(wr.Inline)) {
+			return qp.postOthers(batch[:])
+		}
+		length, rec.first, rec.more = uint64(len(wr.Inline)), ah.tag, 0
+	case !rule.takesLength(length), !rule.takesRegion(wr.Local.mr, s.permit):
+		return qp.postOthers(batch[:])
+	default:
+		rec.first, rec.more = wr.Local.mr.tag, 1
+		s.overflow[slot*s.maxSGEs] = ah.tag
+	}
+	if rule.remote != 0 && (!wr.Remote.covers(length) || !wr.Remote.grants(rule.remote) && !wr.Remote.mayGrant()) {
+		return qp.postOthers(batch[:])
+	}
+	s.head++
+	rec.id, rec.next = wr.ID, s.head
+	rec.length, rec.op, rec.flags = uint32(length), op, uint8(wr.Flags)
+	race.ToDevice()
+	if err := qp.slotted.PostSlot(driver.LendOne[driver.SendWR](wr), slot); err != nil {
+		return 1, s.failDoorbell(err)
+	}
+	if s.locked {
+		s.mu.Unlock()
+	}
+	return 1, nil
 }
 
 // admitSlottedRecvs is admitFastRecvs for a slotted queue.

@@ -38,10 +38,14 @@ func (qp *QP) postSlice(op Opcode, id uint64, local Slice, remote *Remote) (err 
 	if s.locked {
 		s.mu.Lock()
 	}
+	if !s.hasRoom(1) {
+		if !s.fitsNow(1) {
+			return qp.postLone(op, id, local, nil, remote)
+		}
+	}
 	rule := &s.fastRules[op]
 	switch {
-	case s.gate.Load() != 0, !s.hasRoom(1) && !s.fitsNow(1),
-		rule.extra != 0, !rule.takesLength(local.length), !rule.takesRegion(local.mr, s.permit),
+	case s.gate.Load() != 0, rule.extra != 0, !rule.takesLength(local.length), !rule.takesRegion(local.mr, s.permit),
 		rule.remote != 0 && (!remote.covers(local.length) || !remote.grants(rule.remote) && !remote.mayGrant()):
 		return qp.postLone(op, id, local, nil, remote)
 	}
@@ -50,12 +54,12 @@ func (qp *QP) postSlice(op Opcode, id uint64, local Slice, remote *Remote) (err 
 	race.ToDevice()
 	err = qp.provider.PostOne(driver.Opcode(op), local.addr, uint32(local.length), local.mr.region.LKey, remote.Addr, uint32(remote.Key))
 	if err != nil {
-		err = s.refuse(s.rang(err))
+		return s.failDoorbell(err)
 	}
 	if s.locked {
 		s.mu.Unlock()
 	}
-	return err
+	return nil
 }
 
 func (qp *QP) postInline(op Opcode, id uint64, data []byte, remote *Remote) (err error) {
@@ -63,10 +67,14 @@ func (qp *QP) postInline(op Opcode, id uint64, data []byte, remote *Remote) (err
 	if s.locked {
 		s.mu.Lock()
 	}
+	if !s.hasRoom(1) {
+		if !s.fitsNow(1) {
+			return qp.postLone(op, id, Slice{}, driver.Lend[byte](data), remote)
+		}
+	}
 	rule := &s.fastRules[op]
 	switch {
-	case s.gate.Load() != 0, !s.hasRoom(1) && !s.fitsNow(1),
-		rule.extra != 0, !rule.takesInline(len(data)),
+	case s.gate.Load() != 0, rule.extra != 0, !rule.takesInline(len(data)),
 		rule.remote != 0 && (!remote.covers(uint64(len(data))) || !remote.grants(rule.remote) && !remote.mayGrant()):
 		return qp.postLone(op, id, Slice{}, driver.Lend[byte](data), remote)
 	}
@@ -75,12 +83,12 @@ func (qp *QP) postInline(op Opcode, id uint64, data []byte, remote *Remote) (err
 	race.ToDevice()
 	err = qp.provider.PostInline(driver.Opcode(op), driver.Lend[byte](data), remote.Addr, uint32(remote.Key))
 	if err != nil {
-		err = s.refuse(s.rang(err))
+		return s.failDoorbell(err)
 	}
 	if s.locked {
 		s.mu.Unlock()
 	}
-	return err
+	return nil
 }
 
 // postLone takes over from the fast path, and releases the queue's lock.
@@ -95,9 +103,13 @@ func (qp *QP) Recv(id uint64, local Slice) error {
 	if q.locked {
 		q.mu.Lock()
 	}
+	if !q.hasRoom(1) {
+		if !q.fitsNow(1) {
+			return qp.recvLone(id, local)
+		}
+	}
 	switch {
-	case q.gate.Load() != 0, !q.hasRoom(1) && !q.fitsNow(1),
-		!q.takesRecvLength(local.length), !q.takesSink(local.mr):
+	case q.gate.Load() != 0, !q.takesRecvLength(local.length), !q.takesSink(local.mr):
 		return qp.recvLone(id, local)
 	}
 	q.receipts[q.slot(q.head)].noteRecv(id, local.mr.tag)

@@ -25,7 +25,7 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 		}
 	default:
 		// A lone completion stays in registers until it is the user's.
-		ticket, timestamp, length, op := cq.provider.PollOne(driver.LendOne[driver.Completion](&wcs[0]))
+		index, position, length, timestamp, op := cq.provider.PollOne(driver.LendOne[driver.Completion](&wcs[0]))
 		if op == 0 {
 			break
 		}
@@ -35,15 +35,15 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 		}
 		race.FromDevice()
 		wc := &wcs[0]
-		index, position := driver.SplitTicket(ticket)
 		if n = 1; cq.slotted {
 			if !cq.lanesOf(index).retireLone(wc, position, length, op) {
+				wc.ID, wc.Op = driver.Ticket(index, position), Opcode(op)
 				n = cq.retireRest(wcs, 0, 1)
 			}
 			break
 		}
 		*wc = Completion{}
-		wc.ID, wc.Op, wc.Len, wc.Timestamp = ticket, Opcode(op), int(length), Timestamp(timestamp)
+		wc.Op, wc.Len, wc.Timestamp = Opcode(op), int(length), Timestamp(timestamp)
 		// Guessing the QP, and that the request is its oldest, lets the CPU fetch the
 		// receipt without waiting for the entry.
 		l := cq.lanesOf(index)
@@ -65,6 +65,7 @@ func (cq *CQ) Poll(wcs []Completion) (n int, err error) {
 				break
 			}
 		}
+		wc.ID = driver.Ticket(index, position)
 		n = cq.pollOther(wcs, true)
 	}
 	if cq.locked {

@@ -141,7 +141,9 @@ type lanes struct {
 // QP is a queue pair. It is safe for concurrent use, unless created with SingleOwner.
 type QP struct {
 	provider driver.QP
-	number   atomic.Uint32
+	// slotted is the provider again, if the send queue has slots.
+	slotted driver.SlottedQP
+	number  atomic.Uint32
 	// failed says that the QP is known to be in the error state.
 	failed atomic.Bool
 	config QPConfig

@@ -232,6 +232,9 @@ func (qp *QP) startQueues(config driver.QPConfig, info driver.QPInfo) {
 	s.init("send", &qp.res, qp.pd, c.SendDepth, c.SendSGEs, config.SendSlots, &l.send)
 	r.init("receive", &qp.res, qp.pd, c.RecvDepth, c.RecvSGEs, config.RecvSlots, &l.recv)
 	l.slottedSend, l.slottedRecv = s.ifSlotted(), r.ifSlotted()
+	if l.slottedSend != nil {
+		qp.slotted = qp.provider.(driver.SlottedQP)
+	}
 	r.minLength, s.maxPeer = uint32(qp.transport.Header), max24
 	if d.caps.Slotted {
 		r.minLength, s.maxPeer = max(r.minLength, 1), math.MaxUint16

@@ -38,6 +38,9 @@ type sendQueue struct {
 // succeeds, or the QP is reset or closed first. The memory of its slices belongs
 // to the device until then.
 func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
+	if qp.slotted != nil && len(wrs) == 1 {
+		return qp.postSlot(driver.LendOne[[1]SendWR](&wrs[0]))
+	}
 	// The compiler takes an atomic load through a request for a write to it, and
 	// would then copy the string in Inline: []byte(s).
 	s, batch := &qp.send, driver.Lend[SendWR](wrs)
@@ -45,8 +48,13 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 		s.mu.Lock()
 	}
 	n = len(batch)
+	if !s.hasRoom(n) {
+		if !s.fitsNow(n) {
+			return qp.postOthers(batch)
+		}
+	}
 	switch {
-	case n == 0, s.gate.Load() != 0, !s.hasRoom(n) && !s.fitsNow(n):
+	case n == 0, s.gate.Load() != 0:
 		return qp.postOthers(batch)
 	case s.ordered:
 		if !s.admitFast(batch) {
@@ -64,12 +72,12 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 	race.ToDevice()
 	err = qp.provider.PostFast(providerSends(batch), signalLast)
 	if err != nil {
-		err = s.refuse(s.rang(err))
+		return n, s.failDoorbell(err)
 	}
 	if s.locked {
 		s.mu.Unlock()
 	}
-	return n, err
+	return n, nil
 }
 
 // postOthers takes over from the fast path, and releases the queue's lock.
@@ -128,4 +136,10 @@ func (s *sendQueue) rang(err error) reason {
 	defer s.doorbellMu.Unlock()
 	s.doorbell = err
 	return refusedDoorbell
+}
+
+// failDoorbell takes over from the fast path, and releases the queue's lock.
+func (s *sendQueue) failDoorbell(err error) error {
+	defer s.unlock()
+	return s.refuse(s.rang(err))
 }

@@ -34,8 +34,9 @@ type CQ interface {
 	// PollOne consumes the next entry if it is a successful send, or a connection's
 	// successful receive with no flags. Otherwise op is zero if there is no entry, or
 	// [Unusual] to have Poll called, which is always allowed. A [Capabilities.Slotted]
-	// device takes datagrams too, and for their senders' sake also decodes each entry into wc.
-	PollOne(wc *Completion) (ticket, timestamp uint64, length uint32, op Opcode)
+	// device takes datagrams too: it clears wc, and decodes their senders into it.
+	// The halves of the [Ticket] come apart, so that neither waits for the other's loads.
+	PollOne(wc *Completion) (owner Index, position, length uint32, timestamp uint64, op Opcode)
 	// Arm asks for an event at the next completion, or at the next solicited
 	// one. It is told how many events have been read so far.
 	Arm(events uint32, solicitedOnly bool) error
@@ -158,6 +159,12 @@ type QP interface {
 	Modify(change Change, modify Command) (Moved, error)
 	// Close frees the rings, after the kernel's object is gone.
 	Close()
+}
+
+// SlottedQP is what the QPs of a [Slotted] transport also are.
+type SlottedQP interface {
+	// PostSlot is PostFast for one request, which has that slot.
+	PostSlot(wr *SendWR, slot uint32) error
 }
 
 // SRQConfig describes a shared receive queue.

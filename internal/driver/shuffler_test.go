@@ -203,8 +203,8 @@ func (c shufflerCQ) Poll(wcs []driver.Completion) int {
 	return n
 }
 
-func (shufflerCQ) PollOne(*driver.Completion) (_, _ uint64, _ uint32, op driver.Opcode) {
-	return 0, 0, 0, driver.Unusual
+func (shufflerCQ) PollOne(*driver.Completion) (_ driver.Index, _, _ uint32, _ uint64, op driver.Opcode) {
+	return 0, 0, 0, 0, driver.Unusual
 }
 
 func (shufflerCQ) Arm(uint32, bool) error { return nil }
@@ -313,6 +313,10 @@ func (q *shufflerQP) PostSend(wrs []driver.SendWR, signalLast bool) error {
 
 func (q *shufflerQP) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	return q.PostSend(wrs, signalLast)
+}
+
+func (q *shufflerQP) PostSlot(wr *driver.SendWR, _ uint32) error {
+	return q.PostSend([]driver.SendWR{*wr}, true)
 }
 
 func (q *shufflerQP) PostRecv(wrs []driver.RecvWR, _ bool) { q.recv.PostRecv(wrs) }

@@ -121,32 +121,30 @@ func (c *cq) acquire() {
 }
 
 // PollOne leaves a CQ whose next ring is empty to Poll, which tries the others.
-func (c *cq) PollOne(wc *driver.Completion) (ticket, timestamp uint64, length uint32, op driver.Opcode) {
+func (c *cq) PollOne(wc *driver.Completion) (owner driver.Index, position, length uint32, timestamp uint64, op driver.Opcode) {
 	r := c.turn
 	entry := &r.entries[r.next]
 	head := atomic.LoadUint32(&entry.head) ^ r.stale
 	if head&completionPhase == 0 {
 		if r.after == r {
-			return 0, 0, 0, 0
+			return 0, 0, 0, 0, 0
 		}
-		return 0, 0, 0, driver.Unusual
+		return 0, 0, 0, 0, driver.Unusual
 	}
 	mmio.Acquire()
 	q := c.qps.At(driver.Index(entry.qp))
 	if q == nil || c.fenced {
-		return 0, 0, 0, driver.Unusual
+		return 0, 0, 0, 0, driver.Unusual
 	}
-	ticket = driver.Ticket(q.index, uint32(uint16(head)))
 	if head&sendMask == goodSend {
-		*wc = driver.Completion{}
-		wc.ID, wc.Op, op = ticket, driver.OpSend, driver.OpSend
+		*wc, op = driver.Completion{}, driver.OpSend
 	} else {
 		sender := c.peers.At(driver.Index(entry.ah))
 		if head&messageMask != goodMessage || sender == nil || sender.pd != q.pd {
-			return 0, 0, 0, driver.Unusual
+			return 0, 0, 0, 0, driver.Unusual
 		}
 		length, op = uint32(entry.length), driver.OpRecv
-		entry.decodeMessage(wc, ticket, sender)
+		entry.decodeMessage(wc, sender)
 	}
 	r.consume(1)
 	if r.after != r {
@@ -154,13 +152,12 @@ func (c *cq) PollOne(wc *driver.Completion) (ticket, timestamp uint64, length ui
 	}
 	c.consumed++
 	c.ring(c.events.Load(), 0)
-	return ticket, 0, length, op
+	return q.index, uint32(uint16(head)), length, 0, op
 }
 
-func (entry *completion) decodeMessage(wc *driver.Completion, ticket uint64, sender *peer) {
+func (entry *completion) decodeMessage(wc *driver.Completion, sender *peer) {
 	*wc = driver.Completion{}
-	wc.ID, wc.Op = ticket, driver.OpRecv
-	wc.Len, wc.SourceQP = int(entry.length), uint32(entry.sourceQP)
+	wc.Op, wc.Len, wc.SourceQP = driver.OpRecv, int(entry.length), uint32(entry.sourceQP)
 	wc.SourceGID = sender.gid
 }
 
@@ -234,7 +231,8 @@ func (c *cq) takeRun(r *completionRing, wcs []driver.Completion) (n int) {
 			if sender == nil || sender.pd != q.pd {
 				break
 			}
-			entry.decodeMessage(wc, ticket|uint64(uint16(head)), sender)
+			entry.decodeMessage(wc, sender)
+			wc.ID = ticket | uint64(uint16(head))
 		}
 	}
 	r.consume(n)

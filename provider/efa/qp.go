@@ -51,9 +51,9 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 		maxBatch = min(maxBatch, int(d.context.MaxTxBatch))
 	}
 	q.send = sendRing{
-		ring:   mmio.Plain(q.memory.add(response.LLQDescMmapKey, int(response.LLQDescOffset), sendSize, sys.Write)),
-		bell:   q.memory.doorbell(response.SQDBMmapKey, response.SQDBOffset),
-		staged: new([stagedEntries]mmio.Block), slots: config.SendSlots, common: alwaysThere, mask: uint32(entries - 1), maxBatch: maxBatch,
+		ring:  mmio.Plain(q.memory.add(response.LLQDescMmapKey, int(response.LLQDescOffset), sendSize, sys.Write)),
+		bell:  q.memory.doorbell(response.SQDBMmapKey, response.SQDBOffset),
+		slots: config.SendSlots, common: alwaysThere, mask: uint32(entries - 1), maxBatch: maxBatch,
 	}
 	if descriptors != 0 {
 		q.recv = recvRing{

@@ -35,7 +35,7 @@ var controls = [driver.Opcodes]uint64{
 
 type sendRing struct {
 	// staged has the entries of one doorbell, since the ring takes only whole ones.
-	staged *[stagedEntries]mmio.Block
+	staged [stagedEntries]mmio.Block
 	ring   *mmio.Mapping
 	bell   mmio.Doorbell
 	slots  driver.Slots
@@ -79,15 +79,10 @@ func (r *sendRing) advance(n int) uint32 {
 	return posted & math.MaxUint16
 }
 
-// PostFast takes a lone request without setting up a loop.
-func (q *qp) PostFast(wrs []driver.SendWR, _ bool) error {
+func (q *qp) PostSlot(wr *driver.SendWR, slot uint32) error {
 	r := &q.send
-	if len(wrs) != 1 {
-		r.postFast(wrs)
-		return nil
-	}
-	wr, entry := &wrs[0], &r.staged[0]
-	switch first := setHeader(entry, wr, r.common|uint64(r.slots.Of(r.posted))); {
+	entry := &r.staged[0]
+	switch first := setHeader(entry, wr, r.common|uint64(slot)); {
 	case len(wr.Inline) != 0:
 		setInline(entry, wr.Inline, first)
 	case first&transferBits == 0:
@@ -101,13 +96,14 @@ func (q *qp) PostFast(wrs []driver.SendWR, _ bool) error {
 	return nil
 }
 
-func (r *sendRing) postFast(wrs []driver.SendWR) {
-	for len(wrs) != 0 {
+func (q *qp) PostFast(wrs []driver.SendWR, _ bool) error {
+	for r := &q.send; len(wrs) != 0; {
 		n := r.nextBatch(len(wrs))
 		r.stageFast(wrs[:n])
 		r.flush(n)
 		wrs = wrs[n:]
 	}
+	return nil
 }
 
 // stageFast is a function of its own, since a loop with no calls keeps its values in registers.

@@ -17,7 +17,9 @@ func TestFastEncoderAgreesWithTheGeneral(t *testing.T) {
 		need.Architecture.Skip(t, "the adapter is refused on a big-endian one")
 	}
 	random := rand.New(rand.NewPCG(1, 1))
-	r := sendRing{staged: new([stagedEntries]mmio.Block), slots: driver.Slots{3, 5}, common: alwaysThere}
+	q := &qp{send: sendRing{slots: driver.Slots{3, 5}, common: alwaysThere}}
+	r, registers := &q.send, mmio.Plain(make([]byte, 2*entrySize))
+	r.ring, r.bell = registers, registers.Doorbell(entrySize)
 	ops := []driver.Opcode{driver.OpSend, driver.OpSendImm, driver.OpRead, driver.OpWrite, driver.OpWriteImm}
 	for range 10_000 {
 		wr := driver.SendWR{Op: ops[random.IntN(len(ops))], Imm: random.Uint32(), Remote: driver.Remote{Addr: random.Uint64(), Key: random.Uint32()}}
@@ -29,10 +31,15 @@ func TestFastEncoderAgreesWithTheGeneral(t *testing.T) {
 		} else {
 			wr.Local = driver.Slice{Addr: random.Uint64(), Len: 1 + random.Uint64N(1<<30), Region: &driver.Region{LKey: random.Uint32()}}
 		}
-		var want mmio.Block
+		want, previous := mmio.Block{}, r.staged[0]
 		encode(&want, &wr, r.common|3)
 		if r.stageFast([]driver.SendWR{wr}); r.staged[0] != want {
 			t.Fatalf("%+v:\n got %x\nwant %x", wr, r.staged[0], want)
 		}
+		r.staged[0] = previous
+		if err := q.PostSlot(&wr, 3); err != nil || r.staged[0] != want {
+			t.Fatalf("%+v alone: %v\n got %x\nwant %x", wr, err, r.staged[0], want)
+		}
+		r.posted = 0
 	}
 }

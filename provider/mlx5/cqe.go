@@ -85,9 +85,11 @@ func newUserIndex(index driver.Index, class entryClass) uint32 { return uint32(i
 
 func (e *cqe) class() entryClass { return entryClass(binary.BigEndian.Uint32(e.index[:])) & classMask }
 
-func (e *cqe) ticket(t trailer) uint64 {
-	return driver.Ticket(driver.Index(binary.BigEndian.Uint32(e.index[:]))&(driver.MaxIndex+1), t.position())
+func (e *cqe) owner() driver.Index {
+	return driver.Index(binary.BigEndian.Uint32(e.index[:])) & (driver.MaxIndex + 1)
 }
+
+func (e *cqe) ticket(t trailer) uint64 { return driver.Ticket(e.owner(), t.position()) }
 
 // A scattered payload is in the entry's first half, or in the 64 bytes before it.
 const scatteredWithin, scatteredBefore trailer = 1 << 2, 1 << 3

@@ -80,24 +80,24 @@ func (s *srq) PostOneRecv(addr uint64, length, lkey uint32) {
 	s.publish(1)
 }
 
-func (c *cq) PollOne(*driver.Completion) (ticket, timestamp uint64, length uint32, op driver.Opcode) {
+func (c *cq) PollOne(*driver.Completion) (owner driver.Index, position, length uint32, timestamp uint64, op driver.Opcode) {
 	if !c.fast {
-		return 0, 0, 0, driver.Unusual
+		return 0, 0, 0, 0, driver.Unusual
 	}
-	e, owner := &c.ring.entries[uint(c.consumed)&uint(len(c.ring.entries)-1)], c.consumed>>(c.ring.logSize&31)&1
+	e, lap := &c.ring.entries[uint(c.consumed)&uint(len(c.ring.entries)-1)], c.consumed>>(c.ring.logSize&31)&1
 	t := e.trailer()
 	mmio.Acquire()
 	switch {
-	case t.is(kindSend, owner):
+	case t.is(kindSend, lap):
 		op = driver.OpSend
-	case t.is(kindRecv, owner) && e.class() == plainEntries:
+	case t.is(kindRecv, lap) && e.class() == plainEntries:
 		op, length = driver.OpRecv, binary.BigEndian.Uint32(e.length[:])
-	case t.isAbsent(owner):
-		return 0, 0, 0, 0
+	case t.isAbsent(lap):
+		return 0, 0, 0, 0, 0
 	default:
-		return 0, 0, 0, driver.Unusual
+		return 0, 0, 0, 0, driver.Unusual
 	}
-	ticket, timestamp = e.ticket(t), e.stamp()&c.stampMask
+	owner, position, timestamp = e.owner(), t.position(), e.stamp()&c.stampMask
 	c.consume(1)
-	return ticket, timestamp, length, op
+	return owner, position, length, timestamp, op
 }

@@ -21,9 +21,9 @@ func (s *srq) PostOneRecv(addr uint64, length, lkey uint32) {
 	s.PostRecv([]driver.RecvWR{{Local: driver.Slice{Addr: addr, Len: uint64(length), Region: &driver.Region{LKey: lkey}}}})
 }
 
-func (c *cq) PollOne(*driver.Completion) (ticket, timestamp uint64, length uint32, op driver.Opcode) {
+func (c *cq) PollOne(*driver.Completion) (owner driver.Index, position, length uint32, timestamp uint64, op driver.Opcode) {
 	if c.ring.waiting() == 0 {
-		return 0, 0, 0, 0
+		return 0, 0, 0, 0, 0
 	}
-	return 0, 0, 0, driver.Unusual
+	return 0, 0, 0, 0, driver.Unusual
 }

@@ -102,8 +102,8 @@ func (c *cq) decode(wc *driver.Completion, entry *abi.SIWCQE) bool {
 	return true
 }
 
-func (*cq) PollOne(*driver.Completion) (ticket, timestamp uint64, length uint32, op driver.Opcode) {
-	return 0, 0, 0, driver.Unusual
+func (*cq) PollOne(*driver.Completion) (owner driver.Index, position, length uint32, timestamp uint64, op driver.Opcode) {
+	return 0, 0, 0, 0, driver.Unusual
 }
 
 // Arm always asks for the next completion, since siw_rqe_complete takes no receive for solicited.

@@ -86,10 +86,10 @@ func (c *tappedCQ) Poll(wcs []driver.Completion) int {
 	return n
 }
 
-func (c *tappedCQ) PollOne(wc *driver.Completion) (ticket, timestamp uint64, length uint32, op driver.Opcode) {
-	ticket, timestamp, length, op = c.CQ.PollOne(wc)
+func (c *tappedCQ) PollOne(wc *driver.Completion) (owner driver.Index, position, length uint32, timestamp uint64, op driver.Opcode) {
+	owner, position, length, timestamp, op = c.CQ.PollOne(wc)
 	c.polled(op != 0)
-	return ticket, timestamp, length, op
+	return owner, position, length, timestamp, op
 }
 
 func (c *tappedCQ) polled(found bool) {
@@ -120,6 +120,10 @@ func (q *tappedQP) PostSend(wrs []driver.SendWR, signalLast bool) error {
 
 func (q *tappedQP) PostFast(wrs []driver.SendWR, signalLast bool) error {
 	return q.bus.ring(q.bells, func() error { return q.QP.PostFast(driver.Lend[driver.SendWR](wrs), signalLast) })
+}
+
+func (q *tappedQP) PostSlot(wr *driver.SendWR, slot uint32) error {
+	return q.bus.ring(q.bells, func() error { return q.QP.(driver.SlottedQP).PostSlot(driver.LendOne[driver.SendWR](wr), slot) })
 }
 
 func (q *tappedQP) PostOne(op driver.Opcode, addr uint64, length, lkey uint32, remote uint64, rkey uint32) error {
