@@ -66,7 +66,7 @@ func (s *sendQueue) admitSlotted(wrs []SendWR) bool {
 }
 
 // postSlot is PostSend for one request on a slotted queue. It repeats the checks of admitSlotted,
-// since a loop and a call cost a tenth of a lone request's time.
+// since a lone request would pay for that call and its loop in full.
 func (qp *QP) postSlot(batch *[1]SendWR) (int, error) {
 	s, wr := &qp.send, &batch[0]
 	if s.locked {

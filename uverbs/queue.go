@@ -203,7 +203,7 @@ func (q *workQueue) explain(why reason) error { return q.refusals[why].expand().
 func (q *workQueue) hasRoom(n int) bool { return uint(n) <= uint(q.limit-q.head) }
 
 // fitsNow also counts the room that polling has made, as a full pipeline needs each time.
-// The fast paths nest it under hasRoom, since with && the compiler makes a value of the two.
+// The hottest paths nest it under hasRoom, since with && the compiler makes a value of the two.
 func (q *workQueue) fitsNow(n int) bool {
 	_, why := q.fit(n)
 	return why == accepted

@@ -265,7 +265,9 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 		return errorOf(b.pd.NewQP(c))
 	}
 	send := uverbs.SendWR{Op: uverbs.OpSend, Local: must(b.pd.Alloc(8, 0))(t).All()}
-	b.doorbell = syscall.ENOMEM
+	slotted := newBench(t, uverbs.QPConfig{Type: anyOrder}, false)
+	datagram := uverbs.SendWR{Op: uverbs.OpSend, Local: must(slotted.pd.Alloc(8, 0))(t).All(), To: slotted.to}
+	b.doorbell, slotted.doorbell = syscall.ENOMEM, syscall.ENOMEM
 	for i, c := range []struct {
 		err, cause error
 		words      string
@@ -281,6 +283,7 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 		{post(send), syscall.ENOMEM, "doorbell"},
 		// The queue has room for only one of these.
 		{post(send, send), syscall.ENOMEM, "doorbell"},
+		{errorOf(slotted.qp.PostSend(datagram)), syscall.ENOMEM, "doorbell"},
 	} {
 		if !errors.Is(c.err, c.cause) || !strings.Contains(c.err.Error(), c.words) {
 			t.Errorf("case %d: got %v, want %v with %q", i, c.err, c.cause, c.words)

@@ -34,7 +34,7 @@ type CQ interface {
 	// PollOne consumes the next entry if it is a successful send, or a connection's
 	// successful receive with no flags. Otherwise op is zero if there is no entry, or
 	// [Unusual] to have Poll called, which is always allowed. A [Capabilities.Slotted]
-	// device takes datagrams too: it clears wc, and decodes their senders into it.
+	// device takes datagrams too: it clears wc, and gives a receive's its Op, Len and sender.
 	// The halves of the [Ticket] come apart, so that neither waits for the other's loads.
 	PollOne(wc *Completion) (owner Index, position, length uint32, timestamp uint64, op Opcode)
 	// Arm asks for an event at the next completion, or at the next solicited

@@ -101,6 +101,28 @@ func TestReply(t *testing.T) {
 	})
 }
 
+// These leave the fast path after the provider has consumed their entries.
+func TestLonePollsOfUnusualRequests(t *testing.T) {
+	onBoth(t, uverbs.QPConfig{}, func(t *testing.T, p *pair) {
+		p.b.To(t, p.a)
+		closed := must(p.b.PD.Alloc(64, uverbs.LocalWrite))(t)
+		p.b.Recv(t, uverbs.RecvWR{ID: 9, Local: closed.All()})
+		if err := closed.Close(); !errors.Is(err, uverbs.ErrInUse) {
+			t.Fatalf("closing the region gave %v", err)
+		}
+		p.a.Send(t, uverbs.SendWR{ID: 8, Op: uverbs.OpSend, Flags: uverbs.Unsignaled, Inline: []byte("hello"), To: p.to})
+		if got := p.b.Succeed(t); got.ID != 9 || got.Op != uverbs.OpRecv || got.Len != p.header+5 || got.SourceQP != p.a.QP.Number() {
+			t.Errorf("received %+v", got)
+		}
+		for ctx := rdmatest.Context(t); p.a.QP.Stats().Send.Outstanding != 0; rdmatest.Check(t, ctx.Err()) {
+			var wcs [1]uverbs.Completion
+			if must(p.a.CQ.Poll(wcs[:]))(t) != 0 {
+				t.Fatalf("the silent send gave %+v", wcs[0])
+			}
+		}
+	})
+}
+
 func TestTransfers(t *testing.T) {
 	const size = 1<<17 + 5
 	p := newPair(t, uverbs.QPConfig{Type: uverbs.SRD})

@@ -24,6 +24,8 @@ type qp struct {
 	memory    mappings
 }
 
+var _ driver.SlottedQP = (*qp)(nil)
+
 func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP, driver.QPInfo, error) {
 	granted := driver.Sizes{
 		SendDepth: min(config.SendDepth, int(d.context.MaxLLQSize)/entrySize, maxDepth), SendSGEs: min(config.SendSGEs, maxSendSlices),

@@ -11,15 +11,40 @@ import (
 	"github.com/goverbs/goverbs/mmio"
 )
 
+// testQP has rings of one entry.
+func testQP() *qp {
+	registers, slots := mmio.Plain(make([]byte, 2*entrySize)), driver.Slots{3, 5}
+	bell := registers.Doorbell(entrySize)
+	return &qp{
+		send: sendRing{ring: registers, bell: bell, slots: slots, common: alwaysThere, maxBatch: 1},
+		recv: recvRing{descriptors: make([]descriptor, 1), bell: bell, slots: slots},
+	}
+}
+
+// Package uverbs hides its arguments from escape analysis. Called directly, the
+// methods would move these to the heap if they kept a pointer to or from them.
+func TestArgumentsDoNotEscape(t *testing.T) {
+	q, completions := testQP(), &cq{turn: &completionRing{entries: make([]completion, 1)}}
+	if allocations := testing.AllocsPerRun(10, func() {
+		sgl := []driver.Slice{{Len: 1, Region: &driver.Region{}}}
+		wrs := []driver.SendWR{{Op: driver.OpSend, Local: sgl[0], SGL: sgl, Inline: []byte{1}, To: driver.Destination{AH: &driver.Address{}}}}
+		_, _, _ = q.PostSend(wrs, false), q.PostFast(wrs, false), q.PostSlot(&wrs[0], 0)
+		q.PostRecv([]driver.RecvWR{{SGL: sgl}}, false)
+		completions.Poll(make([]driver.Completion, 2))
+		completions.PollOne(new(driver.Completion))
+	}); allocations != 0 {
+		t.Fatalf("%v allocations", allocations)
+	}
+}
+
 // The model and libefa see only one of the encoders for each request.
 func TestFastEncoderAgreesWithTheGeneral(t *testing.T) {
 	if cpu.IsBigEndian {
 		need.Architecture.Skip(t, "the adapter is refused on a big-endian one")
 	}
 	random := rand.New(rand.NewPCG(1, 1))
-	q := &qp{send: sendRing{slots: driver.Slots{3, 5}, common: alwaysThere}}
-	r, registers := &q.send, mmio.Plain(make([]byte, 2*entrySize))
-	r.ring, r.bell = registers, registers.Doorbell(entrySize)
+	q := testQP()
+	r := &q.send
 	ops := []driver.Opcode{driver.OpSend, driver.OpSendImm, driver.OpRead, driver.OpWrite, driver.OpWriteImm}
 	for range 10_000 {
 		wr := driver.SendWR{Op: ops[random.IntN(len(ops))], Imm: random.Uint32(), Remote: driver.Remote{Addr: random.Uint64(), Key: random.Uint32()}}

@@ -20,7 +20,8 @@ func NoAllocation(t testing.TB, call func()) {
 	}
 }
 
-var busyGoroutine = regexp.MustCompile(`(?m)^goroutine \d+ .*\[(runnable|preempted|syscall)`)
+// Only our own system calls count, since the profiler's and os/signal's last for ever.
+var busyGoroutine = regexp.MustCompile(`(?m)^goroutine \d+ .*\[(runnable|preempted|syscall.*\n(.+\n)*.*/goverbs/)`)
 
 // settle waits until every other goroutine is blocked. Allocations are counted for the
 // whole process, so goroutines that are still starting or ending would add theirs.

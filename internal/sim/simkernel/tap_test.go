@@ -15,6 +15,7 @@ type (
 
 func (idleQP) PostSend([]driver.SendWR, bool) error                   { return nil }
 func (idleQP) PostFast([]driver.SendWR, bool) error                   { return nil }
+func (idleQP) PostSlot(*driver.SendWR, uint32) error                  { return nil }
 func (idleQP) PostRecv([]driver.RecvWR, bool)                         {}
 func (idleQP) PostInline(driver.Opcode, []byte, uint64, uint32) error { return nil }
 func (idleSRQ) PostRecv([]driver.RecvWR)                              {}
@@ -32,6 +33,7 @@ func TestArgumentsDoNotEscape(t *testing.T) {
 		to := driver.Destination{AH: &driver.Address{}}
 		_ = q.PostSend([]driver.SendWR{{SGL: sgl, Inline: []byte{1}, To: to}}, false)
 		_ = q.PostFast([]driver.SendWR{{SGL: sgl, Inline: []byte{1}, To: to}}, false)
+		_ = q.PostSlot(&driver.SendWR{SGL: sgl, Inline: []byte{1}, To: to}, 0)
 		q.PostRecv([]driver.RecvWR{{SGL: sgl}}, false)
 		_ = q.PostInline(driver.OpSend, []byte{1}, 0, 0)
 		shared.PostRecv([]driver.RecvWR{{SGL: sgl}})
