@@ -17,6 +17,8 @@ type qp struct {
 	posted   uint64
 	datagram bool
 	doorbell kernel.Hint
+	// flush is the poster's move to the error state.
+	flush kernel.Prepared
 }
 
 func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP, driver.QPInfo, error) {
@@ -26,8 +28,9 @@ func (d *device) NewQP(config driver.QPConfig, create driver.Command) (driver.QP
 		return nil, driver.QPInfo{}, err
 	}
 	q := &qp{device: d, handle: reply.Handle, index: config.Index, datagram: config.Transport.Addressing == driver.Datagram}
-	var errs [3]error
+	var errs [4]error
 	q.doorbell, errs[0] = d.kernel.PrepareDoorbell(q.handle)
+	q.flush, errs[3] = d.kernel.PrepareError(q.handle)
 	payload := max(config.SendSGEs*abi.Size[abi.RxeSGE](), config.MaxInline)
 	q.send, errs[1] = d.mapRing(response.SQMI, config.SendDepth, abi.Size[abi.RxeSendWQE]()+payload)
 	if config.RecvDepth != 0 {
@@ -51,7 +54,7 @@ func (q *qp) PostRecv(wrs []driver.RecvWR, _ bool) {
 // records a failure there, then consumes the entry, and only then reports it.
 func (q *qp) Unfinished() uint32 {
 	n := q.send.unconsumed()
-	if abi.View[abi.RxeSendWQE](q.send.slot(q.send.index-n-1)).Status != 0 {
+	if q.sendBefore(n).Status != 0 {
 		n++
 	}
 	return n
@@ -76,9 +79,10 @@ func (q *qp) Modify(change driver.Change, modify driver.Command) (moved driver.M
 		// drops the outstanding entries, and would send their zeroed slots on the next
 		// connection; a second reset rewinds it past them.
 		q.posted = 0
-		return moved, modify.Bare()
+		err = modify.Bare()
+		q.sendBefore(0).Status = 0 // It would pass for a failure of the next connection.
 	}
-	return moved, nil
+	return moved, err
 }
 
 func (q *qp) Close() {

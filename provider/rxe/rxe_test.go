@@ -59,7 +59,7 @@ func TestArgumentsDoNotEscape(t *testing.T) {
 
 func TestSecondResetFollowsOnlySends(t *testing.T) {
 	for posted, want := range map[uint64]int{0: 2, 1: 3, 1 << 32: 3} {
-		q, calls := &qp{posted: posted}, 0
+		q, calls := &qp{send: testRing(t, 9), posted: posted}, 0
 		for range 2 {
 			_, _ = q.Modify(driver.Change{Move: driver.Move{To: driver.StateReset}}, func(kernel.DriverData) (driver.Reply, error) {
 				calls++

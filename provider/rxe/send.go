@@ -84,12 +84,25 @@ func (q *qp) PostBind(bind driver.Bind, slices []driver.Slice) error {
 // Older kernels, such as 6.1, build and send a post's packets inside the doorbell's call.
 const usualMTU, fewPackets = 1024, 128
 
-func (q *qp) ring(packets uint64) error {
+// ring follows the doorbell of a failed QP with a move to the error state. On older kernels, such as
+// 6.1, a flush empties the ring but moves the sender's index by only one entry. A doorbell does
+// nothing if the ring's end has come round to that index (rxe_requester), and a move always flushes.
+func (q *qp) ring(packets uint64) (err error) {
 	q.send.produced()
 	if packets > fewPackets {
-		return q.doorbell.RunLong()
+		err = q.doorbell.RunLong()
+	} else {
+		err = q.doorbell.Run()
 	}
-	return q.doorbell.Run()
+	if n := q.send.unconsumed(); err == nil && n != 0 && q.sendBefore(n).Status != 0 {
+		return q.flush.Run()
+	}
+	return err
+}
+
+// sendBefore returns the entry before the last n, where the kernel has recorded any failure.
+func (q *qp) sendBefore(n uint32) *abi.RxeSendWQE {
+	return abi.View[abi.RxeSendWQE](q.send.slot(q.send.index - n - 1))
 }
 
 // begin takes the next slot. The kernel keeps its own state in the header, so

@@ -175,6 +175,24 @@ func TestLateReceive(t *testing.T) {
 	sameBytes(t, "the message", l.b.MR.Bytes()[:5], []byte("early"))
 }
 
+// The batches add up to every distance round the ring, and the reset shows that no trace of them stays.
+func TestLateSends(t *testing.T) {
+	const depth = 7
+	dev := rdmatest.Open(t)
+	each(t, transports, func(t *testing.T, transport uverbs.QPType) {
+		l := newLink(t, dev, uverbs.QPConfig{Type: transport, SendDepth: depth})
+		rdmatest.Check(t, l.a.QP.Modify(uverbs.QPChange{State: uverbs.StateError}))
+		for i := range depth * depth {
+			size := 1 + i%depth
+			l.a.Send(t, slices.Repeat([]uverbs.SendWR{{ID: uint64(i), Op: uverbs.OpSend, To: l.to}}, size)...)
+			expect(t, l.a, slices.Repeat([]outcome{flushed(uint64(i), uverbs.OpSend)}, size)...)
+		}
+		l.reconnect(t, uverbs.ConnectOptions{})
+		l.ping(t)
+		l.ping(t)
+	})
+}
+
 // The sender on an unreliable connection hears nothing of a refusal, and can go on.
 func TestUnreliableLoss(t *testing.T) {
 	l := newLink(t, rdmatest.Open(t), uverbs.QPConfig{Type: uverbs.UC})
