@@ -79,10 +79,9 @@ func (q *qp) Modify(change driver.Change, modify driver.Command) (moved driver.M
 		// drops the outstanding entries, and would send their zeroed slots on the next
 		// connection; a second reset rewinds it past them.
 		q.posted = 0
-		err = modify.Bare()
-		q.sendBefore(0).Status = 0 // It would pass for a failure of the next connection.
+		return moved, modify.Bare()
 	}
-	return moved, err
+	return moved, nil
 }
 
 func (q *qp) Close() {

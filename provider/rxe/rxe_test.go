@@ -3,6 +3,7 @@ package rxe
 import (
 	"errors"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -57,9 +58,41 @@ func TestArgumentsDoNotEscape(t *testing.T) {
 	}
 }
 
+// countingNode counts commands.
+type countingNode struct {
+	kernel.Node
+	calls int
+}
+
+func (n *countingNode) Ioctl([]byte) error {
+	n.calls++
+	return nil
+}
+
+func TestOnlyAFailedQPIsFlushedAfterADoorbell(t *testing.T) {
+	moves := new(countingNode)
+	doorbell, errDoorbell := kernel.NewContext(deafNode{}, abi.RDMA_DRIVER_RXE).PrepareDoorbell(0)
+	flush, errFlush := kernel.NewContext(moves, abi.RDMA_DRIVER_RXE).PrepareError(0)
+	if err := errors.Join(errDoorbell, errFlush); err != nil {
+		t.Fatal(err)
+	}
+	q := &qp{send: testRing(t, 9), doorbell: doorbell, flush: flush}
+	// The kernel ends each batch with a status, which only the next post can act on.
+	want := 0
+	for i, status := range []uint32{0, 0, 5, 5, 0, 12, 0, 5, 5} {
+		if err := q.PostSend(slices.Repeat([]driver.SendWR{{Op: driver.OpSend}}, 1+i%3), false); err != nil || moves.calls != want {
+			t.Fatalf("post %d: %v after %d moves, want %d", i, err, moves.calls, want)
+		}
+		q.sendBefore(0).Status, q.send.header.ConsumerIndex = status, q.send.index
+		if status != 0 {
+			want++
+		}
+	}
+}
+
 func TestSecondResetFollowsOnlySends(t *testing.T) {
 	for posted, want := range map[uint64]int{0: 2, 1: 3, 1 << 32: 3} {
-		q, calls := &qp{send: testRing(t, 9), posted: posted}, 0
+		q, calls := &qp{posted: posted}, 0
 		for range 2 {
 			_, _ = q.Modify(driver.Change{Move: driver.Move{To: driver.StateReset}}, func(kernel.DriverData) (driver.Reply, error) {
 				calls++

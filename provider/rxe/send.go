@@ -84,9 +84,9 @@ func (q *qp) PostBind(bind driver.Bind, slices []driver.Slice) error {
 // Older kernels, such as 6.1, build and send a post's packets inside the doorbell's call.
 const usualMTU, fewPackets = 1024, 128
 
-// ring follows the doorbell of a failed QP with a move to the error state. On older kernels, such as
-// 6.1, a flush empties the ring but moves the sender's index by only one entry. A doorbell does
-// nothing if the ring's end has come round to that index (rxe_requester), and a move always flushes.
+// ring repeats the move to the error state if a doorbell has left entries in a failed QP. On older
+// kernels, such as 6.1, a flush empties the ring but advances the sender's index by only one entry. A
+// doorbell does nothing if the ring's end has come round to that index (rxe_requester).
 func (q *qp) ring(packets uint64) (err error) {
 	q.send.produced()
 	if packets > fewPackets {
@@ -101,6 +101,7 @@ func (q *qp) ring(packets uint64) (err error) {
 }
 
 // sendBefore returns the entry before the last n, where the kernel has recorded any failure.
+// A reset zeroes it.
 func (q *qp) sendBefore(n uint32) *abi.RxeSendWQE {
 	return abi.View[abi.RxeSendWQE](q.send.slot(q.send.index - n - 1))
 }
